@@ -1,0 +1,41 @@
+"""The `ollama-agent` command.
+
+Commands import what they need when they run, so that `--help` stays quick.
+"""
+
+import warnings
+from typing import Any
+
+import click
+
+from ..errors import AgentError, DefinitionError, FixtureError
+from . import fixtures, models, running, serving
+from .terminal import note
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_: note(f"warning: {message}", "yellow")
+                return super().invoke(ctx)
+        except AgentError as error:
+            note("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), "red")
+            ctx.exit(2 if isinstance(error, DefinitionError | FixtureError) else 1)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[*running.COMMANDS, *fixtures.COMMANDS, *models.COMMANDS, *serving.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="ollama-agent")
+def main() -> None:
+    """Run tool-calling agents on Ollama, record them, replay them offline and diff them.
+
+    Exit codes: 0 success or no difference; 1 a failed run or a difference; 2 bad usage or
+    unreadable input.
+    """

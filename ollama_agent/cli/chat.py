@@ -1,0 +1,69 @@
+"""The terminal conversation."""
+
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import click
+
+from ..agent import Agent
+from ..errors import AgentError, FixtureError
+from ..fixtures.record import Recorder
+from ..fixtures.store import load
+from ..results import Json, Result
+from ..text import plural
+from .progress import follow
+from .terminal import note
+
+
+def converse(agent: Agent, record: Path | None, earlier: Path | None) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives input() line editing.
+
+    agent = agent.replace(drop_old_turns=True)
+    fixture = load(earlier) if earlier else None
+    history = fixture.conversation() if fixture else []
+    if fixture:
+        note(f"Continuing {earlier}, with {plural(len(history), 'message')}.")
+    note(f"Chatting with {agent.model}. Tools: {', '.join(agent.toolbox) or 'none'}. Ctrl-D ends.")
+    has_answered = has_failed = False
+    with ExitStack() as stack:
+        recorder = None
+        while (prompt := _read_prompt()) is not None:
+            # Opened late, so that a chat in which nothing was said replaces no fixture.
+            if record and recorder is None:
+                recorder = stack.enter_context(Recorder(record, after=fixture))
+            events = agent.stream(prompt, history=history, record=recorder)
+            try:
+                history, has_answered = follow(events, agent.model).messages, True
+            except (KeyboardInterrupt, click.Abort):
+                note("\nStopped.", "yellow")
+                history = _worth_keeping(history, events.so_far)
+            except FixtureError:
+                raise
+            except AgentError as error:
+                note(f"error: {error}", "red")
+                history, has_failed = _worth_keeping(history, error.result), True
+        if recorder:
+            recorder.close("ok" if has_answered or fixture else None)
+            note(f"Recorded in {recorder.path}")
+    if has_failed and not sys.stdin.isatty():
+        sys.exit(1)
+
+
+def _read_prompt() -> str | None:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return None
+        except KeyboardInterrupt:
+            note("\nCtrl-D or /exit ends the chat.")
+            continue
+        if line:
+            return None if line in ("/exit", "/quit", "/bye") else line
+
+
+def _worth_keeping(history: list[Json], unfinished: Result) -> list[Json]:
+    """An unfinished turn is forgotten, unless it got as far as calling something."""
+    return unfinished.messages if unfinished.calls else history

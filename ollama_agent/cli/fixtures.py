@@ -1,0 +1,186 @@
+"""Commands that need no server: replay, show, diff, import and demo."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Unpack
+
+import click
+
+from ..errors import AgentError, DefinitionError, ReplayMismatch
+from ..text import plural
+from . import options
+from .options import PATH, AgentFlags
+from .running import repeat_of
+from .terminal import note, out, out_bytes, out_json
+
+
+@click.command()
+@click.argument("fixture", type=PATH)
+@options.agent
+@options.run_tools
+@options.ignoring
+@options.as_json
+def replay(
+    fixture: Path,
+    run_tools: bool,
+    ignore: tuple[str, ...],
+    ignore_pattern: list[re.Pattern[str]],
+    as_json: bool,
+    **flags: Unpack[AgentFlags],
+) -> None:
+    """Play a fixture offline.
+
+    With an agent, the real loop runs and each request must match the recorded one. Without, any
+    client's fixture plays as it was recorded.
+    """
+    if not (flags["agent"] or flags["tools"] or flags["mcp"]):
+        if run_tools:
+            raise DefinitionError("--run-tools needs the tools: add --agent or --tools.")
+        return _play(fixture, as_json)
+    from ..fixtures.replay import Player
+    from .loading import build_agent, with_terminal_approval
+    from .progress import follow
+
+    how = f"ollama-agent run PROMPT --record {fixture}, with the same agent"
+    player = Player(
+        fixture, ignore=[*ignore, *ignore_pattern], run_tools=run_tools, how_to_record=how
+    )
+    agent = with_terminal_approval(build_agent(flags, None if run_tools else fixture), flags)
+    recorded = player.fixture
+    own = dict.fromkeys(e.entry.run for e in recorded.exchanges if not e.entry.nested)
+    runs = [recorded.manifest.runs[run] for run in own if run is not None] or [
+        recorded.run_at(None)
+    ]
+    if len(runs) > 1:  # A chat, which drops old turns and outlives a stopped reply.
+        agent = agent.replace(drop_old_turns=True)
+        runs = [run for run in runs if run.outcome != "incomplete" or recorded.outcome != "ok"]
+    for run in runs:
+        prompt, asked = repeat_of(run)
+        asked["replay"] = player
+        try:
+            follow(agent.events(prompt, **asked), agent.model, as_json)
+        except AgentError as error:
+            if run is runs[-1] or not run.error or str(error) != run.error.message:
+                raise
+            note(f"error, as recorded: {error}", "red")
+    player.check_all_used()
+    return None
+
+
+def _play(fixture: Path, as_json: bool) -> None:
+    from ..fixtures.store import load
+    from ..fixtures.timeline import timeline
+    from .reports import print_timeline
+
+    story = timeline(load(fixture))
+    answers = [step["text"] for step in story["steps"] if step["is_answer"]]
+    if as_json:
+        calls = [call for step in story["steps"] for call in step["calls"]]
+        out_json({"text": answers[-1] if answers else "", "calls": calls, **story})
+    else:
+        print_timeline(story, note, answers=False)
+        for answer in answers:
+            out(answer)
+    if story["outcome"] != "ok":
+        raise AgentError(story["error"] or f"The recorded run is {story['outcome']}.")
+
+
+@click.command()
+@click.argument("fixture", type=PATH)
+@click.option("--step", type=int, metavar="N", help="Only this step.")
+@click.option("--raw", is_flag=True, help="Print the exact requests and responses.")
+@options.as_json
+def show(fixture: Path, step: int | None, raw: bool, as_json: bool) -> None:
+    """Print a fixture, or a response file, as a timeline."""
+    from ..fixtures.store import load, load_response
+    from ..fixtures.timeline import timeline
+    from .reports import print_timeline
+
+    recorded = load_response(fixture) if fixture.is_file() else load(fixture)
+    chosen = recorded.exchanges if step is None else [recorded.step(step)]
+    if raw:
+        for exchange in chosen:
+            for part, body in (
+                ("request", exchange.request_body),
+                ("response", exchange.response_body),
+            ):
+                note(f"step {exchange.number} {part}")
+                out_bytes(body if body.endswith(b"\n") else body + b"\n")
+        return
+    story = timeline(recorded)
+    story["steps"] = [story["steps"][exchange.number - 1] for exchange in chosen]
+    (out_json if as_json else print_timeline)(story)
+
+
+@click.command()
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
+@click.option("--exact", is_flag=True, help="Ignore nothing.")
+@options.ignoring
+@options.as_json
+def diff(
+    a: Path,
+    b: Path,
+    exact: bool,
+    ignore: tuple[str, ...],
+    ignore_pattern: list[re.Pattern[str]],
+    as_json: bool,
+) -> None:
+    """Compare two fixtures, or two JSON files.
+
+    By default this ignores call ids, timestamps, durations, log-probabilities, key order and
+    stream chunking.
+    """
+    from ..fixtures import compare
+    from .reports import print_diff
+
+    sections = compare.compare_paths(a, b, exact, [*ignore, *ignore_pattern])
+    if as_json:
+        out_json(compare.as_json(sections))
+    else:
+        print_diff(sections)
+    sys.exit(1 if sections else 0)
+
+
+@click.command("import")
+@click.argument("cassette", type=PATH)
+@click.argument("fixture", type=PATH)
+def import_(cassette: Path, fixture: Path) -> None:
+    """Turn a vcrpy or Ruby VCR cassette into a fixture."""
+    from .. import extras
+
+    extras.require("import")
+    from ..fixtures.cassettes import import_cassette
+
+    imported, skipped = import_cassette(cassette, fixture)
+    left_out = f", leaving out {plural(skipped, 'request')} to other paths" if skipped else ""
+    note(f"Imported {plural(imported, 'exchange')} into {fixture}{left_out}.")
+
+
+@click.command()
+def demo() -> None:
+    """Replay a real recording and show a diff, with no Ollama."""
+    from .. import examples
+    from ..fixtures.compare import compare_paths
+    from .progress import follow
+    from .reports import print_diff
+
+    shoes, question = examples.FIXTURES / "shoes", "How much are the shoes?"
+    agent = examples.example("shop").replace(model=examples.RECORDED_MODEL)
+    out(f"1. Replay: the real loop, against a recording of {agent.model}.\n", "blue")
+    out(f"> {question}")
+    follow(agent.events(question, replay=shoes), agent.model)
+
+    out("\n2. Change the system prompt, and the same replay fails.\n", "blue")
+    try:
+        agent.replace(system="You are a grumpy shop assistant.").run(question, replay=shoes)
+    except ReplayMismatch as mismatch:
+        out(str(mismatch).replace(str(shoes), "fixtures/shoes"))
+
+    out("\n3. Diff: that recording against one that asks about the hat.\n", "blue")
+    print_diff(compare_paths(shoes, examples.FIXTURES / "hat"))
+    out(f'\nWith Ollama running: ollama-agent run --agent shop "{question}"')
+
+
+COMMANDS = [replay, show, diff, import_, demo]

@@ -1,0 +1,174 @@
+"""Build the agent that the flags describe."""
+
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from importlib import util
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from .. import examples, jsonio
+from ..agent import Agent
+from ..client import Client
+from ..errors import AgentError, DefinitionError
+from ..results import Call
+from ..text import one_line
+from ..tools.runner import Approver
+from ..tools.tool import Tool
+from .options import AgentFlags
+from .terminal import note
+
+
+def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
+    """With `replay`, MCP tools come from that fixture and no server starts."""
+    agent = _named_agent(flags["agent"]) if flags["agent"] else Agent()
+    tools = [tool for file in flags["tools"] for tool in _public_functions(file)]
+    if flags["mcp"] or replay:
+        from ..mcp import mcp_tools
+
+        connection = mcp_tools(flags["mcp"] or {}, read_only=flags["read_only"], replay=replay)
+        remote = click.get_current_context().with_resource(connection)
+        tools += [tool for tool in remote if not (replay and tool.name in agent.toolbox)]
+    agent = customise(agent.replace(tools=[*agent.tools, *tools]), flags)
+    check_allowed(flags, [agent])
+    return agent
+
+
+def customise(agent: Agent, flags: AgentFlags) -> Agent:
+    given: dict[str, Any] = dict(flags)
+    names = ("model", "host", "system", "think", "max_steps", "timeout", "adapt")
+    agent = agent.replace(**{name: given[name] for name in names if given[name] is not None})
+    return agent.replace(
+        headers={**(agent.headers or {}), **parse_headers(flags["header"])},
+        options={**(agent.options or {}), **dict(map(_parse_option, flags["option"]))},
+    )
+
+
+def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
+    names = {name for agent in agents for name in agent.toolbox}
+    if unknown := set(flags["allow"]) - names:
+        known = ", ".join(sorted(names)) or "none"
+        raise DefinitionError(
+            f"--allow names {min(unknown)!r}, which is not a tool. The tools are: {known}."
+        )
+
+
+def allowing(allowed: Iterable[str], otherwise: Approver) -> Approver:
+    return lambda call: call.name in allowed or otherwise(call)
+
+
+def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:
+    return agent.replace(approve=allowing(flags["allow"], agent.approve or _ask))
+
+
+def _ask(call: Call) -> bool:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        note(
+            f"There is no terminal to approve this write on. To let it run: --allow {call.name}",
+            "yellow",
+        )
+        return False
+    # Nothing is shortened: an approval is for these exact arguments.
+    note(
+        f"{call.name} wants to write, with {jsonio.encode(call.arguments).decode()}",
+        "yellow",
+        nl=False,
+    )
+    return click.confirm("Run it?", default=False, err=True)
+
+
+def build_client(host: str | None, headers: Iterable[str], timeout: float | None) -> Client:
+    return Client(host, headers=parse_headers(headers), timeout=timeout or Agent.timeout)
+
+
+def parse_headers(headers: Iterable[str]) -> dict[str, str]:
+    pairs = [header.partition(":") for header in headers]
+    if not all(colon for _, colon, _ in pairs):
+        raise DefinitionError("Write a header as --header 'Name: value'.")
+    return {name.strip(): value for name, _, value in pairs}
+
+
+def _parse_option(option: str) -> tuple[str, Any]:
+    name, equals, text = option.partition("=")
+    if not equals:
+        raise DefinitionError(f"Write an option as KEY=VALUE, not {option!r}.")
+    try:
+        return name, jsonio.decode(text)
+    except ValueError:
+        return name, text
+
+
+def _named_agent(spec: str) -> Agent:
+    if spec in examples.AGENTS:
+        return examples.example(spec)
+    place, _, name = spec.rpartition(":")
+    if not (place and name.isidentifier()):
+        place, name = spec, "agent"
+    module = _load(place)
+    agent = getattr(module, name, None)
+    if not isinstance(agent, Agent):
+        found = ", ".join(
+            f"{place}:{key}" for key, value in vars(module).items() if isinstance(value, Agent)
+        )
+        advice = f"Use {found}." if found else "Define one, or pass its functions with --tools."
+        raise DefinitionError(f"{place} has no Agent named {name!r}. {advice}")
+    return agent
+
+
+def _public_functions(file: Path) -> list[Callable[..., Any]]:
+    module = _load(str(file), is_file=True)
+    exported = getattr(module, "__all__", None)
+    functions = [
+        value
+        for name, value in vars(module).items()
+        if inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
+        or isinstance(value, Tool)
+        if (
+            name in exported if exported else name[0] != "_" and value.__module__ == module.__name__
+        )
+    ]
+    if not functions:
+        raise DefinitionError(f"{file} defines no public function. Add one with a docstring.")
+    return functions
+
+
+def _load(place: str, is_file: bool = False) -> ModuleType:
+    path = Path(place)
+    is_file = is_file or path.suffix == ".py"
+    if is_file and not (path.is_file() and path.suffix == ".py"):
+        raise DefinitionError(f"There is no Python file {place}. Check the path.")
+    # As `python file.py` and `python -m` do, so that the user's own imports work.
+    sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
+    try:
+        return _execute(path) if is_file else importlib.import_module(place)
+    except AgentError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [
+            f
+            for f in traceback.extract_tb(error.__traceback__)
+            if Path(f.filename) == path.resolve()
+        ]
+        where = f", line {frames[-1].lineno}" if frames else ""
+        advice = (
+            "Fix it"
+            if is_file
+            else f"Give file.py:name, module:name or one of {', '.join(examples.AGENTS)}"
+        )
+        raise DefinitionError(
+            f"Cannot load {place}{where}: {type(error).__name__}: {one_line(str(error))}. {advice}."
+        ) from None
+
+
+def _execute(path: Path) -> ModuleType:
+    # Under a name of its own, so that a file called json.py displaces nothing.
+    spec = util.spec_from_file_location(f"_user_{path.stem}_{len(sys.modules)}", path.resolve())
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,135 @@
+"""Options that several commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path)
+
+
+class AgentFlags(TypedDict):
+    agent: str | None
+    tools: tuple[Path, ...]
+    mcp: Path | None
+    read_only: tuple[str, ...]
+    allow: tuple[str, ...]
+    model: str | None
+    host: str | None
+    header: tuple[str, ...]
+    system: str | None
+    option: tuple[str, ...]
+    think: bool | None
+    max_steps: int | None
+    timeout: float | None
+    adapt: bool | None
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _patterns(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> list[re.Pattern[str]]:
+    try:
+        return [re.compile(value) for value in values]
+    except re.error as error:
+        raise click.BadParameter(
+            f"{error.pattern!r} is not a regular expression: {error}"
+        ) from None
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print machine-readable JSON.")
+record = click.option("--record", type=PATH, metavar="DIR", help="Record into this fixture.")
+stream = click.option(
+    "--stream/--no-stream", default=None, help="Stream replies [default: on a terminal]."
+)
+run_tools = click.option(
+    "--run-tools", is_flag=True, help="Run the tools of replayed steps for real."
+)
+server = _together(
+    click.option(
+        "--host", metavar="URL", help="The Ollama server [default: OLLAMA_HOST, or this machine]."
+    ),
+    click.option(
+        "--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to it."
+    ),
+    click.option("--timeout", type=float, metavar="SECONDS", help="How long it may stay silent."),
+)
+agent = _together(
+    click.option(
+        "--agent", metavar="SPEC", help="file.py:name, module:name, or an example such as shop."
+    ),
+    click.option(
+        "--tools",
+        multiple=True,
+        type=PATH,
+        metavar="FILE",
+        help="Add a Python file's public functions.",
+    ),
+    click.option("--mcp", type=PATH, metavar="FILE", help="Add the tools of an mcpServers file."),
+    click.option(
+        "--read-only",
+        multiple=True,
+        metavar="NAME",
+        help="An MCP tool or server that does not write.",
+    ),
+    click.option(
+        "--allow", multiple=True, metavar="TOOL", help="Let this write run without asking."
+    ),
+    click.option("--model", metavar="NAME", help="Override the agent's [default: qwen2.5:7b]."),
+    server,
+    click.option("--system", metavar="TEXT", help="Override the system prompt."),
+    click.option(
+        "--option",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="A model option, such as temperature=0.",
+    ),
+    click.option("--think/--no-think", default=None, help="For models that can think."),
+    click.option("--max-steps", type=int, metavar="N", help="Give up after N requests."),
+    click.option(
+        "--adapt/--no-adapt", default=None, help="Make up for the template [default: on]."
+    ),
+)
+ignoring = _together(
+    click.option(
+        "--ignore",
+        multiple=True,
+        metavar="PATH",
+        help="Ignore a path, such as 'messages[0].content'.",
+    ),
+    click.option(
+        "--ignore-pattern",
+        multiple=True,
+        metavar="REGEX",
+        callback=_patterns,
+        help="Ignore this text in every string.",
+    ),
+)
+
+
+def listening(port: int) -> Callable[[F], F]:
+    return _together(
+        click.option(
+            "--bind", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Listen here."
+        ),
+        click.option(
+            "--port",
+            default=port,
+            show_default=True,
+            type=click.IntRange(0, 65535),
+            metavar="N",
+            help="Listen on this port.",
+        ),
+    )

@@ -1,0 +1,128 @@
+"""Commands that listen: serve and proxy."""
+
+import os
+import re
+from pathlib import Path
+from typing import Unpack
+
+import click
+
+from ..errors import DefinitionError
+from . import options
+from .options import PATH, AgentFlags
+from .terminal import note
+
+
+@click.command()
+@options.agent
+@options.listening(8000)
+@click.option(
+    "--token", envvar="OLLAMA_AGENT_TOKEN", show_envvar=True, help="Require this bearer token."
+)
+@click.option("--rate-limit", metavar="N/UNIT", help="For each client, such as 30/hour; or none.")
+@click.option(
+    "--origin", metavar="URL", help="The public origin, behind a reverse proxy on this machine."
+)
+@click.option(
+    "--fixtures",
+    type=click.Path(path_type=Path, exists=True, file_okay=False),
+    metavar="DIR",
+    help="Also browse the fixtures under this folder.",
+)
+def serve(
+    bind: str,
+    port: int,
+    token: str | None,
+    rate_limit: str | None,
+    origin: str | None,
+    fixtures: Path | None,
+    **flags: Unpack[AgentFlags],
+) -> None:
+    """Serve an agent, or the examples, as a web page and an HTTP API.
+
+    The variable PATH_PREFIX mounts everything under a prefix.
+    """
+    from .. import examples, extras
+    from ..host import is_loopback
+    from . import loading
+
+    extras.require("serve")
+    from ..serve import api, guard, listen
+
+    is_local = is_loopback(bind)
+    if not (is_local or token):
+        raise DefinitionError(
+            f"Listening on {bind} needs a token. Set OLLAMA_AGENT_TOKEN or --token."
+        )
+    if flags["agent"] or flags["tools"] or flags["mcp"] or flags["system"]:
+        agents = {"agent": loading.build_agent(flags)}
+    else:
+        agents = {
+            name: loading.customise(examples.example(name), flags) for name in examples.AGENTS
+        }
+        loading.check_allowed(flags, agents.values())
+    prefix = f"/{os.environ.get('PATH_PREFIX', '').strip('/')}".rstrip("/")
+    rate = guard.RateLimit.parse(rate_limit or ("none" if is_local else "30/hour"))
+    app = api.create(
+        agents, guard.Policy(is_local, token, origin, rate), flags["allow"], fixtures, prefix
+    )
+    with listen.bound(bind, port) as socket:
+        note(f"Serving {', '.join(agents)} at {listen.url(socket)}{prefix}/")
+        listen.run(app, socket, is_proxied=origin is not None)
+
+
+@click.command()
+@click.option(
+    "--record", type=PATH, metavar="DIR", help="Pass everything to Ollama, and record chats here."
+)
+@click.option(
+    "--replay",
+    type=PATH,
+    metavar="DIR",
+    help="Be an offline Ollama that answers from this fixture.",
+)
+@options.server
+@options.listening(11435)
+@options.ignoring
+def proxy(
+    record: Path | None,
+    replay: Path | None,
+    host: str | None,
+    header: tuple[str, ...],
+    timeout: float | None,
+    bind: str,
+    port: int,
+    ignore: tuple[str, ...],
+    ignore_pattern: list[re.Pattern[str]],
+) -> None:
+    """Record or replay for any Ollama client, in any language."""
+    if (record is None) == (replay is None):
+        raise click.UsageError("Give either --record DIR or --replay DIR.")
+    from .. import extras
+    from ..host import is_loopback, resolve
+    from ..settings import Settings
+    from .loading import parse_headers
+
+    extras.require("serve")
+    from ..serve import listen, offline, relay
+    from ..serve.guard import like_ollama
+
+    with listen.bound(bind, port) as socket:
+        url = listen.url(socket)
+        if replay:
+            app = offline.create(replay, [*ignore, *ignore_pattern])
+            note(f"Replaying {replay}. Use OLLAMA_HOST={url}")
+            listen.run(like_ollama(app, is_loopback(bind)), socket)
+        elif record:
+            upstream = resolve(host, parse_headers(header))
+            if upstream.is_loopback and upstream.url.endswith(f":{socket.getsockname()[1]}"):
+                raise DefinitionError(
+                    "The proxy would call itself. Give the real Ollama with --host."
+                )
+            with relay.recording(record, upstream, timeout or Settings.timeout) as (app, recorder):
+                note(f"Recording {upstream.url} into {record}. Use OLLAMA_HOST={url}")
+                listen.run(like_ollama(app, is_loopback(bind)), socket)
+            note(f"Recorded in {recorder.path}")
+
+
+COMMANDS = [serve, proxy]

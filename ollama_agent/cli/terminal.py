@@ -1,0 +1,63 @@
+"""Everything the command line prints goes through here, and is made printable."""
+
+import json
+import sys
+import threading
+import time
+from typing import Any
+
+import click
+
+from ..text import printable
+
+
+def out(text: str, color: str | None = None, nl: bool = True) -> None:
+    """An answer or a report, to stdout."""
+    click.secho(printable(text), fg=color, nl=nl)
+
+
+def note(text: str, color: str | None = None, nl: bool = True) -> None:
+    """Progress, to stderr."""
+    click.secho(printable(text), fg=color, dim=color is None, nl=nl, err=True)
+
+
+def out_json(value: Any) -> None:
+    out(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def out_bytes(data: bytes) -> None:
+    """Exact bytes for a pipe or a file. Only a terminal gets them escaped."""
+    if sys.stdout.isatty():
+        out(data.decode(errors="replace").rstrip("\n"))
+    else:
+        click.echo(data, nl=False)
+
+
+class Spinner:
+    """Shows on a terminal that we are waiting, and for how long."""
+
+    def __init__(self) -> None:
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self, label: str) -> None:
+        self.stop()
+        if sys.stderr.isatty():
+            self._stopping.clear()
+            self._thread = threading.Thread(target=self._spin, args=[label], daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        if self._thread:
+            self._stopping.set()
+            self._thread.join()
+            self._thread = None
+
+    def _spin(self, label: str) -> None:
+        started, frame = time.monotonic(), 0
+        while not self._stopping.wait(0.15):
+            frame += 1
+            click.echo("\r", nl=False, err=True)
+            note(f"{'⠋⠙⠸⠴⠦⠇'[frame % 6]} {label} {time.monotonic() - started:.0f} s", nl=False)
+        if frame:
+            click.echo("\r\x1b[K", nl=False, err=True)

@@ -1,0 +1,65 @@
+"""JSON to and from bytes. Everything unreadable raises ValueError."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+MAX_BYTES = 256 * 1024 * 1024
+"""The most that one request, reply or file may hold. The parser allows 200 levels of nesting."""
+
+_NEXT_VALUE = re.compile(r"\S")
+
+
+def encode(value: Any) -> bytes:
+    """Indented UTF-8, so that the bytes we send are also fit to review in git."""
+    return to_json(value, indent=2, inf_nan_mode="strings") + b"\n"
+
+
+def compact(value: Any) -> str:
+    return to_json(value, inf_nan_mode="strings").decode()
+
+
+def canonical(value: Any) -> str:
+    """The same text for values that differ only in key order."""
+    return json.dumps(value, sort_keys=True)
+
+
+def decode(data: bytes | str) -> Any:
+    return from_json(data, allow_inf_nan=False)
+
+
+def decode_all(data: bytes) -> list[Any]:
+    """Read one value or a stream of them, however they are indented."""
+    try:
+        return [decode(data)]
+    except ValueError as error:
+        if "trailing characters" not in str(error):
+            raise
+    text, decoder, values, end = data.decode(), json.JSONDecoder(), [], 0
+    while start := _NEXT_VALUE.search(text, end):
+        try:
+            _, end = decoder.raw_decode(text, start.start())
+        except RecursionError:
+            raise ValueError("recursion limit exceeded") from None
+        values.append(decode(text[start.start() : end]))
+    return values
+
+
+def read(path: Path) -> bytes:
+    """A file's bytes without a byte-order mark."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
+        with path.open("rb") as file:
+            return file.read(None if path.is_file() else MAX_BYTES).removeprefix(codecs.BOM_UTF8)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+
+
+def unreadable(path: Path | str, error: ValueError) -> str:
+    cause = str(error).replace("recursion limit exceeded", "it is nested more than 200 levels deep")
+    return f"Cannot read {path} as UTF-8 JSON: {cause}."

@@ -1,0 +1,55 @@
+"""What a run gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Status = Literal["pending", "ok", "invalid", "denied", "failed", "unknown"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One tool call. It is `pending` only while it waits for approval or its turn."""
+
+    name: str
+    arguments: Json
+    status: Status = "pending"
+    output: Any = None
+    """All that the tool returned, as JSON values; unless `ok`, what the model was told."""
+    id: str = ""
+    recovered: bool = False
+    """Read from the model's own text, because the server's parser lost or changed it."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Totals as the server reports them."""
+
+    requests: int = 0
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.requests + other.requests,
+            self.prompt_tokens + other.prompt_tokens,
+            self.output_tokens + other.output_tokens,
+            self.seconds + other.seconds,
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """A finished run or, on an error, the run so far."""
+
+    text: str = ""
+    thinking: str = ""
+    calls: list[Call] = field(default_factory=list)
+    messages: list[Json] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
+    output: Any = None

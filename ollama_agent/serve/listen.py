@@ -1,0 +1,85 @@
+"""Run an ASGI app, and stop its work when the client goes away."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Awaitable
+from contextlib import suppress
+
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive
+
+from ..errors import DefinitionError
+
+log = logging.getLogger("uvicorn.error")
+
+
+class Refused(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.response = JSONResponse({"error": message}, status, headers)
+
+
+def bound(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        listener = socket.create_server((address, port), family=family, backlog=512)
+    except OSError as error:
+        cause = (error.strerror or "").partition(" (")[0]
+        raise DefinitionError(
+            f"Cannot listen on {address}:{port}: {cause}. Use --port or --bind."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None:
+    """Serve until Ctrl-C or SIGTERM, and then return, so that the caller can finish its files."""
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        server_header=False,
+        proxy_headers=is_proxied,
+        timeout_graceful_shutdown=2,
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limit:
+            raise Refused(413, f"The request is larger than {limit:,} bytes. Send less.")
+    return bytes(body)
+
+
+async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
+    """Call this once the request's body has been read."""
+
+    async def disconnection() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.ensure_future(work)
+    tasks = [working, asyncio.ensure_future(disconnection())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not working.cancelled():
+        working.result()

@@ -1,0 +1,21 @@
+"""Make text from models, tools and servers fit to print."""
+
+import re
+
+# Controls other than tab and newline, line separators, bidirectional overrides and surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Escape whatever could drive a terminal. The escapes are JSON's, so JSON keeps its meaning."""
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    line = " ".join(text[: limit * 4].split())
+    is_whole = len(line) <= limit and len(text) <= limit * 4
+    return printable(line if is_whole else line[: limit - 1] + "…")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

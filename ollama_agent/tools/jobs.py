@@ -1,0 +1,79 @@
+"""A call on its way from the model to a result message."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from .. import jsonio
+from ..results import Call, Json, Status
+from ..text import one_line
+from .arguments import Invalid
+from .tool import Tool
+
+MAX_RESULT = 16_000
+UNKNOWN = "Outcome unknown:"
+INTERRUPTED = f"{UNKNOWN} the write was interrupted and may have been applied. Do not repeat it."
+
+
+class Job:
+    """Holds a `tool` and its `arguments` only if the call is valid."""
+
+    def __init__(self, call: Call, toolbox: Mapping[str, Tool[..., Any]], flaw: str = "") -> None:
+        self.call = replace(call, arguments=_as_sent(call.arguments))
+        self.content = ""
+        self.tool: Tool[..., Any] | None = None
+        self.arguments: dict[str, Any] = {}
+        self.on_change: Callable[[Job], None] = lambda job: None
+        if call.name not in toolbox:
+            known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
+            self.settle("invalid", f"Error: there is no tool {one_line(call.name, 80)!r}. {known}.")
+            return
+        try:
+            if flaw:
+                raise Invalid([flaw])
+            as_json, self.arguments = toolbox[call.name].validate(call.arguments)
+        except Invalid as error:
+            self.settle("invalid", f"Error: {call.name} did not run: {error}. Call it again.")
+            return
+        self.tool = toolbox[call.name]
+        self.call = replace(call, arguments=jsonio.decode(jsonio.compact(as_json)))
+
+    @property
+    def is_pending(self) -> bool:
+        return self.call.status == "pending"
+
+    def settle(self, status: Status, output: Any, content: str | None = None) -> None:
+        """Set the outcome. `output` is made of JSON values."""
+        if content is None:
+            content = output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
+        # Lone surrogates, as in undecodable file names, have no UTF-8 form.
+        self.content = content.encode(errors="backslashreplace").decode()
+        self.call = replace(self.call, status=status, output=output)
+        self.on_change(self)
+
+    def abandon(self) -> None:
+        """The run ends first. Nothing is recorded, so a resumed run still makes this call."""
+        self.on_change = lambda job: None
+        self.settle("denied", "Not run: the run was interrupted.")
+
+
+def _as_sent(arguments: Any) -> Json:
+    """The server refuses a conversation in which arguments are not an object."""
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def result_message(call: Call, content: str, limit: int = MAX_RESULT) -> Json:
+    if len(content) > limit:
+        head, tail = limit - limit // 4, limit // 4
+        mark = f"\n[... {len(content) - limit:,} characters cut ...]\n"
+        content = content[:head] + mark + content[len(content) - tail :]
+    return {"role": "tool", "content": content, "tool_name": call.name, "tool_call_id": call.id}
+
+
+def call_message(text: str, calls: list[Call]) -> Json:
+    listed = [
+        {"id": call.id, "function": {"name": call.name, "arguments": _as_sent(call.arguments)}}
+        for call in calls
+    ]
+    return {"role": "assistant", "content": text, "tool_calls": listed}

@@ -1,0 +1,169 @@
+"""Rewrite a JSON Schema so that its meaning survives Ollama's fixed structs."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from ..jsonio import compact
+from ..results import Json
+
+MAX_NODES = 10_000
+MAX_DEPTH = 50
+
+KEPT = ("type", "description", "enum", "items", "anyOf", "properties", "required")
+"""The keywords of a property that Ollama passes to the template."""
+
+_NOISE = ("title", "$defs", "definitions", "$schema", "$id", "$comment", "discriminator")
+_WORDING = {
+    "default": "default {}",
+    "minimum": "at least {}",
+    "maximum": "at most {}",
+    "exclusiveMinimum": "more than {}",
+    "exclusiveMaximum": "less than {}",
+    "multipleOf": "a multiple of {}",
+    "minLength": "at least {} characters",
+    "maxLength": "at most {} characters",
+    "minItems": "at least {} items",
+    "maxItems": "at most {} items",
+    "minProperties": "at least {} keys",
+    "maxProperties": "at most {} keys",
+    "uniqueItems": "no duplicates",
+    "pattern": "matching {}",
+    "format": "format {}",
+    "prefixItems": "items in order {}",
+    "additionalProperties": "values {}",
+    "not": "not {}",
+    "examples": "for example {}",
+}
+
+
+def map_children(schema: Json, change: Callable[[Any], Any]) -> Json:
+    """Copy a schema with `change` applied to the schemas directly inside it."""
+    copy = dict(schema)
+    for key, value in schema.items():
+        if key in ("properties", "patternProperties"):
+            copy[key] = {name: change(child) for name, child in value.items()}
+        elif key in ("anyOf", "oneOf", "allOf", "prefixItems", "items") and isinstance(value, list):
+            copy[key] = [change(child) for child in value]
+        elif key in ("items", "additionalProperties", "not") and isinstance(value, dict):
+            copy[key] = change(value)
+    return copy
+
+
+def inline(root: Json) -> Json:
+    """Resolve references, and leave `anyOf` as the only way to combine schemas.
+
+    A recursive type is cut where it meets itself. The result guides the model and the
+    conversion of its values; validation uses the original.
+    """
+    nodes = 0
+
+    def expand(schema: Any, open_refs: tuple[str, ...], depth: int) -> Json:
+        nonlocal nodes
+        nodes += 1
+        if nodes > MAX_NODES or depth > MAX_DEPTH:
+            raise ValueError(f"its schema has over {MAX_NODES:,} parts or {MAX_DEPTH} levels")
+        if not isinstance(schema, dict):
+            return {}
+        own = {key: value for key, value in schema.items() if key not in _NOISE}
+        own = map_children(own, lambda child: expand(child, open_refs, depth + 1))
+        parts = own.pop("allOf", [])
+        if (ref := own.pop("$ref", None)) is not None:
+            target = _follow(root, ref)
+            if ref not in open_refs:
+                parts.append(expand(target, (*open_refs, ref), depth + 1))
+            elif "type" in target:
+                parts.append({"type": target["type"], "description": "Nested the same way."})
+        if "oneOf" in own and "anyOf" not in own:
+            own["anyOf"] = own.pop("oneOf")
+        if "const" in own:
+            own["enum"] = [own.pop("const")]
+        for part in parts:
+            own = _merge(part, own)
+        return own
+
+    return expand(root, ("#",), 0)
+
+
+def _follow(root: Json, ref: str) -> Json:
+    if ref != "#" and not ref.startswith("#/"):
+        raise ValueError(f"its schema refers to {ref!r}, and only #/... references are followed")
+    target: Any = root
+    try:
+        for key in ref.split("/")[1:]:
+            key = unquote(key).replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f"its schema refers to {ref!r}, which does not exist") from None
+    return target if isinstance(target, dict) else {}
+
+
+def _merge(base: Json, extra: Json) -> Json:
+    merged = base | extra
+    if "properties" in base and "properties" in extra:
+        merged["properties"] = base["properties"] | extra["properties"]
+    if "required" in base and "required" in extra:
+        merged["required"] = list(dict.fromkeys(base["required"] + extra["required"]))
+    return merged
+
+
+def for_model(parameters: Json) -> Json:
+    """Inlined parameters as they are sent: what Ollama will drop is also said in words."""
+    return _describe_properties(parameters | {"type": "object"})
+
+
+def _describe_properties(schema: Json) -> Json:
+    required = schema.get("required", ())
+    properties = schema.get("properties", {}).items()
+    return schema | {"properties": {k: _describe(v, k in required) for k, v in properties}}
+
+
+def _describe(schema: Json, is_required: bool) -> Json:
+    plain = _without_null(schema)
+    notes = ["may be null"] if is_required and plain != schema else []
+    for keyword, wording in _WORDING.items():
+        value = plain.get(keyword)
+        is_idle = value is None or (keyword != "default" and value is False) or value == {}
+        if not is_idle and not (keyword == "additionalProperties" and value is True):
+            is_bare = keyword in ("pattern", "format")
+            notes.append(wording.format(value if is_bare else compact(value)))
+    if notes:
+        plain["description"] = f"{plain.get('description', '')} ({'; '.join(notes)})".lstrip()
+    if "anyOf" in plain:
+        plain["anyOf"] = [_describe(option, False) for option in plain["anyOf"]]
+    return _describe_properties(plain) if "properties" in plain else plain
+
+
+def _without_null(schema: Json) -> Json:
+    """Small models do better with a plain type. A null is still accepted."""
+    plain = dict(schema)
+    if isinstance(plain.get("type"), list):
+        types = [name for name in plain["type"] if name != "null"] or ["null"]
+        plain["type"] = types[0] if len(types) == 1 else types
+    options = [option for option in plain.get("anyOf", ()) if option.get("type") != "null"]
+    if len(options) == 1:
+        del plain["anyOf"]
+        return _merge(options[0], plain)
+    return plain | {"anyOf": options} if options else plain
+
+
+def as_served(schema: Json) -> Json:
+    """What is left of a schema once Ollama has decoded it. `items` passes unfiltered."""
+    kept = {key: schema[key] for key in KEPT if key in schema and key != "items"}
+    return map_children(kept, as_served) | {k: v for k, v in schema.items() if k == "items"}
+
+
+def dropped_keywords(schema: Any, path: str) -> Iterator[tuple[str, str, bool]]:
+    """Each keyword that Ollama drops: where, which, and whether the description restates it."""
+    if not isinstance(schema, dict):
+        return
+    for keyword, value in schema.items():
+        is_idle = value is None or (keyword == "additionalProperties" and isinstance(value, bool))
+        if keyword not in (*KEPT, *_NOISE) and not is_idle:
+            wording = (_WORDING.get(keyword) or str(keyword)).partition(" {}")[0]
+            yield path, keyword, wording in str(schema.get("description", ""))
+    properties = schema.get("properties")
+    for name, child in properties.items() if isinstance(properties, dict) else ():
+        yield from dropped_keywords(child, f"{path}.{name}")
+    for option in schema.get("anyOf") or ():
+        yield from dropped_keywords(option, path)
