@@ -70,11 +70,11 @@ class Lookups:
     def window(self, model: str) -> Steps[int | None]:
         """The size that the model is loaded with."""
         loaded = (yield from self.ask("/api/ps")).get("models")
+        entries = [e for e in loaded if isinstance(e, dict)] if isinstance(loaded, list) else []
         names = (model.lower(), f"{model.lower()}:latest")
-        for entry in loaded if isinstance(loaded, list) else ():
-            if isinstance(entry, dict) and str(entry.get("name")).lower() in names:
-                return _size(entry.get("context_length"))
-        return None
+        # Models that share weights are listed under the name that loaded them first.
+        ours = [entry for entry in entries if str(entry.get("name")).lower() in names] or entries
+        return _size(ours[0].get("context_length")) if len(ours) == 1 else None
 
     def render(self, payload: Json) -> Steps[str]:
         """The prompt for `payload`. Call this only if `can_render`: older servers would answer."""

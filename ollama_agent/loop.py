@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Literal
 
-from . import formats, jsonio, template, turns
+from . import formats, guesses, jsonio, template, turns
 from .asking import Asker
 from .effects import Steps
 from .errors import AgentError, ContextOverflow, IncompleteReply, LimitReached
@@ -136,6 +136,7 @@ class Run:
         ]
         limit = self._limit() or self._repeat_limit(jobs)
         is_usable = any(job.is_pending for job in jobs)
+        is_guess = self._withhold_guesses(jobs, asker.reply)
         try:
             for job in jobs:
                 if limit and job.is_pending:
@@ -152,7 +153,7 @@ class Run:
         self._count_repeats(jobs)
         if is_usable:
             self._corrections = 0
-            self._phase = "must answer" if self.settings.single_round else "may call"
+            self._phase = "must answer" if self.settings.single_round or is_guess else "may call"
         elif self._phase != "may call" or not asker.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
@@ -162,6 +163,20 @@ class Run:
             wanted = f"Call {allowed[0]} instead." if allowed else _ASK_FOR_ANSWER
             job.settle("denied", f"Not run: this tool is not available now. {wanted}")
         return job
+
+    def _withhold_guesses(self, jobs: list[Job], reply: Reply) -> bool:
+        is_free_choice = self._phase == "may call" and all(
+            c.status == "invalid" for c in self.calls
+        )
+        if not (self.settings.adapt and is_free_choice and guesses.hesitated(reply)):
+            return False
+        if not (names := ", ".join(guesses.invented(jobs, self.messages))):
+            return False
+        for job in jobs:
+            if job.is_pending:
+                advice = "Answer without it, or ask the user."
+                job.settle("denied", f"Not run: the request does not give {names}. {advice}")
+        return True
 
     def _append_round(
         self, turn: Turn, proposed: list[Call], jobs: list[Job], thinking: str

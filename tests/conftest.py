@@ -3,6 +3,7 @@ import re
 import subprocess
 import sys
 
+import open_library
 import pytest
 from click.testing import CliRunner
 from fake import FakeOllama
@@ -91,10 +92,18 @@ def launch():
             process := subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
         )
         banner = process.stderr.readline()
-        assert (urls := re.findall(r"http://[\w.:/]+", banner)), banner
+        urls = re.findall(r"http://[\w.:/]+", banner)
+        assert urls, banner
         return process, urls[-1].rstrip("/")
 
     yield start
     for process in processes:
         process.terminate()
         process.communicate(timeout=20)
+
+
+@pytest.fixture
+def library(monkeypatch):
+    with open_library.serving() as url:
+        monkeypatch.setenv("OPEN_LIBRARY_URL", url)
+        yield

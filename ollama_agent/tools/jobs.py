@@ -12,6 +12,7 @@ from .arguments import Invalid
 from .tool import Tool
 
 MAX_RESULT = 16_000
+_CORRECT = "Call it again with corrected arguments."
 UNKNOWN = "Outcome unknown:"
 INTERRUPTED = f"{UNKNOWN} the write was interrupted and may have been applied. Do not repeat it."
 
@@ -27,14 +28,17 @@ class Job:
         self.on_change: Callable[[Job], None] = lambda job: None
         if call.name not in toolbox:
             known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
-            self.settle("invalid", f"Error: there is no tool {one_line(call.name, 80)!r}. {known}.")
+            self.settle(
+                "invalid",
+                f"Error: there is no tool {one_line(call.name, 80)!r}. {known}. If none fits, answer without one.",
+            )
             return
         try:
             if flaw:
                 raise Invalid([flaw])
             as_json, self.arguments = toolbox[call.name].validate(call.arguments)
         except Invalid as error:
-            self.settle("invalid", f"Error: {call.name} did not run: {error}. Call it again.")
+            self.settle("invalid", f"Error: {call.name} did not run: {error}. {_CORRECT}")
             return
         self.tool = toolbox[call.name]
         self.call = replace(call, arguments=jsonio.decode(jsonio.compact(as_json)))
