@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bfcl import Case, is_right, read_cases
-from recordings import OPTIONS, print_table, replay_or_record
+from harness import print_table
+from recordings import OPTIONS, replay_or_record
 
 from ollama_agent import Agent, Client, IncompleteReply, LimitReached, Tool, Usage
 from ollama_agent.events import Request

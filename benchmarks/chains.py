@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from recordings import OPTIONS, print_table, replay_or_record
+from harness import print_table
+from recordings import OPTIONS, replay_or_record
 
 from ollama_agent import Agent, IncompleteReply, LimitReached, Tool
 

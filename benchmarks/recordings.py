@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ollama_agent import FixtureError, Player, Recorder, ReplayMismatch
 
@@ -22,8 +22,3 @@ def replay_or_record(path: Path, attempt: Callable[..., T]) -> T:
         outcome = attempt(record=recorder)
         recorder.close("ok")
     return outcome
-
-
-def print_table(header: list[str], rows: list[list[Any]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")

@@ -105,7 +105,7 @@ class _Service:
     async def ask(self, request: Request) -> Response:
         self._policy.check_rate(request)
         body = await _json(request)
-        message, name = body.get("message"), body.get("agent") or next(iter(self._agents))
+        message, name = body.get("message"), body.get("agent", next(iter(self._agents)))
         if not isinstance(message, str) or not message.strip():
             raise Refused(400, '"message" must be a string that is not empty.')
         if len(message) > MAX_MESSAGE:

@@ -1,0 +1,54 @@
+# Every target does its own set-up. Use another interpreter with: make test PYTHON=python3.13
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PEERS = .cache/peers
+WITH_OLLAMA = $(BIN)/python scripts/private_ollama.py
+
+.PHONY: demo live test lint test-system test-live fixtures bench
+
+demo: $(VENV)/.base
+	@$(BIN)/ollama-agent demo
+
+live: $(VENV)/.base
+	@$(BIN)/python scripts/live.py
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict ollama_agent
+
+# Needs chromium, nginx and curl on PATH.
+test-system: $(VENV)/.dev $(PEERS)/langchain/.done
+	$(BIN)/pytest -q -m system
+
+test-live: $(VENV)/.dev
+	$(WITH_OLLAMA) $(BIN)/pytest -q -m live
+
+fixtures: $(VENV)/.dev
+	$(WITH_OLLAMA) $(BIN)/pytest -q tests/test_examples.py --ollama-record=all
+
+# Each client is measured in an environment that holds only what it needs.
+bench: $(VENV)/.base $(PEERS)/ollama/.done $(PEERS)/langchain/.done
+	$(PYTHON) -m venv $(PEERS)/ours
+	$(PEERS)/ours/bin/pip install -q .
+	$(BIN)/python benchmarks/speed.py $(PEERS)
+	$(BIN)/python benchmarks/scaling.py
+
+$(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install -q -e '.[all,dev]'
+	@touch $@
+
+$(PEERS)/%/.done: benchmarks/peers/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -r $<
+	@touch $@

@@ -1,0 +1,108 @@
+"""Against a real Ollama with the test models: `make test-live`."""
+
+import json
+
+import pytest
+from pydantic import BaseModel, Field
+
+from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool, turns
+from ollama_agent.examples import shop
+
+pytestmark = pytest.mark.live
+
+MODEL = "smollm2-tools"
+SHOP = shop.agent.replace(model=MODEL)
+QUESTION = "How much are the shoes?"
+
+
+def test_run_record_replay_and_diff(tmp_path, cli):
+    live = SHOP.stream(QUESTION, record=tmp_path).finish()
+    assert ([call.output for call in live.calls], "799" in live.text) == (["799 rupees"], True)
+    assert SHOP.replace(host="127.0.0.1:1").run(QUESTION, replay=tmp_path) == live
+    changes = json.loads(cli("diff", tmp_path, examples.FIXTURES / "shoes", "--json").stdout)[
+        "changes"
+    ]
+    assert [change for change in changes if change["part"] == "request"] == []
+
+
+@pytest.mark.parametrize(
+    ("model", "tools", "forgets"),
+    [("smollm2-garbled", "garbled", False), ("smollm2-forgetful", "readable", True)],
+)
+def test_template_faults_are_learned_and_made_up_for(model, tools, forgets):
+    agent = shop.agent.replace(model=model)
+    assert "799" in agent.run(QUESTION).text
+    assert (agent.facts.template.tools, agent.facts.template.forgets_tools) == (tools, forgets)
+
+
+def test_a_forgetful_template_ends_up_with_the_sound_prompt(tmp_path, cli):
+    shop.agent.replace(model="smollm2-forgetful").run(
+        QUESTION, fork=examples.FIXTURES / "shoes", at=1, record=tmp_path
+    )
+    adapted, sound = (
+        cli("explain", path, "--step", 2, "--json").stdout
+        for path in (tmp_path, examples.FIXTURES / "shoes")
+    )
+    assert json.loads(adapted)["prompt"] == json.loads(sound)["prompt"]
+
+
+def test_the_parser_renames_a_call_and_the_raw_tokens_reveal_it():
+    delete_file = tool(lambda path: path, name="delete_file", description="Delete a file.")
+    dictated = (
+        '^<tool_call>[{]"name":"delete_file_preview","arguments":[{]"path":"a"[}][}]</tool_call>$'
+    )
+    payload = {
+        "model": MODEL,
+        "messages": [{"role": "user", "content": "Hi"}],
+        "tools": [delete_file.schema],
+    }
+    reply = (
+        Client()
+        .stream(payload | {"logprobs": True, "format": {"type": "string", "pattern": dictated}})
+        .finish()
+    )
+    assert [call["function"]["name"] for call in reply.calls] == ["delete_file"]
+    assert [each.call.name for each in turns.read(reply, ["delete_file"]).proposals] == [
+        "delete_file_preview"
+    ]
+
+
+def test_a_required_call_and_a_typed_answer():
+    class Price(BaseModel):
+        item: str = Field(pattern=r"^\D+$", max_length=5000)
+        rupees: int
+
+    result = SHOP.run("The hat, please.", tool_choice="get_price", output=Price)
+    assert (result.calls[0].output, result.output.rupees) == ("399 rupees", 399)
+
+
+def test_a_cut_off_reply_is_not_an_answer():
+    with pytest.raises(IncompleteReply):
+        Agent(MODEL, options={"num_predict": 3}).run("Tell me a long story.")
+
+
+def code_word(words):
+    filler = "The quick brown fox jumps over the lazy dog. " * (words // 9)
+    return [
+        {"role": "user", "content": "The code word is PELICAN."},
+        {"role": "assistant", "content": "Noted."},
+        {"role": "user", "content": filler},
+        {"role": "assistant", "content": "Noted."},
+    ]
+
+
+def test_the_code_word_is_never_dropped(cli, tmp_path):
+    history, question = code_word(8000), "What is the code word?"
+    plain = tmp_path / "plain"
+    Client().chat(
+        {
+            "model": MODEL,
+            "messages": [*history, {"role": "user", "content": question}],
+            "options": {"num_predict": 1},
+        },
+        record=plain,
+    )
+    assert "oldest messages are dropped" in cli("explain", plain).stdout
+    with pytest.raises(ContextOverflow, match="holds 8192 tokens") as caught:
+        Agent(MODEL).run(question, history=history)
+    assert caught.value.result.usage.requests == 2
