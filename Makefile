@@ -29,7 +29,7 @@ test-live: $(VENV)/.dev
 	$(WITH_OLLAMA) $(BIN)/pytest -q -m live
 
 fixtures: $(VENV)/.dev
-	$(WITH_OLLAMA) $(BIN)/pytest -q tests/test_examples.py --ollama-record=all
+	$(WITH_OLLAMA) $(BIN)/pytest -q tests/test_examples.py tests/test_docs.py --ollama-record=all
 
 # Each client is measured in an environment that holds only what it needs.
 bench: $(VENV)/.base $(PEERS)/ollama/.done $(PEERS)/langchain/.done

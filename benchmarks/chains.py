@@ -31,7 +31,7 @@ def make_tool(step: dict[str, str]) -> Tool[..., str]:
 
 
 def attempt(task: dict[str, Any], model: str, adapt: bool, **fixture: Any) -> tuple[bool, bool]:
-    """Whether the second call got the first one's result, and whether the run ended in an answer."""
+    """Whether the second call got the first one's result, and whether an answer came."""
     agent = Agent(
         model, list(map(make_tool, task["steps"])), options=OPTIONS, adapt=adapt, max_steps=6
     )

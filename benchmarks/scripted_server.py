@@ -73,7 +73,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         chunks = [line(LOOKUPS[self.path])] if self.path in LOOKUPS else respond(json.loads(body))
-        head = b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ntransfer-encoding: chunked\r\n\r\n"
+        head = b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n"
         self.wfile.write(head + b"".join(b"%x\r\n%b\r\n" % (len(c), c) for c in [*chunks, b""]))
 
     do_GET = do_POST

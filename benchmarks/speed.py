@@ -92,9 +92,7 @@ def main() -> None:
             }
         )
     speedup = times["vcrpy"] / times["replay"]
-    print(
-        f"Replay: {times['replay']:.1f} ms, against {times['vcrpy']:.1f} ms for vcrpy ({speedup:.1f} times)."
-    )
+    print(f"Replay: {times['replay']:.1f} ms; vcrpy: {times['vcrpy']:.1f} ms, {speedup:.1f} times.")
     print(f"Recording: {(times['record'] - times['run']) / 10:.2f} ms an exchange.\n")
 
 

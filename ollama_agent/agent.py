@@ -1,6 +1,7 @@
 """The public face of the loop."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, Unpack, cast
@@ -18,7 +19,7 @@ from .session import Session
 from .settings import Image, Settings, make_task
 from .streams import AsyncStream, Stream, Work
 
-_SHAPE_THE_FACTS = {"model", "host", "tools", "options", "think", "adapt"}
+_SHAPE_THE_FACTS = {"model", "host", "tools", "options", "think", "adapt", "max_context"}
 
 
 class RunOptions(wiring.ForkOptions, total=False):
@@ -56,11 +57,16 @@ class Agent(Settings):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other settings. Headers given for one host do not follow to another."""
-        if self.host and resolve(changes.get("host", self.host)).url != resolve(self.host).url:
+        has_host = self.host or os.environ.get("OLLAMA_HOST")
+        if (
+            has_host
+            and self.headers
+            and resolve(changes.get("host", self.host)).url != resolve(self.host).url
+        ):
             changes.setdefault("headers", None)
         derived = dataclasses.replace(self, **changes)
         is_same_model = not changes.keys() & _SHAPE_THE_FACTS
-        memory = self._memory if is_same_model else Memory(self._memory.attempts)
+        memory = self._memory if is_same_model else Memory(self._memory.doubts)
         object.__setattr__(derived, "_memory", memory)
         return derived
 

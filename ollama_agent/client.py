@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from . import jsonio, wiring
 from .effects import Steps
@@ -62,7 +62,7 @@ class Client:
             warnings.warn(message, stacklevel=4)
         session = Session(resolve(self._settings.host, self._settings.headers))
         reply = Reply(streamed=is_streamed(request))
-        options = wiring.ForkOptions(record=fixtures.get("record"), replay=fixtures.get("replay"))
+        options = cast(wiring.ForkOptions, fixtures)
 
         def steps() -> Steps[None]:
             try:

@@ -45,14 +45,16 @@ def explain(settings: Settings, payload: Json) -> Explanation:
     """The prompt that the server makes of `payload`, and what of the payload is not in it."""
     with closing(Session(resolve(settings.host, settings.headers))) as session:
         explanation: Explanation = next(
-            drive(_explain(Lookups(session, settings.timeout), payload))
+            drive(_explain(Lookups(session, lambda: settings.timeout), payload))
         )
         return explanation
 
 
 def examine(settings: Settings) -> list[Finding]:
     with closing(Session(resolve(settings.host, settings.headers))) as session:
-        return list(drive(_examine(Lookups(session, settings.timeout), settings, session.host.url)))
+        return list(
+            drive(_examine(Lookups(session, lambda: settings.timeout), settings, session.host.url))
+        )
 
 
 def _explain(lookups: Lookups, payload: Json) -> Steps[None]:
@@ -153,12 +155,7 @@ def _examine(lookups: Lookups, settings: Settings, url: str) -> Steps[None]:
     if known.can_render(facts, shown):
         base = {"model": model, **settings.base_payload(facts.num_ctx)}
         try:
-            found = yield from template.learn(
-                lambda messages, tools: lookups.render(
-                    base | {"messages": messages, "tools": tools}
-                ),
-                [_PROBE_TOOL],
-            )
+            found = yield from lookups.template(base, [_PROBE_TOOL])
         except Unanswered as unanswered:
             yield Finding("error", f"The template could not be rendered. {unanswered}")
         else:

@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 
 from .errors import DefinitionError
 
-_MODULES = {"serve": ("starlette", "uvicorn"), "mcp": ("mcp",), "import": ("yaml",)}
+_MODULES = {"serve": ("starlette", "uvicorn"), "mcp": ("mcp", "mcp_types"), "import": ("yaml",)}
 
 
 def require(extra: str) -> None:

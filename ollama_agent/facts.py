@@ -1,6 +1,7 @@
 """What the server can tell us about itself and a model, with no generation."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from .effects import Steps, sleep
 from .errors import OllamaError
 from .results import Json
 from .session import Session
-from .template import Template
+from .template import Template, learn
 from .wire import Reply
 
 DEFAULT_WINDOW = 4096
@@ -42,7 +43,9 @@ class Unanswered(Exception):
 
 
 class Lookups:
-    def __init__(self, session: Session, timeout: float) -> None:
+    def __init__(self, session: Session, timeout: Callable[[], float]) -> None:
+        self.may_know_more_later = False
+        """A look-up failed because the server or the model was absent, not for good."""
         self._session = session
         self._timeout = timeout
 
@@ -76,11 +79,17 @@ class Lookups:
         ours = [entry for entry in entries if str(entry.get("name")).lower() in names] or entries
         return _size(ours[0].get("context_length")) if len(ours) == 1 else None
 
+    def template(self, base: Json, tools: list[Json]) -> Steps[Template]:
+        return learn(
+            lambda messages, tools: self.render(base | {"messages": messages, "tools": tools}),
+            tools,
+        )
+
     def render(self, payload: Json) -> Steps[str]:
         """The prompt for `payload`. Call this only if `can_render`: older servers would answer."""
         request = payload | {"stream": False, "_debug_render_only": True}
         # Rendering loads the model, so it gets the long timeout.
-        answer = yield from self.ask("/api/chat", request, self._timeout)
+        answer = yield from self.ask("/api/chat", request, self._timeout())
         prompt = _section(answer, "_debug_info").get("rendered_template")
         if not isinstance(prompt, str):
             raise Unanswered(answer.get("error", "it returned no prompt"))
@@ -91,25 +100,36 @@ class Lookups:
     ) -> Steps[Json]:
         """The server's answer, or `{"error": ...}`. No look-up may fail a run."""
         body = None if payload is None else jsonio.encode(payload)
-        for pause in (0.1, 0.5, None):
-            reply = Reply()
+        pauses = [0.5, 0.1]
+        while True:
             try:
-                seconds = timeout or min(self._timeout, LOOKUP_SECONDS)
-                reply.status, _ = yield from self._session.send(path, body, seconds)
-                while reply.size <= jsonio.MAX_BYTES and (
-                    data := (yield from self._session.read())
+                reply = yield from self._fetch(
+                    path, body, timeout or min(self._timeout(), LOOKUP_SECONDS)
+                )
+                if isinstance(
+                    fault := reply.fault(payload["model"] if payload else ""), OllamaError
                 ):
-                    reply.feed(data)
-                reply.end()
-                fault = reply.fault(payload["model"] if payload else "")
-            except OllamaError as error:
-                fault = error
-            if not isinstance(fault, OllamaError):
+                    raise fault
                 return reply.last
-            if not fault.transient or pause is None:
-                break
-            yield from sleep(pause)
-        return {"error": str(fault)}
+            except OllamaError as error:
+                if not (error.transient and pauses):
+                    is_unsupported = error.status in (
+                        400,
+                        404,
+                        405,
+                        501,
+                    ) and "ollama pull" not in str(error)
+                    self.may_know_more_later |= not is_unsupported
+                    return {"error": str(error)}
+            yield from sleep(pauses.pop())
+
+    def _fetch(self, path: str, body: bytes | None, timeout: float) -> Steps[Reply]:
+        status, _ = yield from self._session.send(path, body, timeout)
+        reply = Reply(status)
+        while reply.size <= jsonio.MAX_BYTES and (data := (yield from self._session.read())):
+            reply.feed(data)
+        reply.end()
+        return reply
 
 
 def can_render(facts: Facts, shown: Json) -> bool:

@@ -17,7 +17,9 @@ _LARGEST_BOUND = 10**9
 class Shape(NamedTuple):
     """The form that a final answer must have."""
 
+    source: Json | str
     format: Json | str
+    """The part of `source` that is safe to send."""
     instruction: str
     parse: Callable[[str], Any]
     """Returns the answer's value or raises `Invalid`."""
@@ -42,7 +44,7 @@ def shape_of_type(output: Any) -> Shape:
 
 def shape_of_format(format: Json | str) -> Shape:
     if format == "json":
-        return Shape("json", "Give the answer as JSON.", _decode)
+        return Shape("json", "json", "Give the answer as JSON.", _decode)
     try:
         if not isinstance(format, dict):
             raise ValueError('it must be "json" or a JSON Schema')
@@ -60,7 +62,7 @@ def shape_of_format(format: Json | str) -> Shape:
 def _shape(full: Json, parse: Callable[[str], Any]) -> Shape:
     inlined = schema.inline(full)
     instruction = f"Give the answer as JSON that fits this schema: {jsonio.compact(inlined)}"
-    return Shape(grammar_safe(inlined) or "json", instruction, parse)
+    return Shape(full, grammar_safe(inlined) or "json", instruction, parse)
 
 
 def _decode(text: str) -> Any:

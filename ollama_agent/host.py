@@ -29,7 +29,7 @@ def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -
     authority, _, path = rest.partition("/")
     login, _, address = authority.rpartition("@")
     name, port = _split(address)
-    if scheme not in _PORTS or "@" in path or not re.fullmatch(r"[\w.:%-]+", name):
+    if scheme not in _PORTS or "@" in path or not _is_name(name):
         raise DefinitionError(
             "The Ollama host is not an address. Write it like localhost:11434 or "
             "https://example.com/ollama, with any password percent-encoded."
@@ -59,6 +59,13 @@ def _split(address: str) -> tuple[str, str]:
         name, port = address.split(":") if address.count(":") == 1 else (address, "")
     # An address that means "every interface" to a server means "this machine" to a client.
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name.lower()), port
+
+
+def _is_name(name: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(name))
+    except ValueError:
+        return bool(re.fullmatch(r"(?![\d.]+$)[\w.-]+", name, re.ASCII))
 
 
 def is_loopback(name: str) -> bool:

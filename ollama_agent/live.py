@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from . import jsonio, template
+from . import jsonio
 from .effects import Steps, sleep
 from .errors import LimitReached, OllamaError
 from .facts import Facts, Lookups, Unanswered, can_render
 from .link import Post, Start
-from .results import Json
 from .session import Session
 from .settings import Settings
-from .tools.doubts import Attempts, Doubts
+from .tools.doubts import Doubt, Doubts, identity
 from .tools.jobs import Job
 from .tools.runner import Runner
 
@@ -24,10 +23,10 @@ _PATIENCE_SECONDS = 60.0
 class Memory:
     """What an agent has learned. Its runs share this, from any thread or task."""
 
-    def __init__(self, attempts: Attempts | None = None) -> None:
+    def __init__(self, doubts: dict[str, Doubt] | None = None) -> None:
         self.facts: Facts | None = None
         self.learning = threading.Lock()
-        self.attempts: Attempts = {} if attempts is None else attempts
+        self.doubts = {} if doubts is None else doubts
 
 
 class Live:
@@ -35,7 +34,7 @@ class Live:
         self._settings = settings
         self._session = session
         self._memory = memory
-        self._doubts = Doubts(memory.attempts)
+        self._doubts = Doubts(memory.doubts)
         self._deadline: float | None = None
 
     def begin(self, start: Start) -> Steps[Facts]:
@@ -45,31 +44,27 @@ class Live:
         self._doubts.learn(start.task.history, self._settings.toolbox)
         # Polled, since blocking on the lock would stall an event loop whose task holds it.
         give_up = time.monotonic() + min(_PATIENCE_SECONDS, self._timeout())
-        while (facts := memory.facts) is None:
+        while memory.facts is None:
             is_first = memory.learning.acquire(blocking=False)
             try:
                 if is_first or time.monotonic() > give_up:
-                    memory.facts = memory.facts or (yield from self._learn())
-                else:
-                    yield from sleep(0.01)
+                    return memory.facts or (yield from self._learn())
+                yield from sleep(0.01)
             finally:
                 if is_first:
                     memory.learning.release()
-        return facts
+        return memory.facts
 
     def _learn(self) -> Steps[Facts]:
-        settings = self._settings
-        facts, shown = yield from Lookups(self._session, self._timeout()).basics(settings.model)
+        settings, lookups = self._settings, Lookups(self._session, self._timeout)
+        facts, shown = yield from lookups.basics(settings.model)
         if settings.adapt and settings.toolbox and can_render(facts, shown):
             base = {"model": settings.model, **settings.base_payload(facts.num_ctx)}
-
-            def render(messages: list[Json], tools: list[Json]) -> Steps[str]:
-                lookups = Lookups(self._session, self._timeout())
-                return lookups.render(base | {"messages": messages, "tools": tools})
-
             schemas = [tool.schema for tool in settings.toolbox.values()]
             with suppress(Unanswered):
-                facts = replace(facts, template=(yield from template.learn(render, schemas)))
+                facts = replace(facts, template=(yield from lookups.template(base, schemas)))
+        if not lookups.may_know_more_later:
+            self._memory.facts = facts
         return facts
 
     def post(self, post: Post) -> Steps[None]:
@@ -98,10 +93,10 @@ class Live:
         """Treat these writes as ones that may have been applied."""
         for job in jobs:
             if job.tool:
-                self._doubts.add(job.tool, job.call.arguments)
+                self._doubts.add(identity(job.tool, job.call.arguments))
 
     def window(self) -> Steps[int | None]:
-        return Lookups(self._session, self._timeout()).window(self._settings.model)
+        return Lookups(self._session, self._timeout).window(self._settings.model)
 
     def pause(self, seconds: float) -> Steps[None]:
         return sleep(min(seconds, self._timeout()))
@@ -112,10 +107,7 @@ class Live:
         self._memory.facts = replace(facts, num_ctx=largest)
 
     def end(self, error: BaseException | None) -> None:
-        facts = self._memory.facts
-        is_partial = facts is not None and not (facts.template or facts.num_ctx)
-        if is_partial and isinstance(error, OllamaError | LimitReached):
-            self._memory.facts = None  # The server or the model may only have been absent.
+        """The session belongs to whoever drives the steps."""
 
     def _timeout(self) -> float:
         if self._deadline is None:

@@ -10,9 +10,10 @@ from .errors import AgentError, ContextOverflow, IncompleteReply, LimitReached
 from .events import ToolCall, ToolResult
 from .facts import Facts
 from .link import Link, Start
+from .repeats import Repeats
 from .results import Call, Json, Result
 from .settings import Settings, Task
-from .text import one_line, plural
+from .text import plural
 from .tools.arguments import Invalid
 from .tools.jobs import Job, call_message, result_message
 from .turns import Turn
@@ -42,7 +43,7 @@ class Run:
         self._question_at = len(self.messages) - 1
         self._steps = 0
         self._corrections = 0
-        self._streaks: dict[str, tuple[str, int]] = {}
+        self._repeats = Repeats()
 
     def result(self) -> Result:
         if self._asker is None:
@@ -97,9 +98,8 @@ class Run:
         adjustments: list[str] = []
         if settings.adapt and facts.template:
             # A model that repeats itself gets the template's own way to an answer: no tools.
-            is_stuck = any(count > 1 for _, count in self._streaks.values())
             messages, tools, adjustments = template.adapt(
-                facts.template, messages, tools, not is_stuck
+                facts.template, messages, tools, not self._repeats.is_stuck
             )
         payload = {
             "model": settings.model,
@@ -134,7 +134,7 @@ class Run:
         jobs = [
             self._job(call, flaw) for call, (_, flaw) in zip(proposed, turn.proposals, strict=True)
         ]
-        limit = self._limit() or self._repeat_limit(jobs)
+        limit = self._limit() or self._repeats.limit(jobs, self.settings.max_repeats)
         is_usable = any(job.is_pending for job in jobs)
         is_guess = self._withhold_guesses(jobs, asker.reply)
         try:
@@ -150,7 +150,7 @@ class Run:
         if limit:
             raise limit
 
-        self._count_repeats(jobs)
+        self._repeats.count(jobs)
         if is_usable:
             self._corrections = 0
             self._phase = "must answer" if self.settings.single_round or is_guess else "may call"
@@ -254,26 +254,6 @@ class Run:
             cause = f"Stopped after {plural(used, 'token')} with no answer"
             return LimitReached(f"{cause}. Raise `max_total_tokens` to allow more.")
         return None
-
-    def _repeat_limit(self, jobs: list[Job]) -> AgentError | None:
-        for job in jobs:
-            _, count = self._streaks.get(_identity(job.call), ("", 0))
-            if count >= self.settings.max_repeats:
-                return LimitReached(
-                    f"Stopped because the model repeats one call: {one_line(job.call.name)} "
-                    f"gave the same result {count} times. Raise `max_repeats` if that is meant."
-                )
-        return None
-
-    def _count_repeats(self, jobs: list[Job]) -> None:
-        """A new result is progress, and equal calls within one turn count once."""
-        for identity, content in {_identity(job.call): job.content for job in jobs}.items():
-            last, count = self._streaks.get(identity, ("", 0))
-            self._streaks[identity] = (content, count + 1 if content == last else 1)
-
-
-def _identity(call: Call) -> str:
-    return jsonio.canonical([call.name, call.arguments])
 
 
 def _opening(settings: Settings, task: Task) -> list[Json]:

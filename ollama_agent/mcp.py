@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Collection, Iterator, Mapping
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,17 +36,17 @@ def mcp_tools(
 ) -> Iterator[list[Tool[..., Any]]]:
     """Connect to every server in an `mcpServers` file or mapping, until the block ends.
 
-    A tool is a write unless `read_only` names it or its server: what a server claims of its own
-    tools is not trusted. With `replay`, the tools come from that fixture and no server starts.
+    A tool is a write unless `read_only` has its name or "SERVER/*": what a server claims of its
+    own tools is not trusted. With `replay`, the tools come from that fixture and no server starts.
     """
     player = wiring.ambient and wiring.ambient.player
     if fixture := load(replay) if replay else player and not player.run_tools and player.fixture:
-        yield _recorded(fixture)
+        yield _recorded(fixture, config)
         return
     extras.require("mcp")
     from anyio.from_thread import start_blocking_portal
 
-    servers, tools = _servers(config), []
+    servers, tools = _expand(_servers(config)), []
     # The SDK lives on a loop of its own, so that its tools serve sync and async runs alike.
     with start_blocking_portal() as portal, ExitStack() as connections:
         for name, server in servers.items():
@@ -61,13 +61,24 @@ def mcp_tools(
             # Our caller's errors must not pass through the SDK, which would wrap them in groups.
             connections.callback(connection.__exit__, None, None, None)
             for spec in listed:
-                writes = name not in read_only and spec["name"] not in read_only
-                tools.append(_tool(spec, _caller(portal, client, spec["name"]), writes, timeout))
-        if unknown := set(read_only) - servers.keys() - {tool.name for tool in tools}:
-            raise DefinitionError(
-                f"No MCP server or tool is named {min(unknown)!r}. Check the name."
-            )
+                writes = _names(name, spec["name"]).isdisjoint(read_only)
+                tools.append(
+                    _tool(
+                        spec | {"server": name},
+                        _caller(portal, client, spec["name"]),
+                        writes,
+                        timeout,
+                    )
+                )
+        if unknown := set(read_only) - {
+            name for tool in tools for name in _names(tool.server, tool.name)
+        }:
+            raise DefinitionError(f"No MCP tool is named {min(unknown)!r}. Give TOOL or SERVER/*.")
         yield tools
+
+
+def _names(server: str, tool: str) -> set[str]:
+    return {tool, f"{server}/{tool}", f"{server}/*"}
 
 
 def _servers(config: Location | Mapping[str, Any]) -> dict[str, Json]:
@@ -86,7 +97,7 @@ def _servers(config: Location | Mapping[str, Any]) -> dict[str, Json]:
             'The MCP configuration must look like {"mcpServers": {"name": {"command": "..."}}}, '
             'with a "command" or a "url" for each server.'
         )
-    return {name: _expand(server) for name, server in servers.items() if not server.get("disabled")}
+    return {name: server for name, server in servers.items() if not server.get("disabled")}
 
 
 def _expand(value: Any) -> Any:
@@ -179,15 +190,18 @@ def _caller(portal: "BlockingPortal", client: "Client", name: str) -> Any:
 
 def _tool(spec: Json, handler: Any, writes: bool, timeout: float | None) -> Tool[..., Any]:
     tool = Tool.from_schema(spec, handler, writes=writes, timeout=timeout)
-    tool.is_remote = True
+    tool.server = spec["server"]
     return tool
 
 
-def _recorded(fixture: Fixture) -> list[Tool[..., Any]]:
+def _recorded(fixture: Fixture, config: Location | Mapping[str, Any]) -> list[Tool[..., Any]]:
     def absent(**arguments: Any) -> None:
         raise ConnectionError("no MCP server is connected during replay")
 
     specs = {spec["name"]: spec for run in fixture.manifest.runs for spec in run.remote_specs()}
+    with suppress(DefinitionError):  # Replay does not need the configuration to exist.
+        servers = _servers(config)
+        specs = {name: spec for name, spec in specs.items() if spec["server"] in servers}
     return [_tool(spec, absent, spec["writes"], None) for spec in specs.values()]
 
 

@@ -3,13 +3,15 @@
 pytest loads this for every suite, so it imports nothing of weight until a marked test runs.
 """
 
+import inspect
 import os.path
 import re
 import shlex
 import zlib
 from collections.abc import Generator
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
@@ -17,8 +19,11 @@ if TYPE_CHECKING:
     from .diff import Rule
     from .scope import Scope
 
-_SCOPE: "pytest.StashKey[Scope]" = pytest.StashKey()
-_USED = pytest.StashKey[set[Path]]()
+T = TypeVar("T")
+
+_CURRENT: "pytest.StashKey[tuple[pytest.Item, Scope]]" = pytest.StashKey()
+_USED = pytest.StashKey[set[Path | str]]()
+_SHARED = "setup."
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -44,12 +49,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.option.collectonly, config.option.verbose = True, -2
 
 
-def fixture_path(item: pytest.Item, marker: pytest.Mark) -> Path:
-    if given := (marker.args[0] if marker.args else marker.kwargs.get("path")):
-        return item.config.rootpath / str(given)
-    name = ".".join(
-        [*(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.name]
-    )
+def fixture_path(item: pytest.Item) -> Path:
+    for marker in item.iter_markers("ollama"):
+        if given := (marker.args[0] if marker.args else marker.kwargs.get("path")):
+            return item.config.rootpath / str(given)
+    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
+    name = ".".join([*classes, item.name])
     safe = re.sub(r"[^\w.\[\]-]", "_", name, flags=re.ASCII)[:100]
     parameters = name.partition("[")[2]
     # Names must stay apart after cleaning, and on file systems that ignore case.
@@ -58,62 +63,79 @@ def fixture_path(item: pytest.Item, marker: pytest.Mark) -> Path:
     return item.path.parent / "fixtures" / item.path.stem / safe
 
 
+def _open_scope(item: pytest.Item, path: Path) -> "Scope":
+    from . import scope
+
+    # A module's marker and a test's own add up.
+    options = [marker.kwargs for marker in item.iter_markers("ollama")]
+    ignore: list[Rule] = []
+    for rules in (each.get("ignore", ()) for each in options):
+        ignore += [rules] if isinstance(rules, str | re.Pattern) else rules
+    run_tools = next((each["run_tools"] for each in options if "run_tools" in each), False)
+    test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
+    record = item.config.getoption("ollama_record")
+    return scope.Scope(path, record, f"pytest {test} --ollama-record=", ignore, run_tools)
+
+
+def _checked(scope: "Scope") -> Generator[None, T, T]:
+    """Fail on a miss even if the code under test caught it, with the diff and no stack of ours."""
+    try:
+        outcome = yield
+        scope.check()
+        if not scope.misses:
+            return outcome
+    except Exception:
+        if not scope.misses:
+            raise
+    pytest.fail(str(scope.misses[0]), pytrace=False)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if marker := item.get_closest_marker("ollama"):
-        from . import scope
-
-        # A module's rules and a test's own add up.
-        ignore: list[Rule] = []
-        for each in item.iter_markers("ollama"):
-            rules = each.kwargs.get("ignore", ())
-            ignore += [rules] if isinstance(rules, str | re.Pattern) else rules
-        test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
-        item.stash[_SCOPE] = scope.Scope(
-            fixture_path(item, marker),
-            record=item.config.getoption("ollama_record"),
-            command=f"pytest {test} --ollama-record=",
-            ignore=ignore,
-            run_tools=marker.kwargs.get("run_tools", False),
-        )
+    if item.get_closest_marker("ollama"):
+        item.config.stash[_CURRENT] = item, _open_scope(item, fixture_path(item))
     return (yield)
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    if (scope := item.stash.get(_SCOPE, None)) is None:
+def pytest_fixture_setup(
+    fixturedef: "pytest.FixtureDef[Any]", request: Any
+) -> Generator[None, object, object]:
+    """A pytest fixture that tests share gets a recording of its own, whichever comes first."""
+    current = request.config.stash.get(_CURRENT, None)
+    if current is None or request.scope == "function":
         return (yield)
-    from .errors import AgentError
+    file = Path(getattr(inspect.getmodule(fixturedef.func), "__file__", None) or current[0].path)
+    name = f"{_SHARED}{fixturedef.argname}.{request.param_index}"
+    with closing(_open_scope(current[0], file.parent / "fixtures" / file.stem / name)) as scope:
+        return (yield from _checked(scope))
 
-    try:
-        try:
-            yield
-        except Exception:
-            scope.raise_first_miss()  # The code under test may have caught the real cause.
-            raise
-        scope.check()
-        return None
-    except AgentError as error:
-        if error not in scope.misses:
-            raise
-        message = str(error)
-    # Outside the handler, so that the report is the diff and not our own stack.
-    pytest.fail(message, pytrace=False)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    current = item.config.stash.get(_CURRENT, None)
+    return (yield from _checked(current[1])) if current else (yield)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    try:
+    if (current := item.config.stash.get(_CURRENT, None)) is None:
         return (yield)
-    finally:
-        if scope := item.stash.get(_SCOPE, None):
-            del item.stash[_SCOPE]
-            scope.close()
+    from .tools.runner import is_aside
+
+    del item.config.stash[_CURRENT]
+    with closing(current[1]):
+        token = is_aside.set(True)  # The check for unused exchanges came before these.
+        try:
+            return (yield)
+        finally:
+            is_aside.reset(token)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    if item.config.getoption("ollama_unused") and (marker := item.get_closest_marker("ollama")):
-        item.config.stash[_USED].add(fixture_path(item, marker).resolve())
+    if item.config.getoption("ollama_unused") and item.get_closest_marker("ollama"):
+        shared = (_SHARED + name for name in getattr(item, "fixturenames", ()))
+        item.config.stash[_USED] |= {fixture_path(item).resolve(), *shared}
 
 
 def pytest_terminal_summary(
@@ -132,7 +154,8 @@ def pytest_terminal_summary(
         pattern = "**/fixtures/*/*" if place.is_dir() else f"fixtures/{place.stem}/*"
         folders = (place if place.is_dir() else place.parent).glob(f"{pattern}/manifest.json")
         found |= {manifest.parent.resolve() for manifest in folders if _is_ours(manifest)}
-    unused = sorted(found - config.stash[_USED])
+    used = config.stash[_USED]
+    unused = sorted(path for path in found - used if path.stem not in used)
     terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")
     for path in unused:
         terminalreporter.write_line(str(path))

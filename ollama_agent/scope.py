@@ -1,5 +1,6 @@
 """One fixture for everything that talks to Ollama while a test runs."""
 
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,42 +13,47 @@ from .fixtures.store import load
 
 
 class Scope:
-    """`record` is "none", "missing" or "all", and `command` records once a mode is added."""
+    """`record` is "none", "missing" or "all", and `command` records once a mode is added.
+
+    A fixture is made, or missed, only when something asks for it.
+    """
 
     def __init__(
         self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: bool
     ) -> None:
         self.misses: list[AgentError] = []
-        self.recorder: Recorder | None = None
+        self._path = path
+        self._lock = threading.Lock()
+        self._is_recording = self._has_passed = False
+        self._recorder: Recorder | None = None
         self._player: Player | None = None
-        self._unusable: AgentError | None = None
-        self._has_passed = False
+        self._unusable = FixtureError(
+            f"There is no fixture at {path}. Record it with: {command}missing"
+        )
         try:
-            if record == "all" or (record == "missing" and _is_missing(path)):
-                self.recorder = Recorder(path)
-            elif not path.exists():
-                raise FixtureError(
-                    f"There is no fixture at {path}. Record it with: {command}missing"
-                )
-            else:
+            self._is_recording = record == "all" or (record == "missing" and _is_missing(path))
+            if path.exists() and not self._is_recording:
                 self._player = Player(
                     path, ignore=ignore, run_tools=run_tools, how_to_record=f"{command}all"
                 )
                 self.misses = self._player.misses
         except FixtureError as error:
             self._unusable = error
-            self.misses.append(error)
         self._outer, wiring.ambient = wiring.ambient, self
 
     @property
     def player(self) -> Player | None:
-        if self._unusable:
+        if not (self._player or self._is_recording):
+            self.misses.append(self._unusable)
             raise self._unusable
         return self._player
 
-    def raise_first_miss(self) -> None:
-        if self.misses:
-            raise self.misses[0]
+    @property
+    def recorder(self) -> Recorder | None:
+        with self._lock:
+            if self._is_recording and self._recorder is None:
+                self._recorder = Recorder(self._path)
+            return self._recorder
 
     def check(self) -> None:
         """The test's own code has passed. Did it also do all that was recorded, and no more?"""
@@ -56,15 +62,14 @@ class Scope:
                 self._player.check_all_used()
         except ReplayMismatch as error:
             self.misses.append(error)
-        self.raise_first_miss()
-        self._has_passed = True
+        self._has_passed = not self.misses
 
     def close(self) -> None:
+        """A test may expect an error, so a recording is good exactly if its test passed."""
         wiring.ambient = self._outer
-        if self.recorder:
-            # A test may expect an error, so one that passed has made a good recording.
-            is_empty = self.recorder.is_empty
-            self.recorder.close("ok" if self._has_passed else "incomplete" if is_empty else None)
+        is_outdated = self._has_passed and self._path.exists()
+        if recorder := self.recorder if is_outdated else self._recorder:
+            recorder.close("ok" if self._has_passed else "failed")
 
 
 def _is_missing(path: Path) -> bool:

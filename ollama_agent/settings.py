@@ -21,10 +21,8 @@ from .tools.tool import Tool
 DEFAULT_MODEL = "qwen2.5:7b"
 Image = bytes | str | os.PathLike[str]
 
-_POSITIVE = (
-    *("max_steps", "max_total_tokens", "max_seconds", "max_repeats", "max_context", "max_result"),
-    *("timeout", "tool_timeout"),
-)
+_LIMITS = ("max_steps", "max_repeats", "max_context", "max_result", "timeout")
+_OPTIONAL_LIMITS = ("max_total_tokens", "max_seconds", "tool_timeout")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +50,7 @@ class Settings:
     max_total_tokens: int | None = None
     max_seconds: float | None = None
     max_repeats: int = 4
-    """How often in a row one call may give one result."""
+    """How often one call may give the same result while no call gives a new one."""
     max_context: int = 32_768
     """The cap on growing `num_ctx`."""
     max_result: int = MAX_RESULT
@@ -71,9 +69,15 @@ class Settings:
             if tool.name in toolbox:
                 raise DefinitionError(f"Two tools are named {tool.name!r}. Rename one of them.")
             toolbox[tool.name] = tool
-        for name in _POSITIVE:
-            if (limit := getattr(self, name)) is not None and not limit > 0:
-                raise DefinitionError(f"`{name}` must be above zero, not {limit!r}.")
+        for name in [*_LIMITS, *(n for n in _OPTIONAL_LIMITS if getattr(self, n) is not None)]:
+            if not (isinstance(limit := getattr(self, name), int | float) and 0 < limit < 2**31):
+                raise DefinitionError(f"`{name}` must be above zero and finite, not {limit!r}.")
+        try:
+            jsonio.compact([self.model, self.system, dict(self.options or {}), self.format])
+        except ValueError as error:
+            raise DefinitionError(
+                f"The agent's settings must be UTF-8 JSON values: {error}."
+            ) from None
         for message in ignored_settings({"options": self.options}):
             warnings.warn(message, stacklevel=4)
         # Copies, so that nothing the caller still holds can change the agent.

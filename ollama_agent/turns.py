@@ -74,11 +74,17 @@ def _from_raw(raw: str, reply: Reply, served: list[Call], names: Collection[str]
     if found.broken > visible.broken:
         return botched
     if made:
-        proposals = [_reconcile(call, served[at : at + 1]) for at, call in enumerate(made)]
-        return Turn(reply.text, tuple(proposals))
+        if len(made) < len(served):
+            return botched
+        # The server also takes a call that is only quoted after a real one.
+        meant = [(at, call) for at, call in enumerate(made) if at == 0 or not call.follows_prose]
+        return Turn(reply.text, tuple(_reconcile(call, served[at : at + 1]) for at, call in meant))
     if served:
         # Some templates have the name outside the JSON. It must then stand as a whole word.
-        return None if all(_is_named(call.name, raw, found.rest) for call in served) else botched
+        is_named = (
+            _namings(c.name, raw, found) > _namings(c.name, visible_text, visible) for c in served
+        )
+        return None if all(is_named) else botched
     is_swallowed = found.others > visible.others or any(
         raw.count(name) > visible_text.count(name) for name in names
     )
@@ -120,12 +126,12 @@ def _with_exact_integers(served: Any, made: Any) -> Any:
     return made if type(made) is int and abs(made) >= EXACT_INTEGERS else served
 
 
-def _is_named(name: str, raw: str, outside_json: str) -> bool:
+def _namings(name: str, text: str, found: written.Scan) -> int:
     word = re.escape(name)
-    as_key_or_name = rf'"{word}"\s*:|"(?:name|tool|function|action)"\s*:\s*"{word}"'
-    return bool(
-        re.search(rf"(?<![\w.-]){word}(?![\w.-])", outside_json) or re.search(as_key_or_name, raw)
+    as_key_or_name = re.findall(
+        rf'"{word}"\s*:|"(?:name|tool|function|action)"\s*:\s*"{word}"', text
     )
+    return len(as_key_or_name) + len(re.findall(rf"(?<![\w.-]){word}(?![\w.-])", found.rest))
 
 
 def _id(call: dict[str, Any]) -> str:

@@ -43,6 +43,10 @@ ambient: Ambient | None = None
 
 @contextmanager
 def linked(live: Live, options: ForkOptions) -> Iterator[Link]:
+    if unknown := options.keys() - ForkOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if "" in options.values():  # Say from an unset variable. It must not mean "go live".
+        raise DefinitionError("A fixture's path is empty. Give a folder, or None.")
     with ExitStack() as stack:
         link = _wire(live, options, stack) if ambient or any(options.values()) else live
         try:

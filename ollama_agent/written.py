@@ -15,6 +15,8 @@ _WRAPPERS = (
 _WRAPPING = re.compile(rf"(?:\s|{'|'.join(map(re.escape, _WRAPPERS))})*+")
 _OBJECT = re.compile(r"""\{\s*["'}]""")
 _NAMED = re.compile(r"""["'](?:tool_)?name["']\s*:\s*["']([^"']*)""")
+_OPENING = re.compile(r"<[^/<>][^<>]{0,40}>|\[[A-Z_]+\]")
+_MARKUP = re.compile(r"</[^<>]{0,40}>|```\w*")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _MOST_BROKEN = 20
 
@@ -23,6 +25,7 @@ class Written(NamedTuple):
     name: str
     arguments: Any
     flaw: str = ""
+    follows_prose: bool = False
 
 
 class Scan(NamedTuple):
@@ -48,7 +51,7 @@ def scan(text: str, names: Collection[str]) -> Scan:
     decoder = json.JSONDecoder(object_pairs_hook=notice_repeats)
     calls, others, broken, rest, at = [], 0, 0, [], 0
     while broken < _MOST_BROKEN and (start := _OBJECT.search(text, at)):
-        rest.append(text[at : start.start()])
+        rest.append(gap := text[at : start.start()])
         repeated.clear()
         try:
             _, at = decoder.raw_decode(text, start.start())
@@ -61,10 +64,15 @@ def scan(text: str, names: Collection[str]) -> Scan:
         for item in listed if isinstance(listed, list) else [value]:
             if call := _as_call(item, names):
                 flaw = f"`{repeated[0]}` was given twice: give it once" if repeated else ""
-                calls.append(call._replace(flaw=flaw))
+                calls.append(call._replace(flaw=flaw, follows_prose=_is_prose(gap)))
             else:
                 others += 1
     return Scan(calls, others, broken, "".join(rest) + text[at:])
+
+
+def _is_prose(gap: str) -> bool:
+    """Whether words, and not a marker that opens a call, come right before an object."""
+    return bool(re.search(r"\w", _MARKUP.sub("", _OPENING.split(gap)[-1])))
 
 
 def _as_call(value: Any, names: Collection[str]) -> Written | None:
@@ -78,10 +86,11 @@ def _as_call(value: Any, names: Collection[str]) -> Written | None:
         return None
     if not fields:
         return Written(name, {}) if name in names else None
-    (key, arguments), *more = fields.items()
-    if more or key not in _ARGUMENT_KEYS:
+    key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
+    # With a description, it is a tool's definition.
+    if key is None or (key == "parameters" and "description" in fields):
         return None
-    return Written(name, as_object(arguments))
+    return Written(name, as_object(fields[key]))
 
 
 def as_object(arguments: Any) -> Any:
@@ -108,7 +117,8 @@ def is_botched_call(text: str, names: Collection[str]) -> bool:
     named = _NAMED.search(text)
     if not (named and named[1] in names and may_be_calls(text)):
         return False
-    return bool(scan(text, names).broken)
+    found = scan(text, names)
+    return bool(found.broken or (_WRAPPING.fullmatch(found.rest) and '"description"' not in text))
 
 
 def is_empty_wrapping(text: str) -> bool:

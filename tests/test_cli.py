@@ -20,12 +20,16 @@ from ollama_agent import Agent, tool
 
 def double(x: int) -> int:
     "Double."
+    print("noise")
     return 2 * x
 
 @tool(writes=True)
 def erase(name: str) -> str:
     "Erase."
     return "erased"
+
+def main():
+    "Not a tool."
 
 def _private():
     pass
@@ -59,7 +63,7 @@ def test_run_record_replay(server, cli):
     server.script(Say("Wait.", [("double", {"x": 2})]), "Four")
     done = cli("run", "--agent", "mine.py:bot", "go", "--record", "out")
     assert (done.exit_code, done.stdout) == (0, "Four\n")
-    assert "→ double(x=2)\n← 4\n" in done.stderr
+    assert "→ double(x=2)\nnoise\n← 4\n" in done.stderr
     server.stop()
     assert (
         cli("replay", "out").stdout
@@ -127,7 +131,11 @@ def test_a_failed_run_prints_no_answer(server, cli):
         (["diff", SHOES, "mine.py"], "folder with a file"),
         (["diff", SHOES, "absent"], "absent"),
         (["import", "mine.py", "out"], "mine.py"),
-        (["fork", SHOES], "--agent"),
+        (["fork", SHOES, "--model", "other", "--at", "1"], "--agent"),
+        (["fork", SHOES, "--agent", "shop"], "--at N"),
+        (["run", "go", "--timeout", "inf"], "finite"),
+        (["run", "go", "--system", "\udcff"], "UTF-8"),
+        (["serve", "--origin", "https://bots.example"], "needs a token"),
         (["serve", "--bind", "0.0.0.0"], "needs a token"),
         (["serve", "--rate-limit", "lots"], "30/hour"),
         (["proxy"], "either --record"),

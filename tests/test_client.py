@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import itertools
 import json
 
 import httpx
@@ -173,7 +174,14 @@ def test_credentials_belong_to_one_host(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("host", "headers"), [("ftp://box", {}), ("a:sec/ret@box", {}), ("box", {"x": "sec\r\nret"})]
+    ("host", "headers"),
+    [
+        ("ftp://box", {}),
+        ("box:1:2", {}),
+        ("127.0.0.999", {}),
+        ("a:sec/ret@box", {}),
+        ("box", {"x": "sec\r\nret"}),
+    ],
 )
 def test_bad_addresses_are_refused_without_quoting_them(host, headers):
     with pytest.raises(DefinitionError) as caught:
@@ -186,7 +194,7 @@ def test_a_stream_reads_the_same_however_it_is_cut(texts, cuts):
     chunks = [{"message": {"content": text + "\x85\u2028"}} for text in texts] + [{"done": True}]
     body = "\n".join(json.dumps(chunk, ensure_ascii=False) for chunk in chunks).encode()
     edges, reply, seen = [0, *sorted(cuts), len(body) + 400], Reply(200, streamed=True), []
-    for start, end in zip(edges, edges[1:], strict=False):
+    for start, end in itertools.pairwise(edges):
         seen += reply.feed(body[start:end])
     assert seen + reply.end() == chunks
     assert (reply.fault(), reply.body) == (None, body)

@@ -169,6 +169,7 @@ def test_an_agent_is_immutable():
         {"images": ["absent.png"]},
         {"output": sqlite3.Connection},
         {"at": 1},
+        {"replay": ""},
     ],
 )
 def test_bad_arguments_are_named_before_anything_is_sent(server, make, options):
@@ -221,7 +222,7 @@ class Weather(BaseModel):
         (Weather(city="Oslo", degrees=1), "ok", '{"city": "Oslo", "degrees": 1, "code": "000"}'),
         (float("nan"), "ok", "NaN"),
         ("bad\udcff", "ok", "bad\\udcff"),
-        (object(), "failed", "The tool ran, but returned a object that has no JSON form."),
+        (object(), "failed", "The tool ran, but its result (object) has no JSON form."),
     ],
 )
 def test_results_go_out_as_text_or_json(server, make, value, status, content):
@@ -359,3 +360,21 @@ def test_format_is_enforced_and_its_json_is_not_taken_for_a_call(server, make, r
     server.script("Draft", "{}", json.dumps(answer))
     result = run(make(plus, format={"type": "object", "required": ["name"]}))
     assert (result.output, result.calls) == (answer, [])
+
+
+def test_a_repeated_call_between_productive_ones_is_not_a_loop(server, make):
+    server.script(
+        *(each for n in range(6) for each in (call("get"), call("plus", x=n, y=n))), "Done"
+    )
+    assert make(plus, returning(1), max_steps=20).run("go").text == "Done"
+
+
+def test_async_tools_keep_their_event_loop_between_calls(server, make):
+    async def loop_id() -> int:
+        """Tell."""
+        loops.append(asyncio.get_running_loop())
+
+    loops = []
+    server.script(call("loop_id"), call("loop_id"), "ok")
+    make(loop_id).run("go")
+    assert loops[0] is loops[1]

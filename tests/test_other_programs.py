@@ -72,9 +72,8 @@ def balancer(server, tmp_path):
         f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     config = tmp_path / "nginx.conf"
-    config.write_text(
-        f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {temporary} {site} }}"
-    )
+    head = "daemon off; master_process off; pid pid; events {}"
+    config.write_text(f"{head} http {{ access_log off; {temporary} {site} }}")
     with subprocess.Popen(["nginx", "-p", tmp_path, "-e", "stderr", "-c", config]) as nginx:
         wait_for_port(port)
         yield f"http://127.0.0.1:{port}/ollama", [server, second]

@@ -99,7 +99,8 @@ def test_unused_exchanges_fail_and_unused_fixtures_are_listed(suite, pytester):
 
 
 def test_the_plugin_is_light():
-    code = "import sys, ollama_agent.pytest_plugin; print({'httpx', 'pydantic', 'click'} & set(sys.modules))"
+    heavy = {"httpx", "pydantic", "click"}
+    code = f"import sys, ollama_agent.pytest_plugin; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
@@ -113,3 +114,45 @@ def test_a_fixture_answers_bare_httpx(httpx_mock):
     )
     with pytest.raises(ReplayMismatch, match="step 2"):
         httpx.post("http://localhost:11434/api/chat", json=second.request() | {"model": "other"})
+
+
+SHARED = """
+import os, pytest
+from ollama_agent import Agent
+
+pytestmark = pytest.mark.ollama
+
+@pytest.fixture(scope="module")
+def warm():
+    return Agent("m").run("warm").text
+
+@pytest.fixture
+def polite():
+    yield
+    Agent("m").run("bye")
+
+def test_a(warm):
+    assert Agent("m").run(os.environ["SYSTEM"]).text == "day 1"
+
+def test_b(warm, polite):
+    assert warm == "warm"
+
+@pytest.mark.skip
+def test_skipped():
+    pass
+"""
+
+
+def test_shared_fixtures_teardowns_skips_and_failed_recordings(suite, pytester, server):
+    pytester.makepyfile(test_it=SHARED)
+    suite("--ollama-record=missing").assert_outcomes(passed=2, skipped=1)
+    assert sorted(path.name for path in pytester.path.glob("fixtures/*/*")) == [
+        "setup.warm.0",
+        "test_a",
+        "test_b",
+    ]
+    suite("--ollama-unused").stdout.fnmatch_lines(["*unused ollama fixtures: 0*"])
+    suite("--ollama-record=all", "-k", "test_a", system="wrong").assert_outcomes(failed=1)
+    server.stop()
+    suite().assert_outcomes(passed=2, skipped=1)
+    suite("-k", "test_b").assert_outcomes(passed=1)

@@ -398,3 +398,25 @@ def test_a_missing_file_is_named(recorded, folder):
     (folder / "001.response.json").unlink()
     with pytest.raises(FixtureError, match=r"001\.response\.json"):
         load(folder)
+
+
+def test_an_empty_recording_replaces_nothing(recorded, folder):
+    before = contents(folder)
+    with Recorder(folder):
+        pass
+    assert contents(folder) == before
+
+
+def test_resuming_needs_the_same_prompt_and_the_latest_attempt(server, make, recorded, folder):
+    with pytest.raises(DefinitionError, match="not the recorded one"):
+        make(FRESH).run("coffee?", fork=folder)
+    with pytest.raises(OllamaError):
+        make(FRESH).run("tea?", record=folder)
+    with pytest.raises(FixtureError, match=r"run\.partial holds a later"):
+        make(FRESH).run("tea?", fork=folder)
+
+
+def test_a_typed_run_replays_from_the_command_line(server, make, folder, cli):
+    server.script("[1]")
+    make().run("go", output=list[int], record=folder)
+    assert cli("replay", folder, "--model", "m").stdout == "[1]\n"

@@ -5,6 +5,7 @@ import enum
 import functools
 import json
 import sqlite3
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -167,6 +168,7 @@ def schema_tool(parameters, **options):
         (lambda: tool(unresolvable), "'unresolvable'.*parameter 'amount'"),
         (lambda: tool(opaque), "'opaque'.*parameter 'connection'"),
         (lambda: tool(undocumented), "'undocumented'.*no description"),
+        (lambda: tool(lambda: (yield), name="g", description="G."), "'g'.*generator"),
         (lambda: tool(lambda: 1), "'<lambda>'.*give it a name"),
         (lambda: Agent("m", [typed(int), typed(str)]), "Two tools are named 'echo'"),
         (lambda: schema_tool({"type": "dict"}), "'t'.*schema is wrong"),
@@ -241,6 +243,7 @@ def test_plain_meanings_are_converted(hint, given, expected):
         (Literal["a"], "A"),
         (Heat, True),
         (datetime.date, 1700006400),
+        (datetime.datetime, "20240115"),
         (Line, {"sku": "a", "colour": "red"}),
         (Line, {"sku": "a", "count": 0}),
     ],
@@ -289,13 +292,59 @@ WHOLE = "Where to look. Note: either a city or a code."
 @pytest.mark.parametrize(
     "docstring",
     [
-        "Find it.\n\nArgs:\n    place (str): Where to look.\n        Note: either a city or a code.\n    n: Count.\n\nReturns:\n    Things.\n\nNever guess.",
-        "Find it.\n\nArgs:\n    this line is malformed\n    place: Where to look.\n    \tNote: either a city or a code.\n    n Count.\n\nNever guess.",
-        "Find it.\nArgs:\n place: Where to look.\n   Note: either a city or a code.\n n: Count.\n\nNever guess.".replace(
-            "it.\n", "it.\n\n"
-        ),
-        "Find it.\n\nParameters\n----------\nplace : str\n    Where to look.\n    Note: either a city or a code.\nn : int\n    Count.\n\nNever guess.\n\nReturns\n-------\nlist\n    Things.",
-        "Find it.\n\n:param str place: Where to look.\n    Note: either a city or a code.\n:type n: int\n:param n: Count.\n:returns: Things.\n\nNever guess.",
+        """Find it.
+
+        Args:
+            place (str): Where to look.
+                Note: either a city or a code.
+            n: Count.
+
+        Returns:
+            Things.
+
+        Never guess.""",
+        """Find it.
+
+        Args:
+            this line is malformed
+            place: Where to look.
+                Note: either a city or a code.
+            n Count.
+
+        Never guess.""",
+        """Find it.
+
+        Args:
+         place: Where to look.
+           Note: either a city or a code.
+         n: Count.
+
+        Never guess.""",
+        """Find it.
+
+        Parameters
+        ----------
+        place : str
+            Where to look.
+            Note: either a city or a code.
+        n : int
+            Count.
+
+        Never guess.
+
+        Returns
+        -------
+        list
+            Things.""",
+        """Find it.
+
+        :param str place: Where to look.
+            Note: either a city or a code.
+        :type n: int
+        :param n: Count.
+        :returns: Things.
+
+        Never guess.""",
     ],
 )
 def test_docstring_styles(docstring):
@@ -324,3 +373,26 @@ def test_docstring_styles(docstring):
 )
 def test_the_summary_survives_any_docstring(lines):
     assert docstrings.parse("\n".join(["Summary.", "", *lines]), ["a"])[0].startswith("Summary.")
+
+
+def test_an_iterable_arrives_whole():
+    assert list(invoke(typed(Iterable[int]), {"value": [1, 2]})) == [1, 2]
+
+
+def test_an_optional_annotated_parameter_keeps_its_description():
+    def greet(nick: Annotated[str | None, "Nick."] = None, age: Annotated[int, Field(ge=0)] = None):  # noqa: RUF013
+        """Greet."""
+
+    assert seen(greet)["properties"] == {
+        "nick": {"type": "string", "description": "Nick."},
+        "age": {"type": "integer", "description": "(at least 0)"},
+    }
+
+
+def test_branches_do_not_open_a_schema_to_extra_arguments():
+    made = schema_tool(
+        {"properties": {"a": {}}, "anyOf": [{"required": ["a"]}, {"properties": {"b": {}}}]}
+    )
+    assert invoke(made, {"b": 1}) == {"b": 1}
+    with pytest.raises(Invalid, match="`force` is not allowed"):
+        invoke(made, {"a": 1, "force": True})

@@ -169,11 +169,11 @@ def test_old_turns_are_dropped_whole_and_visibly(server, make, run):
     assert [message["content"] for message in server.requests[-1]["messages"]] == ["S", "d"]
 
 
-def test_a_server_that_was_absent_is_asked_again(server, make):
-    agent, server.version = make(plus), None
+def test_a_model_that_was_absent_is_asked_about_again(server, make):
+    agent, shown, server.shown = make(plus), server.shown, {"error": "model 'm' not found"}
     server.script(capture("model_404"), "ok")
     with pytest.raises(OllamaError):
         agent.run("go")
-    server.version = "0.24.0"
+    server.shown = shown
     agent.run("go")
-    assert agent.facts.template is not None
+    assert agent.facts.trained_length == 16384

@@ -13,7 +13,8 @@ ECHO = tool(lambda x: x, name="delete_file", description="Delete.")
 
 
 def tagged(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}</tool_call>"
+    text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>{text}</tool_call>"
 
 
 def ran(result):
@@ -125,6 +126,7 @@ def test_a_call_that_was_only_thought_of_does_not_run(server, make, run):
         (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), "could not be read"),
         (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), "could not be read"),
         (Say(end={"eval_count": 35}), "could not be read"),
+        (Say('{"name": "plus", "x": 2, "y": 9}'), "could not be read"),
     ],
 )
 def test_a_swallowed_call_is_explained_and_tried_again(server, make, run, swallowed, told):
@@ -245,3 +247,23 @@ def test_a_hesitant_call_with_invented_values_is_withheld(
     )
     result = run(make(film, **settings), "Is Alien Two rated above 40%?")
     assert (result.calls[0].status, "tools" in server.requests[1]) == (status, status == "ok")
+
+
+def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):
+    quote = ' I will not run {"name": "delete_file", "arguments": {"x": "all"}} yet.'
+    served = [("plus", {"x": 1, "y": 1}), ("delete_file", {"x": "all"})]
+    server.script(Say(calls=served, raw=tagged("plus", x=1, y=1) + quote), "ok")
+    assert ran(run(make(plus, ECHO))) == [("plus", 2)]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '{"name": "delete_file_preview", "arguments": {"x": 1}, "why": "safe"}',
+        'delete_file_preview{"x": 1}',
+    ],
+)
+def test_a_mention_in_prose_does_not_vouch_for_a_renamed_call(server, make, run, written):
+    text = "Before delete_file I will look."
+    server.script(Say(text, [("delete_file", {"x": 1})], raw=f"{text}<tool_call>{written}"), "ok")
+    assert ran(run(make(ECHO))) == []

@@ -1,5 +1,7 @@
 import asyncio
+import functools
 import threading
+from urllib.error import URLError
 
 import httpx
 import pytest
@@ -182,3 +184,54 @@ def test_a_read_after_a_write_sees_it(server, run, monkeypatch):
 def test_the_read_only_health_agent_refuses(server, run, asked):
     server.script(asked, "ok")
     assert statuses(run(health.agent.replace(host=server.url, approve=yes))) == ["invalid"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda pay: functools.partial(pay, note="fixed"),
+        lambda pay: Tool(pay, timeout=5),
+        lambda pay: functools.wraps(pay)(lambda **arguments: pay(**arguments)),
+    ],
+)
+def test_a_wrapped_write_is_still_a_write(server, make, wrap):
+    bank = Bank(state=lambda amount, note: 0)
+    server.script(PAY, "ok", PAY, "ok")
+    assert statuses(make(wrap(bank.tool)).run("go")) == ["denied"]
+    assert (statuses(make(wrap(bank.tool), approve=yes).run("go")), bank.paid) == (["ok"], [5])
+
+
+@pytest.mark.parametrize("error", [URLError(TimeoutError()), ExceptionGroup("", [TimeoutError()])])
+def test_a_wrapped_timeout_is_unknown(server, make, error):
+    server.script(PAY, "ok")
+    assert statuses(make(Bank([fail(error)]).tool, approve=yes).run("go")) == ["unknown"]
+
+
+def test_two_runs_that_reconcile_at_once_repeat_the_write_once(server, make):
+    async def both():
+        meeting = asyncio.Barrier(2)
+
+        async def approve(call):
+            await meeting.wait()
+            return True
+
+        return await asyncio.gather(*(agent.replace(approve=approve).arun("go") for _ in "ab"))
+
+    server.respond = lambda request: PAY if len(request["messages"]) == 1 else Say("ok")
+    bank = Bank([fail(TimeoutError())], reconcile=lambda amount, note: False)
+    agent = make(bank.tool, approve=yes)
+    agent.run("go")
+    assert (sorted(map(statuses, asyncio.run(both()))), bank.paid) == (
+        [["ok"], ["unknown"]],
+        [5, 5],
+    )
+
+
+def test_a_write_found_applied_can_be_made_afresh_in_a_later_run(server, make):
+    bank = Bank([fail(TimeoutError())], reconcile=lambda amount, note: True)
+    agent = make(bank.tool, approve=yes)
+    server.script(PAY, PAY, PAY, "ok", PAY, "ok")
+    first = agent.run("go")
+    assert bank.paid == [5]
+    agent.run("again", history=first.messages)
+    assert bank.paid == [5, 5]

@@ -19,6 +19,12 @@ class _Commands(click.Group):
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_: note(f"warning: {message}", "yellow")
                 return super().invoke(ctx)
+        except (KeyboardInterrupt, click.Abort) as interrupt:
+            note("\n".join(["\nInterrupted.", *getattr(interrupt, "__notes__", ())]), "yellow")
+            ctx.exit(1)
+        except UnicodeDecodeError as error:
+            note(f"error: The input is not {error.encoding} text. Convert it first.", "red")
+            ctx.exit(2)
         except AgentError as error:
             note("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), "red")
             ctx.exit(2 if isinstance(error, DefinitionError | FixtureError) else 1)

@@ -1,5 +1,6 @@
 """The terminal conversation."""
 
+import signal
 import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,44 +10,46 @@ import click
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
 from ..fixtures.record import Recorder
-from ..fixtures.store import load
+from ..fixtures.store import Fixture
 from ..results import Json, Result
 from ..text import plural
 from .progress import follow
 from .terminal import note
 
 
-def converse(agent: Agent, record: Path | None, earlier: Path | None) -> None:
+def converse(agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  Importing it gives input() line editing.
 
     agent = agent.replace(drop_old_turns=True)
-    fixture = load(earlier) if earlier else None
-    history = fixture.conversation() if fixture else []
-    if fixture:
-        note(f"Continuing {earlier}, with {plural(len(history), 'message')}.")
+    history = earlier.conversation() if earlier else []
+    if earlier:
+        note(f"Continuing {earlier.path}, with {plural(len(history), 'message')}.")
     note(f"Chatting with {agent.model}. Tools: {', '.join(agent.toolbox) or 'none'}. Ctrl-D ends.")
-    has_answered = has_failed = False
+    recorder, is_good, has_failed = None, earlier is not None, False
     with ExitStack() as stack:
-        recorder = None
+        # Closing the terminal ends the chat like any other way out, with its recording finished.
+        for ending in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+            stack.callback(signal.signal, ending, signal.signal(ending, lambda *_: sys.exit(1)))
+        stack.callback(lambda: recorder and recorder.close("ok" if is_good else None))
         while (prompt := _read_prompt()) is not None:
             # Opened late, so that a chat in which nothing was said replaces no fixture.
             if record and recorder is None:
-                recorder = stack.enter_context(Recorder(record, after=fixture))
+                recorder = Recorder(record, after=earlier)
             events = agent.stream(prompt, history=history, record=recorder)
             try:
-                history, has_answered = follow(events, agent.model).messages, True
+                history, is_good = follow(events, agent.model).messages, True
             except (KeyboardInterrupt, click.Abort):
                 note("\nStopped.", "yellow")
                 history = _worth_keeping(history, events.so_far)
             except FixtureError:
+                is_good = False
                 raise
             except AgentError as error:
                 note(f"error: {error}", "red")
                 history, has_failed = _worth_keeping(history, error.result), True
-        if recorder:
-            recorder.close("ok" if has_answered or fixture else None)
-            note(f"Recorded in {recorder.path}")
+    if recorder:
+        note(f"Recorded in {recorder.path}")
     if has_failed and not sys.stdin.isatty():
         sys.exit(1)
 

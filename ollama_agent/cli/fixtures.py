@@ -34,7 +34,10 @@ def replay(
     With an agent, the real loop runs and each request must match the recorded one. Without, any
     client's fixture plays as it was recorded.
     """
-    if not (flags["agent"] or flags["tools"] or flags["mcp"]):
+    shapes_requests = (
+        flags["model"] or flags["system"] or flags["option"] or ignore or ignore_pattern
+    )
+    if not (options.names_an_agent(flags) or shapes_requests):
         if run_tools:
             raise DefinitionError("--run-tools needs the tools: add --agent or --tools.")
         return _play(fixture, as_json)
@@ -48,7 +51,7 @@ def replay(
     )
     agent = with_terminal_approval(build_agent(flags, None if run_tools else fixture), flags)
     recorded = player.fixture
-    own = dict.fromkeys(e.entry.run for e in recorded.exchanges if not e.entry.nested)
+    own = dict.fromkeys(e.entry.run for e in recorded.exchanges if not e.entry.aside)
     runs = [recorded.manifest.runs[run] for run in own if run is not None] or [
         recorded.run_at(None)
     ]
@@ -56,10 +59,14 @@ def replay(
         agent = agent.replace(drop_old_turns=True)
         runs = [run for run in runs if run.outcome != "incomplete" or recorded.outcome != "ok"]
     for run in runs:
-        prompt, asked = repeat_of(run)
+        repeating, prompt, asked = repeat_of(run, agent)
         asked["replay"] = player
         try:
-            follow(agent.events(prompt, **asked), agent.model, as_json)
+            events = repeating.events(prompt, **asked)
+            # The last result's messages hold the earlier runs too.
+            events.finish() if as_json and run is not runs[-1] else follow(
+                events, agent.model, as_json
+            )
         except AgentError as error:
             if run is runs[-1] or not run.error or str(error) != run.error.message:
                 raise

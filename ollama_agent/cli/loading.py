@@ -5,6 +5,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from importlib import util
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +20,6 @@ from ..errors import AgentError, DefinitionError
 from ..results import Call
 from ..text import one_line
 from ..tools.runner import Approver
-from ..tools.tool import Tool
 from .options import AgentFlags
 from .terminal import note
 
@@ -28,6 +28,8 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
     """With `replay`, MCP tools come from that fixture and no server starts."""
     agent = _named_agent(flags["agent"]) if flags["agent"] else Agent()
     tools = [tool for file in flags["tools"] for tool in _public_functions(file)]
+    if flags["read_only"] and not flags["mcp"]:
+        raise DefinitionError("--read-only is about MCP tools. Add --mcp FILE.")
     if flags["mcp"] or replay:
         from ..mcp import mcp_tools
 
@@ -122,16 +124,15 @@ def _named_agent(spec: str) -> Agent:
 
 def _public_functions(file: Path) -> list[Callable[..., Any]]:
     module = _load(str(file), is_file=True)
-    exported = getattr(module, "__all__", None)
-    functions = [
-        value
+    own = [
+        name
         for name, value in vars(module).items()
-        if inspect.isfunction(inspect.unwrap(value) if callable(value) else None)
-        or isinstance(value, Tool)
-        if (
-            name in exported if exported else name[0] != "_" and value.__module__ == module.__name__
-        )
+        if getattr(value, "__module__", None) == module.__name__
+        and name[0] != "_"
+        and name != "main"
     ]
+    values = [getattr(module, name, None) for name in getattr(module, "__all__", own)]
+    functions = [value for value in values if callable(value) and not inspect.isclass(value)]
     if not functions:
         raise DefinitionError(f"{file} defines no public function. Add one with a docstring.")
     return functions
@@ -145,7 +146,8 @@ def _load(place: str, is_file: bool = False) -> ModuleType:
     # As `python file.py` and `python -m` do, so that the user's own imports work.
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
     try:
-        return _execute(path) if is_file else importlib.import_module(place)
+        with redirect_stdout(sys.stderr):
+            return _execute(path) if is_file else importlib.import_module(place)
     except AgentError:
         raise
     except (Exception, SystemExit) as error:

@@ -1,5 +1,6 @@
 """Commands that examine a server and its models: explain, doctor and rerun."""
 
+import os.path
 import sys
 from pathlib import Path
 from typing import Unpack
@@ -15,12 +16,12 @@ from .terminal import note, out, out_json
 
 @click.command()
 @click.argument("subject", metavar="[PROMPT | FIXTURE]", required=False)
-@click.option(
-    "--step", type=int, default=1, metavar="N", help="The step of the fixture [default: 1]."
-)
+@click.option("--step", type=int, metavar="N", help="The step of the fixture [default: 1].")
 @options.agent
 @options.as_json
-def explain(subject: str | None, step: int, as_json: bool, **flags: Unpack[AgentFlags]) -> None:
+def explain(
+    subject: str | None, step: int | None, as_json: bool, **flags: Unpack[AgentFlags]
+) -> None:
     """Print the prompt as the server renders it, and what was lost.
 
     Give an agent and a prompt, or a fixture alone. Nothing is generated.
@@ -30,14 +31,14 @@ def explain(subject: str | None, step: int, as_json: bool, **flags: Unpack[Agent
     from .loading import build_agent
 
     agent = build_agent(flags)
-    if flags["agent"] or flags["tools"] or flags["mcp"]:
+    if options.names_an_agent(flags) and not (step or (subject and os.path.isdir(subject))):  # noqa: PTH112
         payload = jsonio.decode(first_request(agent.events(subject or "Hello")))
     elif subject:
-        payload = load(subject).step(step).request() | (
+        payload = load(subject).step(step or 1).request() | (
             {"model": agent.model} if flags["model"] else {}
         )
     else:
-        raise DefinitionError("Give a fixture, or an agent with --agent.")
+        raise DefinitionError("Give a fixture, or an agent and a prompt.")
     prompt, losses = diagnose.explain(agent, payload)
     found = agent.facts.template if agent.facts else None
     faults = [f.text for f in diagnose.template_findings(found) if f.level != "ok"] if found else []
@@ -115,20 +116,24 @@ def rerun(
         raise DefinitionError(
             "These fixtures hold no complete reply to compare with. Record them again."
         )
+    plan = dict.fromkeys(models, steps)
+    for step in () if models else steps:
+        plan.setdefault(str(step[1].request().get("model")), []).append(step)
     client, summaries = build_client(host, header, timeout), []
-    for model in models or dict.fromkeys(
-        str(exchange.request().get("model")) for _, exchange in steps
-    ):
-        trials = []
-        for count, (fixture, exchange) in enumerate(steps, start=1):
-            trials.append(rerun.trial(client, fixture, exchange, model))
-            outcome = "same" if trials[-1].agrees else "DIFFERENT"
-            note(f"{model} [{count}/{len(steps)}] {fixture.path} step {exchange.number}: {outcome}")
-        summaries.append(rerun.summary(model, trials))
-    if as_json:
-        out_json({"models": summaries})
-    else:
-        print_reruns(summaries)
+    try:
+        for model, chosen in plan.items():
+            trials = []
+            for count, (fixture, exchange) in enumerate(chosen, start=1):
+                trials.append(rerun.trial(client, fixture, exchange, model))
+                where = f"[{count}/{len(chosen)}] {fixture.path} step {exchange.number}"
+                note(f"{model} {where}: {'same' if trials[-1].agrees else 'DIFFERENT'}")
+            summaries.append(rerun.summary(model, trials))
+    finally:
+        # What was measured is worth having even if a later model is missing.
+        if as_json:
+            out_json({"models": summaries})
+        elif summaries:
+            print_reruns(summaries)
     sys.exit(1 if any(summary["differences"] for summary in summaries) else 0)
 
 

@@ -29,6 +29,10 @@ class AgentFlags(TypedDict):
     adapt: bool | None
 
 
+def names_an_agent(flags: AgentFlags) -> bool:
+    return bool(flags["agent"] or flags["tools"] or flags["mcp"])
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -82,7 +86,7 @@ agent = _together(
         "--read-only",
         multiple=True,
         metavar="NAME",
-        help="An MCP tool or server that does not write.",
+        help="An MCP tool, or SERVER/*, that does not write.",
     ),
     click.option(
         "--allow", multiple=True, metavar="TOOL", help="Let this write run without asking."

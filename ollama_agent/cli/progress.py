@@ -1,6 +1,7 @@
 """Show a run as it happens."""
 
 import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from .. import jsonio
@@ -25,7 +26,8 @@ def follow(events: Stream[Event, Result], model: str, as_json: bool = False) -> 
     """Progress goes to stderr. Unless stdout is a terminal, it gets only the finished answer."""
     display = _Display(model, is_live=sys.stdout.isatty() and not as_json)
     try:
-        with events:
+        # What a tool prints must not pass for the answer.
+        with events, redirect_stdout(sys.stdout if display.is_live else sys.stderr):
             display.spinner.start(f"loading {model}")
             for event in events:
                 display.show(event)

@@ -12,7 +12,7 @@ from .options import PATH, AgentFlags
 from .terminal import note, out_bytes
 
 if TYPE_CHECKING:
-    from ..agent import RunOptions
+    from ..agent import Agent, RunOptions
     from ..events import Event
     from ..fixtures.manifest import RunRecord
     from ..results import Result
@@ -91,10 +91,18 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
 
     Ctrl-C stops a reply. Ctrl-D or /exit ends the chat.
     """
+    from ..fixtures.folder import check_is_latest
+    from ..fixtures.store import load
     from .chat import converse
     from .loading import build_agent, with_terminal_approval
 
-    converse(with_terminal_approval(build_agent(flags), flags), record or earlier, earlier)
+    agent, fixture = with_terminal_approval(build_agent(flags), flags), None
+    if earlier:
+        check_is_latest(earlier)
+        fixture = load(earlier)
+        if fixture.exchanges and not (flags["model"] or flags["agent"]):
+            agent = agent.replace(model=str(fixture.exchanges[-1].request().get("model")))
+    converse(agent, record or earlier, fixture)
 
 
 @click.command()
@@ -122,25 +130,30 @@ def fork(
     **flags: Unpack[AgentFlags],
 ) -> None:
     """Replay up to a step, then go on live; or resume a killed run."""
+    from ..fixtures.folder import check_is_latest
     from ..fixtures.store import load
     from .loading import build_agent, with_terminal_approval
     from .progress import follow
 
-    if not (flags["agent"] or flags["tools"] or flags["mcp"] or flags["model"]):
-        raise DefinitionError(
-            "A fixture holds no code. Name the agent to go on with: --agent file.py:name"
-        )
     recorded = load(fixture)
+    if not options.names_an_agent(flags) and any(
+        e.request().get("tools") for e in recorded.exchanges
+    ):
+        raise DefinitionError("A fixture holds no code. Name the agent to go on with: --agent SPEC")
+    if at is None and recorded.outcome == "ok":
+        check_is_latest(fixture)
+        raise DefinitionError(f"{fixture} has finished. Say after which step to go live: --at N")
     agent = with_terminal_approval(build_agent(flags), flags)
-    question, asked = repeat_of(recorded.run_at(at))
+    agent, question, asked = repeat_of(recorded.run_at(at), agent)
     start = agent.stream if _streams(stream, as_json) else agent.events
     asked |= {"fork": fixture, "at": at, "record": record, "run_tools": run_tools}
     follow(start(prompt or question, **asked), agent.model, as_json)
 
 
-def repeat_of(recorded: "RunRecord") -> tuple[str, "RunOptions"]:
-    """The prompt and options that ask again what a recorded run asked."""
+def repeat_of(recorded: "RunRecord", agent: "Agent") -> tuple["Agent", str, "RunOptions"]:
+    """The agent, prompt and options that ask again what a recorded run asked."""
     import base64
+    import json
 
     images = [base64.b64decode(image) for image in recorded.question.get("images") or ()]
     asked: RunOptions = {
@@ -148,7 +161,9 @@ def repeat_of(recorded: "RunRecord") -> tuple[str, "RunOptions"]:
         "images": images,
         "tool_choice": recorded.tool_choice,
     }
-    return recorded.question.get("content") or "", asked
+    if recorded.format and not agent.format:
+        agent = agent.replace(format=json.loads(recorded.format))
+    return agent, recorded.question.get("content") or "", asked
 
 
 @click.command()

@@ -50,11 +50,14 @@ def serve(
     from ..serve import api, guard, listen
 
     is_local = is_loopback(bind)
-    if not (is_local or token):
+    if origin and not re.fullmatch(r"https?://[^/]+/?", origin):
+        raise DefinitionError("Write --origin like https://bots.example, with no path.")
+    is_public = origin is not None or not is_local
+    if is_public and not token:
         raise DefinitionError(
-            f"Listening on {bind} needs a token. Set OLLAMA_AGENT_TOKEN or --token."
+            f"Serving at {origin or bind} needs a token. Set OLLAMA_AGENT_TOKEN or --token."
         )
-    if flags["agent"] or flags["tools"] or flags["mcp"] or flags["system"]:
+    if options.names_an_agent(flags) or flags["system"]:
         agents = {"agent": loading.build_agent(flags)}
     else:
         agents = {
@@ -62,7 +65,7 @@ def serve(
         }
         loading.check_allowed(flags, agents.values())
     prefix = f"/{os.environ.get('PATH_PREFIX', '').strip('/')}".rstrip("/")
-    rate = guard.RateLimit.parse(rate_limit or ("none" if is_local else "30/hour"))
+    rate = guard.RateLimit.parse(rate_limit or ("30/hour" if is_public else "none"))
     app = api.create(
         agents, guard.Policy(is_local, token, origin, rate), flags["allow"], fixtures, prefix
     )
@@ -115,6 +118,11 @@ def proxy(
             listen.run(like_ollama(app, is_loopback(bind)), socket)
         elif record:
             upstream = resolve(host, parse_headers(header))
+            if upstream.headers and not is_loopback(bind):
+                raise DefinitionError(
+                    f"On {bind}, the proxy would lend your credentials to anyone. "
+                    "Have clients send their own."
+                )
             if upstream.is_loopback and upstream.url.endswith(f":{socket.getsockname()[1]}"):
                 raise DefinitionError(
                     "The proxy would call itself. Give the real Ollama with --host."

@@ -31,7 +31,7 @@ def recording(path: Path, upstream: Host, timeout: float) -> Iterator[tuple[ASGI
         relay = _Relay(recorder, upstream, timeout)
         yield relay, recorder
         # One good chat makes a good fixture: clients also ask for things that fail.
-        recorder.close("ok" if relay.has_answered else "incomplete" if recorder.is_empty else None)
+        recorder.close("ok" if relay.has_answered else None)
 
 
 class _Relay:

@@ -21,6 +21,7 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "null": ("null", (type(None),)),
 }
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_TIMES = ("date", "date-time", "time", "duration")
 EXACT_INTEGERS = 2**53
 """Ollama passes numbers through a float, which rounds integers from here on."""
 
@@ -51,6 +52,11 @@ def convert(value: Any, schema: Json, path: tuple[str | int, ...] = ()) -> Any:
     if "enum" in schema and value not in schema["enum"]:
         allowed = ", ".join(map(jsonio.compact, schema["enum"]))
         raise Invalid([located(path, f" must be one of {allowed}, not {_shown(value)}")])
+    if schema.get("format") in _TIMES and isinstance(value, str) and _NUMBER.fullmatch(value):
+        # pydantic would take the digits for seconds since 1970.
+        raise Invalid(
+            [located(path, f" must be an ISO 8601 {schema['format']}, not {_shown(value)}")]
+        )
     if isinstance(value, dict):
         return _object(value, schema, path)
     if isinstance(value, list):
@@ -63,11 +69,11 @@ def convert(value: Any, schema: Json, path: tuple[str | int, ...] = ()) -> Any:
 
 
 def _object(value: Json, schema: Json, path: tuple[str | int, ...]) -> Json:
-    properties, others = schema.get("properties", {}), schema.get("additionalProperties")
-    is_open = not properties or "patternProperties" in schema or "anyOf" in schema
-    allows_others = (
-        is_open if others is None else others is not False or "patternProperties" in schema
-    )
+    # What only a branch lists is known too; which branch holds is for the validator to say.
+    branches = (option.get("properties", ()) for option in schema.get("anyOf", ()))
+    properties = {name: {} for names in branches for name in names} | schema.get("properties", {})
+    others = schema.get("additionalProperties", not properties)
+    allows_others = others is not False or "patternProperties" in schema
     problems, converted = [], {}
     for name, item in value.items():
         if name not in properties and not allows_others:

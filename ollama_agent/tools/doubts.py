@@ -1,7 +1,9 @@
 """The writes that may or may not have been applied."""
 
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from .. import jsonio
@@ -11,14 +13,20 @@ from .invoke import Invocation
 from .jobs import UNKNOWN
 from .tool import Tool
 
-Attempts = dict[str, Invocation | None]
-"""An agent's own doubtful writes, which all its runs share."""
+_CHANGING = threading.Lock()
+
+
+@dataclass(eq=False)
+class Doubt:
+    attempt: Invocation | None = None
 
 
 class Doubts:
-    def __init__(self, attempts: Attempts) -> None:
-        self._attempts = attempts
-        self._told: set[str] = set()
+    """Those of an agent, which all its runs share, and those that only this run knows of."""
+
+    def __init__(self, shared: dict[str, Doubt]) -> None:
+        self._shared = shared
+        self._own: dict[str, Doubt] = {}
 
     def learn(self, history: Iterable[Json], toolbox: Mapping[str, Tool[..., Any]]) -> None:
         """Take over a conversation's doubts, for this run only: anyone may have written it."""
@@ -26,33 +34,41 @@ class Doubts:
         for message in history:
             if message["role"] != "tool":
                 waiting = [call["function"] for call in message.get("tool_calls") or ()]
-            elif waiting:
-                call = waiting.pop(0)
-                tool = toolbox.get(call["name"])
-                if tool and tool.writes and message["content"].startswith(UNKNOWN):
-                    with suppress(Invalid):
-                        self._told.add(_key(tool, tool.validate(call.get("arguments", {})).as_json))
+            elif (
+                waiting and (tool := toolbox.get((call := waiting.pop(0))["name"])) and tool.writes
+            ):
+                with suppress(Invalid):
+                    key = identity(tool, tool.validate(call.get("arguments", {})).as_json)
+                    if message["content"].startswith(UNKNOWN):
+                        self._own[key] = Doubt()
+                    elif not message["content"].startswith(("Not run", "Error")):
+                        self._own.pop(key, None)
 
-    def add(self, tool: Tool[..., Any], arguments: Json, attempt: Invocation | None = None) -> None:
-        key = _key(tool, arguments)
-        self._attempts[key] = attempt or self._attempts.get(key)
+    def get(self, key: str) -> Doubt | None:
+        return self._shared.get(key) or self._own.get(key)
 
-    def has(self, tool: Tool[..., Any], arguments: Json) -> bool:
-        key = _key(tool, arguments)
-        return key in self._attempts or key in self._told
+    def add(self, key: str, attempt: Invocation | None = None) -> None:
+        with _CHANGING:
+            if attempt or key not in self._shared:
+                self._shared[key] = Doubt(attempt)
 
-    def is_running(self, tool: Tool[..., Any], arguments: Json) -> bool:
-        attempt = self._attempts.get(_key(tool, arguments))
-        return attempt is not None and attempt.is_running
+    def claim(self, key: str, reconciled: Doubt | None) -> bool:
+        """Clear the way for a write, unless another run has tried it since it was reconciled."""
+        with _CHANGING:
+            if self.get(key) is not reconciled:
+                return False
+            self._shared.pop(key, None)
+            self._own.pop(key, None)
+            return True
 
-    def clear(self, tool: Tool[..., Any], arguments: Json) -> None:
-        key = _key(tool, arguments)
-        self._attempts.pop(key, None)
-        self._told.discard(key)
+    def confirm(self, key: str, reconciled: Doubt) -> None:
+        """It was applied. This run still must not repeat it; to a later one it is a new write."""
+        if self.claim(key, reconciled):
+            self._own[key] = reconciled
 
 
-def _key(tool: Tool[..., Any], arguments: Json) -> str:
+def identity(tool: Tool[..., Any], arguments: Json) -> str:
     # Spelling out a default does not make it another write.
-    properties = tool.inlined.get("properties", {}).items()
+    properties = tool.inlined["properties"].items()
     defaults = {name: schema["default"] for name, schema in properties if "default" in schema}
     return jsonio.canonical([tool.name, defaults | arguments])

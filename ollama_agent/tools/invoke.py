@@ -1,5 +1,6 @@
 """Call a user's function, sync or async, from a sync or async run."""
 
+import atexit
 import contextvars
 import inspect
 import threading
@@ -9,7 +10,16 @@ from typing import TYPE_CHECKING, Any
 from ..effects import Steps, perform
 
 if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
     from concurrent.futures import Future
+
+_idle_loops: list["AbstractEventLoop"] = []
+
+
+@atexit.register
+def _close_idle_loops() -> None:
+    while _idle_loops:
+        _idle_loops.pop().close()
 
 
 class Invocation:
@@ -64,7 +74,15 @@ class Invocation:
             async with asyncio.timeout(self._timeout):
                 return await awaitable
 
-        return asyncio.run(bounded(value))
+        # Loops are kept, since what a tool shares between calls, such as a client, is tied to one.
+        try:
+            loop = _idle_loops.pop()
+        except IndexError:
+            loop = asyncio.new_event_loop()
+        try:
+            return loop.run_until_complete(bounded(value))
+        finally:
+            _idle_loops.append(loop)
 
     def _start(self, function: Callable[[], Any]) -> "Future[Any]":
         from concurrent.futures import Future

@@ -28,10 +28,8 @@ class Job:
         self.on_change: Callable[[Job], None] = lambda job: None
         if call.name not in toolbox:
             known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
-            self.settle(
-                "invalid",
-                f"Error: there is no tool {one_line(call.name, 80)!r}. {known}. If none fits, answer without one.",
-            )
+            problem = f"there is no tool {one_line(call.name, 80)!r}. {known}"
+            self.settle("invalid", f"Error: {problem}. If none fits, answer without one.")
             return
         try:
             if flaw:

@@ -9,19 +9,21 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import to_json
+
 from .. import jsonio
 from ..effects import Steps, together
 from ..results import Call
 from ..text import one_line
-from .doubts import Doubts
+from .doubts import Doubt, Doubts, identity
 from .invoke import Invocation
 from .jobs import INTERRUPTED, UNKNOWN, Job
 from .tool import Tool
 
 Approver = Callable[[Call], Any]
 
-inside_tool = contextvars.ContextVar("inside_tool", default=False)
-"""Set while a tool runs. What it asks of Ollama is not repeated on replay."""
+is_aside = contextvars.ContextVar("is_aside", default=False)
+"""Set while a tool runs. What it asks of Ollama may not be asked again on replay."""
 
 
 class Runner:
@@ -45,16 +47,16 @@ class Runner:
                 for job, tool in group:
                     yield from self._write(job, tool)
             else:
-                yield from together([self._run(job, tool) for job, tool in group])
+                yield from together([self._read(job, tool) for job, tool in group])
 
     def _write(self, job: Job, tool: Tool[..., Any]) -> Steps[None]:
         if self._approve is None:
             return job.settle(
                 "denied", "Not run: this tool needs approval, and nobody can give it."
             )
-        is_repeat = self._doubts.has(tool, job.call.arguments)
-        if is_repeat and not (yield from self._is_unapplied(job, tool)):
-            return None
+        key = identity(tool, job.call.arguments)
+        if doubt := self._doubts.get(key):
+            yield from self._reconcile(job, tool, key, doubt)
         before = yield from self._read_state(job, tool)
         if not job.is_pending:
             return None
@@ -63,76 +65,91 @@ class Runner:
         if (yield from Invocation(ask).steps()) is not True:
             return job.settle("denied", "Not run: approval was refused. Do not try it again.")
         after = yield from self._read_state(job, tool)
-        if not job.is_pending:
+        if not job.is_pending or self._is_out_of_time(job):
             return None
         if after != before:
             return job.settle("denied", "Not run: the state it depends on changed after approval.")
-        if not is_repeat and self._doubts.has(tool, job.call.arguments):
-            return job.settle("unknown", f"{UNKNOWN} the same write just timed out elsewhere.")
-        return (yield from self._run(job, tool))
+        if not self._doubts.claim(key, doubt):
+            return job.settle("unknown", f"{UNKNOWN} another run has just tried the same write.")
 
-    def _is_unapplied(self, job: Job, tool: Tool[..., Any]) -> Steps[bool]:
+        job.settle("unknown", INTERRUPTED)  # A recording now holds the intent.
+        attempt = self._invocation(tool.bind(job.arguments), tool)
+        try:
+            return (yield from _attempt(job, attempt, writes=True))
+        finally:
+            if job.call.status == "unknown":
+                self._doubts.add(key, attempt)
+
+    def _read(self, job: Job, tool: Tool[..., Any]) -> Steps[None]:
+        if not self._is_out_of_time(job):
+            yield from _attempt(job, self._invocation(tool.bind(job.arguments), tool), writes=False)
+
+    def _reconcile(self, job: Job, tool: Tool[..., Any], key: str, doubt: Doubt) -> Steps[None]:
+        """Leave the job pending only if the earlier attempt is found unapplied."""
         applied = None
-        if tool.reconcile and not self._doubts.is_running(tool, job.call.arguments):
+        if tool.reconcile and not (doubt.attempt and doubt.attempt.is_running):
             with suppress(Exception):  # A reconcile function that fails has found nothing out.
-                applied = yield from self._consult(tool.reconcile, job, tool)
+                ask = functools.partial(tool.reconcile, **job.arguments)
+                applied = yield from self._invocation(ask, tool).steps()
         if applied is True:
+            self._doubts.confirm(key, doubt)
             job.settle("ok", "The earlier attempt was applied, so it was not repeated.")
         elif applied is not False:
             job.settle(
                 "unknown", f"{UNKNOWN} an earlier attempt may have been applied. Not repeated."
             )
-        return applied is False
 
-    def _read_state(self, job: Job, tool: Tool[..., Any]) -> Steps[Any]:
+    def _read_state(self, job: Job, tool: Tool[..., Any]) -> Steps[bytes | None]:
+        if not (tool.state and job.is_pending):
+            return None
         try:
-            # A copy, or a function that returns a live object would always agree with itself.
-            return tool.state and copy.deepcopy((yield from self._consult(tool.state, job, tool)))
+            state = yield from self._invocation(
+                functools.partial(tool.state, **job.arguments), tool
+            ).steps()
+            # A snapshot, since a live object would always agree with itself.
+            return to_json(state, bytes_mode="hex", fallback=vars)
         except Exception as error:
-            return job.settle("failed", f"Not run: its state is unreadable: {_describe(error)}")
+            job.settle("failed", f"Not run: its state is unreadable: {_describe(error)}")
+            return None
 
-    def _consult(self, guard: Callable[..., Any], job: Job, tool: Tool[..., Any]) -> Steps[Any]:
-        return Invocation(functools.partial(guard, **job.arguments), self._timeout(tool)).steps()
+    def _invocation(self, function: Callable[[], Any], tool: Tool[..., Any]) -> Invocation:
+        time_left = self._deadline and max(0.001, self._deadline - time.monotonic())
+        return Invocation(function, tool.timeout or self._default_timeout, time_left)
 
-    def _run(self, job: Job, tool: Tool[..., Any]) -> Steps[None]:
-        time_left = None if self._deadline is None else self._deadline - time.monotonic()
-        if time_left is not None and time_left <= 0:
-            return job.settle("denied", "Not run: the run is out of time.")
-        attempt = Invocation(tool.bind(job.arguments), self._timeout(tool), time_left)
-        if tool.writes:
-            job.settle("unknown", INTERRUPTED)  # A recording now holds the intent.
-            self._doubts.clear(tool, job.call.arguments)
-        outside = inside_tool.get()
-        inside_tool.set(True)
-        try:
-            value = yield from attempt.steps()
-        except Exception as error:
-            if tool.writes and _is_timeout(error):
-                self._doubts.add(tool, job.call.arguments, attempt)
-                cause = "the write timed out and may have been applied. Do not repeat it."
-                return job.settle("unknown", f"{UNKNOWN} {cause}")
-            return job.settle("failed", f"Error: {_describe(error)}")
-        except BaseException:
-            if tool.writes:
-                self._doubts.add(tool, job.call.arguments, attempt)
-            raise
-        finally:
-            inside_tool.set(outside)
-        try:
-            output = value if isinstance(value, str) else jsonio.decode(jsonio.compact(value))
-        except Exception:
-            # A write has happened all the same, and a failure would invite the model to repeat it.
-            told = f"The tool ran, but returned a {type(value).__name__} that has no JSON form."
-            return job.settle("ok" if tool.writes else "failed", told)
-        return job.settle("ok", output)
-
-    def _timeout(self, tool: Tool[..., Any]) -> float | None:
-        return tool.timeout or self._default_timeout
+    def _is_out_of_time(self, job: Job) -> bool:
+        if self._deadline and time.monotonic() >= self._deadline:
+            job.settle("denied", "Not run: the run is out of time.")
+        return not job.is_pending
 
 
-def _is_timeout(error: Exception) -> bool:
-    """HTTP and database libraries each have their own timeout error, with no common base."""
-    return any("Timeout" in cls.__name__ for cls in type(error).__mro__)
+def _attempt(job: Job, attempt: Invocation, writes: bool) -> Steps[None]:
+    was_aside = is_aside.get()
+    is_aside.set(True)
+    try:
+        value = yield from attempt.steps()
+    except Exception as error:
+        if writes and _is_timeout(error):
+            cause = "the write timed out and may have been applied. Do not repeat it."
+            return job.settle("unknown", f"{UNKNOWN} {cause}")
+        return job.settle("failed", f"Error: {_describe(error)}")
+    finally:
+        is_aside.set(was_aside)
+    try:
+        output = value if isinstance(value, str) else jsonio.decode(jsonio.compact(value))
+    except Exception:
+        # A write has happened all the same, and a failure would invite the model to repeat it.
+        told = f"The tool ran, but its result ({type(value).__name__}) has no JSON form."
+        return job.settle("ok" if writes else "failed", told)
+    return job.settle("ok", output)
+
+
+def _is_timeout(error: object, depth: int = 0) -> bool:
+    """Libraries each have their own timeout error, with no common base, and wrap each other's."""
+    if not isinstance(error, BaseException) or depth > 10:
+        return False
+    inner = [error.__cause__ or error.__context__, *error.args, *getattr(error, "exceptions", ())]
+    is_named = any("Timeout" in cls.__name__ for cls in type(error).__mro__)
+    return is_named or any(_is_timeout(each, depth + 1) for each in inner)
 
 
 def _describe(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
@@ -68,6 +68,8 @@ def of_function(function: Callable[..., Any]) -> Signature:
         except ValidationError as error:
             raise Invalid(located(e["loc"], f": {e['msg']}") for e in error.errors()) from None
         as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        if any(isinstance(value, Iterator) for _, value in checked):
+            checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
         values = {name: getattr(checked, key) for key, name in names.items()}
         # pydantic copies a mutable default, and Python does not.
         return Validated(
@@ -109,17 +111,21 @@ def _hint(function: Any, parameter: inspect.Parameter) -> Any:
             f"the type of parameter {parameter.name!r} cannot be resolved ({error}); "
             "define or import it at the top level of the module"
         ) from None
-    return hint | None if parameter.default is None else hint
+    if parameter.default is not None:
+        return hint
+    if typing.get_origin(hint) is Annotated:
+        return Annotated[hint.__origin__ | None, *hint.__metadata__]
+    return hint | None
 
 
-def of_schema(description: str, parameters: Json) -> Signature:
+def of_schema(parameters: Json) -> Signature:
     check = schema_checker(parameters)
 
     def validate(arguments: Json) -> Validated:
         check(arguments)
         return Validated(arguments, arguments)
 
-    return Signature(description, parameters, validate)
+    return Signature("", parameters, validate)
 
 
 def schema_checker(schema: Json) -> Callable[[Any], None]:

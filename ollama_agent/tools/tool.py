@@ -2,9 +2,10 @@
 
 import copy
 import functools
+import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from ..errors import DefinitionError
 from ..results import Json
@@ -38,6 +39,7 @@ class Tool(Generic[P, R]):
         /,
         **options: Unpack[ToolOptions],
     ) -> None:
+        options = _inherited(function) | options
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self.name: str = options.get("name") or _name_of(function)
@@ -45,10 +47,15 @@ class Tool(Generic[P, R]):
         self.timeout = options.get("timeout")
         self.state = options.get("state")
         self.reconcile = options.get("reconcile")
-        self.is_remote = False
-        """A server supplied the schema, so a recording must keep it."""
+        self.server = ""
+        """The server that supplied the schema, if one did. A recording must then keep it."""
         try:
-            self._signature = signature() if signature else signatures.of_function(function)
+            if signature or not isinstance(function, Tool):
+                self._signature: Signature = (
+                    signature() if signature else signatures.of_function(function)
+                )
+            else:
+                self._signature = function._signature
             self.description = options.get("description") or self._signature.description
             self._check_definition(options)
             self.parameters = self._signature.parameters
@@ -56,9 +63,7 @@ class Tool(Generic[P, R]):
         except (ValueError, TypeError) as error:
             raise DefinitionError(f"Cannot use the tool {self.name!r}: {error}.") from None
         # Unlike JSON Schema, a tool takes only the arguments that it lists.
-        self.inlined: Json = (
-            inlined if "anyOf" in inlined else {"additionalProperties": False} | inlined
-        )
+        self.inlined: Json = {"properties": {}, "additionalProperties": False} | inlined
         described = {"name": self.name, "description": self.description}
         self.schema: Json = {
             "type": "function",
@@ -72,9 +77,9 @@ class Tool(Generic[P, R]):
         """A tool with a hand-written schema. `handler` gets the arguments by keyword."""
         described = copy.deepcopy(definition.get("function", definition))
         parameters = described.get("parameters") or {"type": "object", "properties": {}}
+        options.setdefault("description", described.get("description", ""))
         options.setdefault("name", described.get("name") or "(a schema with no name)")
-        description = described.get("description", "")
-        return Tool(handler, lambda: signatures.of_schema(description, parameters), **options)
+        return Tool(handler, lambda: signatures.of_schema(parameters), **options)
 
     def _check_definition(self, options: ToolOptions) -> None:
         if unknown := options.keys() - ToolOptions.__annotations__.keys():
@@ -85,6 +90,9 @@ class Tool(Generic[P, R]):
             raise ValueError("it has no description; write a docstring that says what it does")
         if self._signature.parameters.get("type", "object") != "object":
             raise ValueError('its parameters must have the type "object"')
+        inner = inspect.unwrap(self.function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise ValueError("it is a generator, which does nothing when called; return a list")
         if (self.state or self.reconcile) and not self.writes:
             raise ValueError("`state` and `reconcile` need writes=True")
         if self.timeout is not None and self.timeout <= 0:
@@ -104,9 +112,7 @@ class Tool(Generic[P, R]):
         """Small models sometimes put the whole call where only its arguments belong."""
         if isinstance(arguments, dict) and arguments.get("name") == self.name:
             for key in ("arguments", "parameters"):
-                if arguments.keys() == {"name", key} and key not in self.inlined.get(
-                    "properties", ()
-                ):
+                if arguments.keys() == {"name", key} and key not in self.inlined["properties"]:
                     inner = arguments[key]
                     return literal(inner) if isinstance(inner, str) else inner
         return arguments
@@ -146,6 +152,19 @@ def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function, which stays callable. Use it bare or with options."""
     return Tool(function, **options) if function else functools.partial(Tool, **options)
+
+
+def _inherited(function: Any) -> ToolOptions:
+    """A partial or a decorator around a tool is still that tool: a write stays a write."""
+    if isinstance(function, Tool):
+        options: Any = {name: getattr(function, name) for name in ToolOptions.__annotations__}
+    elif isinstance(function, functools.partial):
+        options = _inherited(function.func)
+        for guard in filter(options.get, ("state", "reconcile")):
+            options[guard] = functools.partial(options[guard], *function.args, **function.keywords)
+    else:
+        options = _inherited(function.__wrapped__) if hasattr(function, "__wrapped__") else {}
+    return cast(ToolOptions, options)
 
 
 def _name_of(function: Callable[..., Any]) -> str:

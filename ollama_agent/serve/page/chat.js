@@ -1,4 +1,4 @@
-import { api, button, byId, callRow, el, resultRow, row, stepCard, usageText } from "./parts.js";
+import { api, asText, button, byId, callRow, el, resultRow, row, stepCard, usageText } from "./parts.js";
 
 let history = [];
 let running = null;
@@ -66,6 +66,16 @@ function turnView(turn) {
   };
 }
 
+// A stopped turn is forgotten unless it called something, or the model would repeat a write.
+function stoppedTurn(question, calls) {
+  const told = ({ status, output }) => (status === "pending" ? "Outcome unknown: the run was stopped." : asText(output));
+  const rounds = calls.flatMap((call) => [
+    { role: "assistant", content: "", tool_calls: [{ id: call.id, function: { name: call.name, arguments: call.arguments } }] },
+    { role: "tool", content: told(call), tool_name: call.name, tool_call_id: call.id },
+  ]);
+  return rounds.length ? [{ role: "user", content: question }, ...rounds] : [];
+}
+
 function setRunning(controller) {
   running = controller;
   byId("send").hidden = Boolean(running);
@@ -81,18 +91,20 @@ async function run(question, path, body, isLive) {
   byId("log").append(turn);
   turn.scrollIntoView({ block: "end" });
   setRunning(new AbortController());
+  const calls = new Map();
+  let last;
   try {
-    let last;
     for await (last of eventsOf(await api(path, body, running.signal))) {
+      if (last.call) calls.set(`${turn.childElementCount} ${last.call.id}`, last.call);
       const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 80;
       view[last.type](last);
       if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
     }
     if (!["done", "error"].includes(last?.type)) throw new Error("The connection closed before the answer.");
-    if (isLive) history = last.history ?? history;
   } catch (error) {
     view.error({ error: error.name === "AbortError" ? "Stopped." : error.message });
   }
+  if (isLive && turn.isConnected) history = last?.history ?? [...history, ...stoppedTurn(question, [...calls.values()])];
   setRunning(null);
 }
 

@@ -42,9 +42,10 @@ export function callRow(call) {
   return row(call.recovered ? "recovered" : "call", `${call.name}(${listed.join(", ")})`, "call");
 }
 
+export const asText = (output) => (typeof output === "string" ? output : JSON.stringify(output));
+
 export function resultRow(status, output) {
-  const text = typeof output === "string" ? output : JSON.stringify(output);
-  return row(status === "ok" ? "result" : status, text, `result ${status}`);
+  return row(status === "ok" ? "result" : status, asText(output), `result ${status}`);
 }
 
 export function stepCard(number) {

@@ -1,0 +1,58 @@
+"""The manual's examples, run against recordings of the test model."""
+
+import inspect
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from test_mcp import STDIO
+
+from ollama_agent import examples
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.stem.lower(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.S)
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    shutil.copytree(examples.FIXTURES, tmp_path / "fixtures")
+    (tmp_path / "mcp.json").write_text(json.dumps(STDIO))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.ollama
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python(page, request):
+    names = {"__name__": "example"}
+    for block in blocks(page, "python"):
+        exec(block.replace("qwen2.5:7b", examples.RECORDED_MODEL), names)
+    for name, test in names.items():
+        if name.startswith("test_"):
+            test(*map(request.getfixturevalue, inspect.signature(test).parameters))
+
+
+def test_offline_commands(cli, server, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", server.url)
+    for line in blocks("cli", "sh")[0].splitlines():
+        assert cli(*shlex.split(line)[1:]).exit_code == 0
+    command, _, output = blocks("fixtures", "console")[0].partition("\n")
+    assert cli(*shlex.split(command)[2:]).stdout.startswith(output)
+
+
+@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ]
