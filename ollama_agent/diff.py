@@ -118,7 +118,12 @@ class Differ:
         elif path[-1:] == ("tool_calls",):
             pairs = zip_longest(range(len(old)), range(len(new)))
         else:
-            pairs = _align(old, new, range(len(old)), range(len(new)), (self._content, _role))
+            same, _ = _common_ends(old, new)
+            if not self._is_plainly_same(old[:same], new[:same]):
+                same = 0
+            pairs = _align(
+                old, new, range(same, len(old)), range(same, len(new)), (self._content, _role)
+            )
         for at_old, at_new in pairs:
             before = ABSENT if at_old is None else old[at_old]
             after = ABSENT if at_new is None else new[at_new]

@@ -3,7 +3,7 @@
 import functools
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import TypeVar
 
 import httpx
 
@@ -13,6 +13,8 @@ from .host import Host
 from .text import one_line
 
 CONNECT_SECONDS = 10.0
+HttpClient = TypeVar("HttpClient", httpx.Client, httpx.AsyncClient)
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
@@ -42,13 +44,13 @@ class Session:
         )
 
         def run() -> httpx.Response:
-            self._client = self._client or httpx.Client(**client_options(self.host))
+            self._client = self._client or connect(httpx.Client, self.host)
             response = self._client.send(request, stream=True)
             self._chunks = response.iter_bytes()
             return response
 
         async def arun() -> httpx.Response:
-            self._aclient = self._aclient or httpx.AsyncClient(**client_options(self.host))
+            self._aclient = self._aclient or connect(httpx.AsyncClient, self.host)
             response = await self._aclient.send(request, stream=True)
             self._achunks = response.aiter_bytes()
             return response
@@ -81,10 +83,17 @@ class Session:
             await self._aclient.aclose()
 
 
-def client_options(host: Host) -> dict[str, Any]:
-    # Proxy variables must not capture loopback traffic. Plain http needs no certificates,
-    # which take longer to load than a whole run takes to process.
-    return {"trust_env": not host.is_loopback, "verify": _tls(host.url.startswith("https:"))}
+def connect(kind: type[HttpClient], host: Host) -> HttpClient:
+    try:
+        # Proxy variables must not capture loopback traffic. Plain http needs no certificates,
+        # which take longer to load than a whole run takes to process.
+        tls = _tls(host.url.startswith("https:"))
+        return kind(trust_env=not host.is_loopback, verify=tls, limits=_LIMITS)
+    except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+        raise OllamaError(
+            f"Cannot set up a connection to {host.url} ({type(error).__name__}). "
+            "Check ALL_PROXY, HTTP_PROXY, HTTPS_PROXY and SSL_CERT_FILE; SOCKS needs httpx[socks]."
+        ) from error
 
 
 def describe(error: httpx.HTTPError, host: Host, timeout: float) -> OllamaError:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from ollama_agent import Client, ContextOverflow, DefinitionError, IncompleteReply, OllamaError
 from ollama_agent.host import resolve
+from ollama_agent.session import connect
 from ollama_agent.wire import Reply
 
 PAYLOAD = {"stream": False, "model": "m", "messages": [{"role": "user", "content": "21 °C?"}]}
@@ -219,3 +220,9 @@ def test_anything_without_done_is_a_named_fault(body):
     reply = Reply.parse(body + b"\n", streamed=True)
     assert isinstance(reply.fault(), OllamaError | IncompleteReply)
     assert isinstance(reply.merged(), dict)
+
+
+def test_an_unusable_proxy_variable_is_named(monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", "gopher://127.0.0.1:1")
+    with pytest.raises(OllamaError, match="Check ALL_PROXY"):
+        connect(httpx.Client, resolve("box"))

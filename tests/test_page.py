@@ -64,7 +64,7 @@ def test_a_write_is_decided_by_keyboard(server, visit, tabs, status):
     expect(page.locator(".approval pre")).to_contain_text('"service": "search"')
     for key in ["Enter", *["Tab"] * tabs, "Enter"]:
         page.keyboard.press(key)
-    expect(page.locator(f".result.{status}")).to_be_visible()
+    expect(page.locator(f"#log .result.{status}")).to_be_visible()
 
 
 def test_stop_cancels_the_run(server, visit):

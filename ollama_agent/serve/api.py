@@ -142,7 +142,12 @@ class _Service:
         ]
         recordings = {name: self._shelf.question(name) for name in examples.RECORDINGS}
         return JSONResponse(
-            {"agents": agents, "recordings": recordings, "fixtures": list(self._shelf.paths())}
+            {
+                "agents": agents,
+                "recordings": recordings,
+                "recorded_model": examples.RECORDED_MODEL,
+                "fixtures": list(self._shelf.paths()),
+            }
         )
 
     def fixture(self, request: Request) -> Response:

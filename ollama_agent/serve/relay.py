@@ -17,7 +17,7 @@ from ..fixtures.manifest import Entry, Failure, Lookup
 from ..fixtures.record import Recorder
 from ..host import Host
 from ..results import Json
-from ..session import CONNECT_SECONDS, client_options, describe
+from ..session import CONNECT_SECONDS, connect, describe
 from ..wire import Reply, is_streamed
 from .listen import Refused, log, read_body, while_connected
 
@@ -40,10 +40,7 @@ class _Relay:
         self._recorder = recorder
         self._upstream = upstream
         self._timeout = timeout
-        self._client = httpx.AsyncClient(
-            **client_options(upstream),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-        )
+        self._client = connect(httpx.AsyncClient, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, path = Request(scope, receive), scope["path"]

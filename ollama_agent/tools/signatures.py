@@ -11,56 +11,93 @@ from ..results import Json
 from . import docstrings
 from .arguments import Invalid, located
 
+_EMPTY = inspect.Parameter.empty
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+
 
 class Validated(NamedTuple):
     as_json: Json
     as_python: dict[str, Any]
 
 
+Validator = Callable[[Json], Validated]
+"""Takes arguments that `convert` has passed."""
+
+
 class Signature(NamedTuple):
     description: str
     parameters: Json
-    validate: Callable[[Json], Validated]
+    validate: Validator
     positional: tuple[str, ...] = ()
 
 
+class Parameter(NamedTuple):
+    hint: Any
+    default: Any
+    description: str | None
+
+    @property
+    def is_scalar(self) -> bool:
+        is_plain = type(self.hint) is type and self.hint in _SCALARS
+        return is_plain and (self.default is _EMPTY or type(self.default) is self.hint)
+
+
 def of_function(function: Callable[..., Any]) -> Signature:
+    inner, listed = _parameters(function)
+    description, described = docstrings.parse(inspect.getdoc(inner) or "", listed)
+    parameters = {
+        name: Parameter(_hint(inner, p), p.default, described.get(name))
+        for name, p in listed.items()
+    }
+    is_scalar = all(parameter.is_scalar for parameter in parameters.values())
+    schema, validate = from_scalars(parameters) if is_scalar else from_model(parameters)
+    positional = tuple(p.name for p in listed.values() if p.kind is p.POSITIONAL_ONLY)
+    return Signature(description, schema, validate, positional)
+
+
+def from_scalars(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
+    """`convert` checks these fully, which spares a fifth of a short program's time: pydantic's."""
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not _EMPTY}
+    properties: Json = {name: {"type": _SCALARS[p.hint]} for name, p in parameters.items()}
+    for name, parameter in parameters.items():
+        if parameter.description:
+            properties[name]["description"] = parameter.description
+        if name in defaults:
+            properties[name]["default"] = parameter.default
+    schema: Json = {"type": "object", "properties": properties}
+    if required := [name for name in parameters if name not in defaults]:
+        schema["required"] = required
+
+    def validate(arguments: Json) -> Validated:
+        values = {
+            name: p.hint(arguments[name]) for name, p in parameters.items() if name in arguments
+        }
+        return Validated(values, defaults | values)
+
+    return schema, validate
+
+
+def from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
     """One pydantic model gives both the schema and the validator."""
-    from pydantic import Field, PydanticUserError, ValidationError, create_model
+    from pydantic import Field, ValidationError
     from pydantic.fields import FieldInfo
 
-    inner, parameters = _parameters(function)
-    description, described = docstrings.parse(inspect.getdoc(inner) or "", parameters)
     # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
-    names = {f"p{index}": name for index, name in enumerate(parameters)}
+    keys = {name: f"p{index}" for index, name in enumerate(parameters)}
     fields: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    for key, name in names.items():
-        hint, default = _hint(inner, parameters[name]), parameters[name].default
+    for name, (hint, default, text) in parameters.items():
         if isinstance(default, FieldInfo):
-            hint, default = Annotated[hint, default], inspect.Parameter.empty
-        notes = [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]
-        text = notes[0] if notes else described.get(name)
+            hint, default = Annotated[hint, default], _EMPTY
+        text = next(
+            (note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)), text
+        )
         if text and not FieldInfo.from_annotation(hint).description:
             hint = Annotated[hint, Field(description=text)]
-        fields[key] = Annotated[hint, Field(validation_alias=name, serialization_alias=name)]
-        if default is not inspect.Parameter.empty:
-            fields[key], defaults[name] = (fields[key], default), default
-
-    def build(chosen: dict[str, Any]) -> tuple[Any, Json]:
-        model = create_model("Arguments", **chosen)
-        return model, model.model_json_schema()
-
-    try:
-        model, schema = build(fields)
-    except PydanticUserError:
-        for key, field in fields.items():
-            try:
-                build({key: field})
-            except PydanticUserError as error:
-                cause = error.message.partition(". ")[0]
-                raise ValueError(f"parameter {names[key]!r} has no JSON form ({cause})") from None
-        raise
+        fields[name] = Annotated[hint, Field(validation_alias=name, serialization_alias=name)]
+        if default is not _EMPTY:
+            fields[name], defaults[name] = (fields[name], default), default
+    model, schema = _build(fields, keys)
 
     def validate(arguments: Json) -> Validated:
         try:
@@ -70,14 +107,28 @@ def of_function(function: Callable[..., Any]) -> Signature:
         as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
         if any(isinstance(value, Iterator) for _, value in checked):
             checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
-        values = {name: getattr(checked, key) for key, name in names.items()}
+        values = {name: getattr(checked, key) for name, key in keys.items()}
         # pydantic copies a mutable default, and Python does not.
         return Validated(
             as_json, values | {k: v for k, v in defaults.items() if k not in arguments}
         )
 
-    positional = tuple(p.name for p in parameters.values() if p.kind is p.POSITIONAL_ONLY)
-    return Signature(description, schema, validate, positional)
+    return schema, validate
+
+
+def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
+    from pydantic import PydanticUserError, create_model
+
+    try:
+        model = create_model("Arguments", **{keys[name]: field for name, field in fields.items()})
+        return model, model.model_json_schema()
+    except PydanticUserError as error:
+        for name in fields if len(fields) > 1 else ():
+            _build({name: fields[name]}, keys)  # Alone, the one at fault names itself.
+        cause = error.message.partition(". ")[0]
+        raise ValueError(
+            f"parameter {', '.join(map(repr, fields))} has no JSON form ({cause})"
+        ) from None
 
 
 def _parameters(function: Callable[..., Any]) -> tuple[Any, dict[str, inspect.Parameter]]:

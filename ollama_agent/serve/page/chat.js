@@ -2,6 +2,7 @@ import { api, asText, button, byId, callRow, el, resultRow, row, stepCard, usage
 
 let history = [];
 let running = null;
+let recordedModel;
 
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -29,6 +30,7 @@ function approvalPanel({ id, call, arguments: exact }) {
 function turnView(turn) {
   let step;
   let open = {};
+  const unanswered = [];
   const write = (kind, text) => {
     open[kind] ??= step.body.appendChild(row(kind, "", kind));
     open[kind].lastChild.append(text);
@@ -46,8 +48,8 @@ function turnView(turn) {
     },
     text: ({ text }) => write("text", text),
     thinking: ({ text }) => write("thinking", text),
-    tool_call: ({ call }) => step.body.append(callRow(call)),
-    tool_result: ({ call }) => step.body.append(resultRow(call.status, call.output)),
+    tool_call: ({ call }) => unanswered.push(step.body.appendChild(callRow(call))),
+    tool_result: ({ call }) => unanswered.shift().after(resultRow(call.status, call.output)),
     approval: (event) => step.body.appendChild(approvalPanel(event)).focus(),
     adjusted: ({ reason }) => turn.append(el("p", "note", reason)),
     retry({ reason }) {
@@ -85,7 +87,7 @@ function setRunning(controller) {
 async function run(question, path, body, isLive) {
   const scroller = byId("scroller");
   const turn = el("section", "turn", el("p", "question", question));
-  if (!isLive) turn.append(el("p", "note", "Replayed from a recording. No model is running."));
+  if (!isLive) turn.append(el("p", "note", `Replayed from a recording of ${recordedModel}. No model is running.`));
   const view = turnView(turn);
   byId("welcome").hidden = true;
   byId("log").append(turn);
@@ -108,7 +110,8 @@ async function run(question, path, body, isLive) {
   setRunning(null);
 }
 
-export function setUpChat({ agents, recordings }) {
+export function setUpChat({ agents, recordings, recorded_model }) {
+  recordedModel = recorded_model;
   const [select, message] = [byId("agent"), byId("message")];
   const reset = () => {
     running?.abort();
