@@ -8,7 +8,7 @@ from .effects import Steps
 from .errors import ContextOverflow, IncompleteReply, OllamaError, WindowFull
 from .events import Adjusted, Request, Response, Retry, Text, Thinking
 from .facts import DEFAULT_WINDOW, KEEPS_CONTEXT_SINCE, Facts
-from .link import Link, Post
+from .link import Link, Post, Start
 from .results import Json, Usage
 from .settings import Settings
 from .text import plural
@@ -24,17 +24,21 @@ _SLACK = 8
 
 
 class Asker:
-    def __init__(self, settings: Settings, link: Link) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.facts = Facts()
         self.usage = Usage()
         self.reply = Reply()
         self._settings = settings
-        self._link = link
+        self._link: Link
         self._notes: list[str] = []
         self._adjustments: set[str] = set()
         self._held: list[str] | None = None
         self._is_holding_all = False
         self._has_grown_for_reply = False
+
+    def begin(self, link: Link, start: Start) -> Steps[None]:
+        self._link = link
+        self.facts = yield from link.begin(start)
 
     def ask(self, compose: Compose, hold_calls: bool) -> Steps[Reply]:
         """With `hold_calls`, text that may be a call is kept back until `release`."""

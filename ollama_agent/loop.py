@@ -1,25 +1,23 @@
 """The rules of a run, as one generator with no I/O."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from . import formats, guesses, jsonio, template, turns
+from . import composing, guesses, jsonio, turns
 from .asking import Asker
+from .conversation import Conversation
 from .effects import Steps
-from .errors import AgentError, ContextOverflow, IncompleteReply, LimitReached
+from .errors import ContextOverflow, IncompleteReply, LimitReached
 from .events import ToolCall, ToolResult
 from .facts import Facts
 from .link import Link, Start
 from .repeats import Repeats
-from .results import Call, Json, Result
+from .results import Json, Result
 from .settings import Settings, Task
 from .text import plural
 from .tools.arguments import Invalid
-from .tools.jobs import Job, call_message, result_message
+from .tools.jobs import Job
 from .turns import Turn
-from .wire import Reply
-
-Phase = Literal["may call", "must call", "must answer", "must format"]
 
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
@@ -27,214 +25,160 @@ MAX_CORRECTIONS = 2
 _ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
 
 
+class Objection(NamedTuple):
+    """Why a reply is no answer."""
+
+    for_caller: str
+    for_model: str
+
+
 class Run:
     def __init__(self, settings: Settings, task: Task) -> None:
-        self.settings = settings
-        self.task = task
-        self.messages = _opening(settings, task)
-        self.calls: list[Call] = []
-        self.output: Any = None
-        self.is_finished = False
-        self._asker: Asker | None = None
-        self._phase = _first_phase(settings, task)
-        if self._phase == "must format" and task.shape:
-            content = f"{task.question['content']}\n\n{task.shape.instruction}"
-            self.messages[-1] = task.question | {"content": content}
-        self._question_at = len(self.messages) - 1
-        self._steps = 0
-        self._corrections = 0
+        self._settings = settings
+        self._task = task
+        self._phase = composing.first_phase(settings, task)
+        instruction = task.shape.instruction if task.shape and self._phase == "must format" else ""
+        self._conversation = Conversation(settings, task, instruction)
+        self._asker = Asker(settings)
         self._repeats = Repeats()
-
-    def result(self) -> Result:
-        if self._asker is None:
-            return Result(messages=list(self.messages))
-        reply, usage = self._asker.reply, self._asker.usage
-        return Result(
-            reply.text, reply.thinking, list(self.calls), list(self.messages), usage, self.output
-        )
+        self._steps = self._corrections = 0
+        self._output: Any = None
 
     def steps(self, link: Link) -> Steps[None]:
-        self._asker = asker = Asker(self.settings, link)
-        start = Start(
-            self.settings, self.task, lambda facts: jsonio.encode(self._compose(facts)[0])
-        )
-        asker.facts = yield from link.begin(start)
-        while not self.is_finished:
-            self._steps += 1
-            names = () if self._phase == "must format" else self.settings.toolbox.keys()
-            turn = turns.read((yield from self._ask(asker, hold_calls=bool(names))), names)
+        yield from self._asker.begin(link, Start(self._settings, self._task, self._first_request))
+        while True:
+            turn = yield from self._ask()
             if turn.proposals:
-                yield from self._act(turn, link, asker)
+                yield from self._act(turn, link)
             elif objection := self._objection(turn):
-                yield from self._correct(turn, *objection, asker)
-            else:
-                yield from self._accept(turn, asker)
+                yield from self._correct(turn, objection)
+            elif (yield from self._accept(turn)):
+                return
 
-    def _ask(self, asker: Asker, hold_calls: bool) -> Steps[Reply]:
+    def result(self) -> Result:
+        reply, usage, so_far = self._asker.reply, self._asker.usage, self._conversation
+        return Result(
+            reply.text, reply.thinking, [*so_far.calls], [*so_far.messages], usage, self._output
+        )
+
+    def _ask(self) -> Steps[Turn]:
+        self._steps += 1
+        names = () if self._phase == "must format" else self._settings.toolbox.keys()
         while True:
             try:
-                return (yield from asker.ask(self._compose, hold_calls))
+                return turns.read((yield from self._asker.ask(self._compose, bool(names))), names)
             except ContextOverflow:
-                if not (self.settings.drop_old_turns and (dropped := self._drop_old_turns())):
+                if not (
+                    dropped := self._settings.drop_old_turns and self._conversation.drop_old_turns()
+                ):
                     raise
-            yield from asker.retry(
-                f"The window is full: dropped the oldest {plural(dropped, 'turn')}."
+            yield from self._asker.retry(
+                f"The window is full: dropped {plural(dropped, 'old turn')}."
             )
 
-    def _drop_old_turns(self) -> int:
-        """Drop a quarter of them, so that the next turns fit too and keep the prompt cache."""
-        asked = [
-            at for at, m in enumerate(self.messages[: self._question_at + 1]) if m["role"] == "user"
-        ]
-        count = (len(asked) + 2) // 4
-        del self.messages[asked[0] : asked[count]]
-        self._question_at -= asked[count] - asked[0]
-        return count
-
-    def _compose(self, facts: Facts) -> tuple[Json, list[str]]:
-        settings, messages = self.settings, self.messages
-        offers_tools = self._phase in ("may call", "must call")
-        tools = [tool.schema for tool in settings.toolbox.values()] if offers_tools else []
-        adjustments: list[str] = []
-        if settings.adapt and facts.template:
-            # A model that repeats itself gets the template's own way to an answer: no tools.
-            messages, tools, adjustments = template.adapt(
-                facts.template, messages, tools, not self._repeats.is_stuck
-            )
-        payload = {
-            "model": settings.model,
-            "messages": messages,
-            "tools": tools or None,
-            "format": self._format(),
-            "stream": self.task.streamed,
-            **settings.base_payload(facts.num_ctx),
-            "keep_alive": settings.keep_alive,
-            "logprobs": True if tools and facts.logprobs else None,
-        }
-        return {name: value for name, value in payload.items() if value is not None}, adjustments
-
-    def _format(self) -> Json | str | None:
-        if self._phase == "must call":
-            return formats.call_format(self.settings.toolbox[name] for name in self._allowed())
-        return self.task.shape.format if self._phase == "must format" and self.task.shape else None
-
-    def _allowed(self) -> list[str]:
-        if self._phase == "must call" and self.task.tool_choice != "required":
-            return [self.task.tool_choice]
-        return list(self.settings.toolbox) if self._phase in ("may call", "must call") else []
-
-    def _act(self, turn: Turn, link: Link, asker: Asker) -> Steps[None]:
+    def _act(self, turn: Turn, link: Link) -> Steps[None]:
         """Answer every call with a result, even if the run stops here."""
         if turn.text:
-            yield from asker.release()
-        proposed = [
-            replace(call, id=call.id or f"call_{len(self.messages)}_{index}")
-            for index, (call, _) in enumerate(turn.proposals)
-        ]
-        jobs = [
-            self._job(call, flaw) for call, (_, flaw) in zip(proposed, turn.proposals, strict=True)
-        ]
-        limit = self._limit() or self._repeats.limit(jobs, self.settings.max_repeats)
+            yield from self._asker.release()
+        jobs = self._validate(turn)
         is_usable = any(job.is_pending for job in jobs)
-        is_guess = self._withhold_guesses(jobs, asker.reply)
+        if guessed := self._guessed(jobs):
+            _deny(jobs, f"the request does not give {guessed}. Answer without it, or ask the user.")
+        if limit := self._limit() or self._repeats.limit(jobs, self._settings.max_repeats):
+            _deny(jobs, "the run reached a limit.")
         try:
-            for job in jobs:
-                if limit and job.is_pending:
-                    job.settle("denied", "Not run: the run reached a limit.")
-                yield ToolCall(job.call)
+            yield from (ToolCall(job.call) for job in jobs)
             yield from link.execute(jobs)
         finally:
-            self._append_round(turn, proposed, jobs, asker.reply.thinking)
-        for job in jobs:
-            yield ToolResult(job.call)
+            self._conversation.add_round(turn.text, self._asker.reply.thinking, jobs)
+        yield from (ToolResult(job.call) for job in jobs)
         if limit:
             raise limit
 
         self._repeats.count(jobs)
         if is_usable:
             self._corrections = 0
-            self._phase = "must answer" if self.settings.single_round or is_guess else "may call"
-        elif self._phase != "may call" or not asker.reply.calls:
+            self._phase = "must answer" if self._settings.single_round or guessed else "may call"
+        elif self._phase != "may call" or not self._asker.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
-    def _job(self, call: Call, flaw: str) -> Job:
-        job = Job(call, self.settings.toolbox, flaw)
-        if job.is_pending and call.name not in (allowed := self._allowed()):
-            wanted = f"Call {allowed[0]} instead." if allowed else _ASK_FOR_ANSWER
-            job.settle("denied", f"Not run: this tool is not available now. {wanted}")
-        return job
+    def _validate(self, turn: Turn) -> list[Job]:
+        jobs = [
+            Job(
+                replace(call, id=call.id or self._conversation.call_id(at)),
+                self._settings.toolbox,
+                flaw,
+            )
+            for at, (call, flaw) in enumerate(turn.proposals)
+        ]
+        allowed = self._allowed()
+        if unwanted := [job for job in jobs if job.call.name not in allowed]:
+            instead = f"Call {allowed[0]} instead." if allowed else _ASK_FOR_ANSWER
+            _deny(unwanted, f"this tool is not available now. {instead}")
+        return jobs
 
-    def _withhold_guesses(self, jobs: list[Job], reply: Reply) -> bool:
-        is_free_choice = self._phase == "may call" and all(
-            c.status == "invalid" for c in self.calls
-        )
-        if not (self.settings.adapt and is_free_choice and guesses.hesitated(reply)):
-            return False
-        if not (names := ", ".join(guesses.invented(jobs, self.messages))):
-            return False
-        for job in jobs:
-            if job.is_pending:
-                advice = "Answer without it, or ask the user."
-                job.settle("denied", f"Not run: the request does not give {names}. {advice}")
-        return True
+    def _guessed(self, jobs: list[Job]) -> str:
+        """The arguments that give away a needless first call, if any do."""
+        is_first = all(call.status == "invalid" for call in self._conversation.calls)
+        is_open = self._settings.adapt and is_first and self._phase == "may call"
+        if not (is_open and guesses.hesitated(self._asker.reply)):
+            return ""
+        return ", ".join(guesses.invented(jobs, self._conversation.messages))
 
-    def _append_round(
-        self, turn: Turn, proposed: list[Call], jobs: list[Job], thinking: str
-    ) -> None:
-        self._append(call_message(turn.text, proposed), thinking)
-        for job in jobs:
-            if job.is_pending:
-                job.abandon()
-            self.calls.append(job.call)
-            self.messages.append(result_message(job.call, job.content, self.settings.max_result))
-
-    def _objection(self, turn: Turn) -> tuple[str, str] | None:
-        """Why this reply is no answer, and what to tell the model."""
+    def _objection(self, turn: Turn) -> Objection | None:
         names = ", ".join(self._allowed())
         if self._phase == "must call":
-            return "did not make the call that was required", f"Call a function now: {names}."
-        if turn.is_botched and names:
-            return "wrote a call that could not be read", (
-                "That call could not be read, so nothing ran. If one of these functions fits, "
-                f"call it with valid JSON arguments: {names}. If none fits, answer in plain words."
+            return Objection(
+                "did not make the call that was required", f"Call a function now: {names}."
             )
-        if turn.is_botched or turn.is_declined or not turn.text.strip():
-            return "gave no answer", "Your reply held no answer. Answer my request now."
-        if self._phase == "must format" and self.task.shape:
+        if turn.is_botched and names:
+            return Objection(
+                "wrote a call that could not be read",
+                "That call could not be read, so nothing ran. If one of these functions fits, "
+                f"call it with valid JSON arguments: {names}. If none fits, answer in plain words.",
+            )
+        if turn.is_declined:
+            return Objection("declined to call, and gave no answer", _ASK_FOR_ANSWER)
+        if turn.is_botched or not turn.text.strip():
+            return Objection("gave no answer", "Your reply held no answer. Answer my request now.")
+        if self._phase == "must format" and self._task.shape:
             try:
-                self.output = self.task.shape.parse(turn.text)
+                self._output = self._task.shape.parse(turn.text)
             except Invalid as error:
-                cause = f"gave an answer that does not fit its schema ({error})"
-                return cause, f"That does not fit the schema: {error}. Give the corrected JSON."
+                return Objection(
+                    f"gave an answer that does not fit its schema ({error})",
+                    f"That does not fit the schema: {error}. Give the corrected JSON.",
+                )
         return None
 
-    def _correct(self, turn: Turn, cause: str, instruction: str, asker: Asker) -> Steps[None]:
-        self._spend_correction(cause)
+    def _correct(self, turn: Turn, objection: Objection) -> Steps[None]:
+        self._spend_correction(objection.for_caller)
         if turn.is_declined and self._phase == "may call":
-            self._phase, instruction = "must answer", _ASK_FOR_ANSWER
+            self._phase = "must answer"
         if turn.text.strip():
-            self._append({"role": "assistant", "content": turn.text}, asker.reply.thinking)
-        yield from self._ask_again(instruction, f"The model {cause}; asking again.", asker)
+            self._conversation.add_text(turn.text, self._asker.reply.thinking)
+        yield from self._ask_again(
+            objection.for_model, f"The model {objection.for_caller}; asking again."
+        )
 
-    def _accept(self, turn: Turn, asker: Asker) -> Steps[None]:
-        yield from asker.release()
-        self._append({"role": "assistant", "content": turn.text}, asker.reply.thinking)
-        if self.task.shape and self._phase != "must format":
-            # `format` would govern calls too, so it waits for a request of its own.
-            self._phase, self._corrections = "must format", 0
-            reason = "The answer is asked for again, as JSON."
-            yield from self._ask_again(self.task.shape.instruction, reason, asker)
-        else:
-            self.is_finished = True
+    def _accept(self, turn: Turn) -> Steps[bool]:
+        """Return whether this answer ends the run."""
+        yield from self._asker.release()
+        self._conversation.add_text(turn.text, self._asker.reply.thinking)
+        if self._task.shape is None or self._phase == "must format":
+            return True
+        # `format` would govern calls too, so it waits for a request of its own.
+        self._phase, self._corrections = "must format", 0
+        yield from self._ask_again(
+            self._task.shape.instruction, "The answer is asked for again, as JSON."
+        )
+        return False
 
-    def _ask_again(self, instruction: str, reason: str, asker: Asker) -> Steps[None]:
+    def _ask_again(self, instruction: str, reason: str) -> Steps[None]:
         if limit := self._limit():
             raise limit
-        self.messages.append({"role": "user", "content": instruction})
-        yield from asker.retry(reason)
-
-    def _append(self, message: Json, thinking: str) -> None:
-        self.messages.append(message | {"thinking": thinking} if thinking else message)
+        self._conversation.add_instruction(instruction)
+        yield from self._asker.retry(reason)
 
     def _spend_correction(self, cause: str) -> None:
         self._corrections += 1
@@ -244,27 +188,31 @@ class Run:
                 "Reword the prompt, or use a larger model."
             )
 
-    def _limit(self) -> AgentError | None:
+    def _limit(self) -> LimitReached | None:
         """What forbids another request, if anything does."""
-        steps, tokens = self.settings.max_steps, self.settings.max_total_tokens
-        if self._steps >= steps:
-            cause = f"Stopped after {plural(steps, 'step')} with no answer"
-            return LimitReached(f"{cause}. Raise `max_steps` to allow more.")
-        if tokens and (used := self.result().usage.total_tokens) >= tokens:
-            cause = f"Stopped after {plural(used, 'token')} with no answer"
-            return LimitReached(f"{cause}. Raise `max_total_tokens` to allow more.")
-        return None
+        tokens, most_tokens = self._asker.usage.total_tokens, self._settings.max_total_tokens
+        if self._steps >= self._settings.max_steps:
+            spent, setting = plural(self._steps, "step"), "max_steps"
+        elif most_tokens and tokens >= most_tokens:
+            spent, setting = plural(tokens, "token"), "max_total_tokens"
+        else:
+            return None
+        return LimitReached(
+            f"Stopped after {spent} with no answer. Raise `{setting}` to allow more."
+        )
+
+    def _allowed(self) -> list[str]:
+        return composing.allowed_tools(self._settings, self._task, self._phase)
+
+    def _compose(self, facts: Facts) -> tuple[Json, list[str]]:
+        messages, is_stuck = self._conversation.messages, self._repeats.is_stuck
+        return composing.compose(self._settings, self._task, self._phase, facts, messages, is_stuck)
+
+    def _first_request(self, facts: Facts) -> bytes:
+        return jsonio.encode(self._compose(facts)[0])
 
 
-def _opening(settings: Settings, task: Task) -> list[Json]:
-    if not settings.system:
-        return [*task.history, task.question]
-    has_system = bool(task.history) and task.history[0]["role"] == "system"
-    earlier = task.history[1:] if has_system else task.history
-    return [{"role": "system", "content": settings.system}, *earlier, task.question]
-
-
-def _first_phase(settings: Settings, task: Task) -> Phase:
-    if not settings.toolbox or task.tool_choice == "none":
-        return "must format" if task.shape else "must answer"
-    return "may call" if task.tool_choice == "auto" else "must call"
+def _deny(jobs: list[Job], reason: str) -> None:
+    for job in jobs:
+        if job.is_pending:
+            job.settle("denied", f"Not run: {reason}")

@@ -3,14 +3,8 @@
 import json
 import sys
 
-TITLES = [
-    "The Tin Goblet",
-    "A Goblet of Rain",
-    "Goblet Street",
-    "The Last Goblet",
-    "Goblet and Key",
-    "The Goblet Maker",
-]
+from open_library import TITLES
+
 client, host, model, prompt = sys.argv[1:]
 
 
@@ -25,7 +19,7 @@ def search_books(query: str) -> list[str]:
     Args:
         query: A word from the title, or an author.
     """
-    return TITLES
+    return TITLES[:6]
 
 
 TOOLS = {"roll_dice": roll_dice, "search_books": search_books}

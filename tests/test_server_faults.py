@@ -162,7 +162,7 @@ def test_old_turns_are_dropped_whole_and_visibly(server, make, run):
     for prompt in "abc":
         history = run(agent, prompt, history=history).messages
     assert [message["content"] for message in history] == ["S", "b", "b!", "c", "c!"]
-    assert not run.streams or Retry("The window is full: dropped the oldest 1 turn.") in run.events
+    assert not run.streams or Retry("The window is full: dropped 1 old turn.") in run.events
     server.respond = lambda request: OVERFLOW
     with pytest.raises(ContextOverflow):
         run(agent, "d", history=history)

@@ -2,10 +2,9 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import httpx
 from starlette.requests import Request
@@ -22,6 +21,8 @@ from ..wire import Reply, is_streamed
 from .listen import Refused, log, read_body, while_connected
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
+_NOT_FORWARDED = {*_HOP_BY_HOP, b"host", b"accept-encoding"}
+_RECORDED = ("/api/chat", "/api/show", "/api/version")
 _SHOWN = ("template", "system", "parameters", "capabilities", "model_info", "parser", "remote_host")
 
 
@@ -43,91 +44,85 @@ class _Relay:
         self._client = connect(httpx.AsyncClient, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"]
-        if path not in ("/api/chat", "/api/show", "/api/version"):
-            return await self._forward(request, None, send, Reply(), keep=False)
-        body, payload = await read_body(request, jsonio.MAX_BYTES), None
-        with suppress(ValueError):
-            payload = jsonio.decode(body)
-        is_chat = (
-            path == "/api/chat"
-            and isinstance(payload, dict)
-            and not payload.get("_debug_render_only")
-        )
+        request = Request(scope, receive)
         try:
-            work = self._chat if is_chat else self._look_up
-            return await while_connected(receive, work(request, body, payload, send))
+            if scope["path"] in _RECORDED:
+                body = await read_body(request, jsonio.MAX_BYTES)
+                await while_connected(receive, self._record(request, body, send))
+            else:
+                has_body = {"content-length", "transfer-encoding"} & set(request.headers)
+                response = await self._forward(request, request.stream() if has_body else None)
+                await while_connected(receive, self._pass_on(response, send, None))
+            await send({"type": "http.response.body"})
         except FixtureError as error:
             log.error(error)
             raise Refused(500, "The proxy cannot write its recording. See its log.") from None
+        except ConnectionError as error:
+            log.warning(error)  # The response stays unfinished, so it breaks off as ours did.
 
-    async def _chat(self, request: Request, body: bytes, payload: Any, send: Send) -> None:
-        reply, started, broke = Reply(streamed=is_streamed(payload)), time.monotonic(), None
-        number = self._recorder.add_request(body, Entry())
+    async def _record(self, request: Request, body: bytes, send: Send) -> None:
+        path, payload = request.scope["path"], None
+        with suppress(ValueError):
+            payload = jsonio.decode(body)
+        if (
+            path == "/api/chat"
+            and isinstance(payload, dict)
+            and not payload.get("_debug_render_only")
+        ):
+            return await self._record_chat(
+                request, body, Reply(streamed=is_streamed(payload)), send
+            )
+        await self._pass_on(await self._forward(request, body), send, reply := Reply())
+        if reply.status == 200 and reply.last:
+            answer = _without_paths(reply.last) if path == "/api/show" else reply.last
+            self._recorder.add_lookup(Lookup(path, payload, answer))
+        return None
+
+    async def _record_chat(self, request: Request, body: bytes, reply: Reply, send: Send) -> None:
+        number, started, broke = self._recorder.add_request(body, Entry()), time.monotonic(), None
         try:
-            await self._forward(request, body, send, reply)
+            await self._pass_on(await self._forward(request, body), send, reply)
         except (Refused, ConnectionError) as error:
             broke = Failure("OllamaError", str(error))
             raise
         finally:
             self._recorder.add_response(number, reply, started, broke)
             self.has_answered |= not reply.fault()
-        await send({"type": "http.response.body"})
-
-    async def _look_up(self, request: Request, body: bytes, payload: Any, send: Send) -> None:
-        reply, path = Reply(), request.scope["path"]
-        await self._forward(request, body, send, reply)
-        if reply.status == 200 and reply.last:
-            answer = _without_paths(reply.last) if path == "/api/show" else reply.last
-            self._recorder.add_lookup(Lookup(path, payload, answer))
-        await send({"type": "http.response.body"})
 
     async def _forward(
-        self, request: Request, body: bytes | None, send: Send, reply: Reply, keep: bool = True
-    ) -> None:
-        """With `keep`, fill in `reply` and leave the response open until it has been recorded."""
-        ours = {b"host", *(name.encode() for name in self._upstream.headers)}
-        ours |= {b"accept-encoding"} if keep else set()
-        headers = [(k, v) for k, v in request.headers.raw if k not in _HOP_BY_HOP | ours]
-        has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
-        target = httpx.URL(self._upstream.url)
-        query = request.scope["query_string"]
+        self, request: Request, body: bytes | AsyncIterator[bytes] | None
+    ) -> httpx.Response:
+        scope, base = request.scope, httpx.URL(self._upstream.url)
+        query = b"?" + scope["query_string"] if scope["query_string"] else b""
+        url = base.copy_with(raw_path=base.raw_path.rstrip(b"/") + scope["raw_path"] + query)
+        headers = httpx.Headers([(k, v) for k, v in scope["headers"] if k not in _NOT_FORWARDED])
+        headers.update(self._upstream.headers)
+        timeout = httpx.Timeout(self._timeout, connect=CONNECT_SECONDS).as_dict()
         outgoing = httpx.Request(
-            request.method,
-            target.copy_with(
-                raw_path=target.raw_path.rstrip(b"/")
-                + request.scope["raw_path"]
-                + (b"?" + query if query else b"")
-            ),
-            headers=[
-                *headers,
-                *((k.encode(), v.encode()) for k, v in self._upstream.headers.items()),
-            ],
-            content=request.stream() if body is None and has_body else body,
-            extensions={"timeout": httpx.Timeout(self._timeout, connect=CONNECT_SECONDS).as_dict()},
+            request.method, url, headers=headers, content=body, extensions={"timeout": timeout}
         )
         try:
-            response = await self._client.send(outgoing, stream=True)
+            return await self._client.send(outgoing, stream=True)
         except httpx.HTTPError as error:
             raise Refused(502, str(describe(error, self._upstream, self._timeout))) from None
-        reply.status = response.status_code
-        dropped = _HOP_BY_HOP | {b"date"} | ({b"content-length"} if keep else set())
-        passed = [(k, v) for k, v in response.headers.raw if k.lower() not in dropped]
 
-        async def pass_on() -> None:
-            await send({"type": "http.response.start", "status": reply.status, "headers": passed})
+    async def _pass_on(self, response: httpx.Response, send: Send, reply: Reply | None) -> None:
+        """A response that fills `reply` gets no length, so it ends only once it is recorded."""
+        dropped = {*_HOP_BY_HOP, b"date", *([b"content-length"] if reply else [])}
+        headers = [(k, v) for k, v in response.headers.raw if k.lower() not in dropped]
+        try:
+            await send(
+                {"type": "http.response.start", "status": response.status_code, "headers": headers}
+            )
+            if reply:
+                reply.status = response.status_code
             async for data in response.aiter_raw():
-                if keep:
+                if reply:
                     reply.feed(data)
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-            reply.end()
-            if not keep:
-                await send({"type": "http.response.body"})
-
-        try:
-            await (pass_on() if keep else while_connected(request.receive, pass_on()))
+            if reply:
+                reply.end()
         except httpx.HTTPError as error:
-            # Raised, so that the client's connection breaks as ours did.
             raise ConnectionError(str(describe(error, self._upstream, self._timeout))) from None
         finally:
             await response.aclose()

@@ -21,7 +21,9 @@ class Job:
     """Holds a `tool` and its `arguments` only if the call is valid."""
 
     def __init__(self, call: Call, toolbox: Mapping[str, Tool[..., Any]], flaw: str = "") -> None:
-        self.call = replace(call, arguments=_as_sent(call.arguments))
+        # The server refuses a conversation in which arguments are not an object.
+        self.proposed = call if isinstance(call.arguments, dict) else replace(call, arguments={})
+        self.call = self.proposed
         self.content = ""
         self.tool: Tool[..., Any] | None = None
         self.arguments: dict[str, Any] = {}
@@ -60,11 +62,6 @@ class Job:
         self.settle("denied", "Not run: the run was interrupted.")
 
 
-def _as_sent(arguments: Any) -> Json:
-    """The server refuses a conversation in which arguments are not an object."""
-    return arguments if isinstance(arguments, dict) else {}
-
-
 def result_message(call: Call, content: str, limit: int = MAX_RESULT) -> Json:
     if len(content) > limit:
         head, tail = limit - limit // 4, limit // 4
@@ -75,7 +72,7 @@ def result_message(call: Call, content: str, limit: int = MAX_RESULT) -> Json:
 
 def call_message(text: str, calls: list[Call]) -> Json:
     listed = [
-        {"id": call.id, "function": {"name": call.name, "arguments": _as_sent(call.arguments)}}
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
         for call in calls
     ]
     return {"role": "assistant", "content": text, "tool_calls": listed}
