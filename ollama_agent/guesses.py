@@ -6,11 +6,11 @@ Neither sign is enough alone. Models hesitate over good calls, and derive values
 import math
 import re
 import statistics
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from .results import Json
-from .tools.jobs import Job
+from .results import Call, Json
+from .tools.tool import Tool
 from .wire import Reply
 
 HESITANT_BELOW = 0.8
@@ -30,19 +30,18 @@ def hesitated(reply: Reply) -> bool:
     return known[0] < math.log(HESITANT_BELOW) and statistics.median(known) > math.log(_SURE_ABOVE)
 
 
-def invented(jobs: Iterable[Job], messages: list[Json]) -> list[str]:
+def invented(
+    calls: Iterable[Call], toolbox: Mapping[str, Tool[..., Any]], messages: list[Json]
+) -> list[str]:
     """The arguments whose values come from neither the conversation nor the tool's definition."""
     if any(message.get("images") for message in messages):
         return []
     said = set(_terms([message.get("content") for message in messages]))
-    names = []
-    for job in jobs:
-        if job.tool:
-            known = said | set(_terms(job.tool.schema))
-            names += [
-                name for name, value in job.call.arguments.items() if set(_terms(value)) - known
-            ]
-    return list(dict.fromkeys(names))
+    names: set[str] = set()
+    for call in calls:
+        known = said | set(_terms(toolbox[call.name].schema if call.name in toolbox else None))
+        names |= {name for name, value in call.arguments.items() if set(_terms(value)) - known}
+    return sorted(names)
 
 
 def _terms(value: Any) -> Iterator[str]:

@@ -82,8 +82,7 @@ class Run:
             yield from self._asker.release()
         jobs = self._validate(turn)
         is_usable = any(job.is_pending for job in jobs)
-        if guessed := self._guessed(jobs):
-            _deny(jobs, f"the request does not give {guessed}. Answer without it, or ask the user.")
+        is_guess = self._withhold_guesses(jobs)
         if limit := self._limit() or self._repeats.limit(jobs, self._settings.max_repeats):
             _deny(jobs, "the run reached a limit.")
         try:
@@ -96,9 +95,9 @@ class Run:
             raise limit
 
         self._repeats.count(jobs)
-        if is_usable:
+        if is_usable or is_guess:
             self._corrections = 0
-            self._phase = "must answer" if self._settings.single_round or guessed else "may call"
+            self._phase = "must answer" if self._settings.single_round or is_guess else "may call"
         elif self._phase != "may call" or not self._asker.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
@@ -117,13 +116,20 @@ class Run:
             _deny(unwanted, f"this tool is not available now. {instead}")
         return jobs
 
-    def _guessed(self, jobs: list[Job]) -> str:
-        """The arguments that give away a needless first call, if any do."""
+    def _withhold_guesses(self, jobs: list[Job]) -> bool:
         is_first = all(call.status == "invalid" for call in self._conversation.calls)
         is_open = self._settings.adapt and is_first and self._phase == "may call"
         if not (is_open and guesses.hesitated(self._asker.reply)):
-            return ""
-        return ", ".join(guesses.invented(jobs, self._conversation.messages))
+            return False
+        calls, messages = (job.call for job in jobs), self._conversation.messages
+        if names := ", ".join(guesses.invented(calls, self._settings.toolbox, messages)):
+            told = (
+                f"Not run: the request does not give {names}. Answer without it, or ask the user."
+            )
+            for job in jobs:
+                # An invalid call is told the same: asking to correct it invites more invention.
+                job.settle("denied" if job.is_pending else job.call.status, told)
+        return bool(names)
 
     def _objection(self, turn: Turn) -> Objection | None:
         names = ", ".join(self._allowed())

@@ -229,6 +229,7 @@ def film(title: str, rating: float = 0.5) -> str:
     ("arguments", "first_logprob", "settings", "status"),
     [
         ({"title": "Titanic"}, -0.7, {}, "denied"),
+        ({"name": "Titanic"}, -0.7, {}, "invalid"),
         ({"title": "Titanic"}, -0.01, {}, "ok"),
         ({"title": "Titanic"}, -0.7, {"adapt": False}, "ok"),
         ({"title": "2 aliens", "rating": 0.4}, -0.7, {}, "ok"),

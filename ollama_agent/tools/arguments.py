@@ -86,7 +86,7 @@ def _object(value: Json, schema: Json, path: tuple[str | int, ...]) -> Json:
             problems += error.problems
     missing = [name for name in schema.get("required", ()) if name not in value]
     if problems := problems + [located((*path, name), " is required") for name in missing]:
-        raise Invalid(problems)
+        raise Invalid(sorted(problems))  # The server's key order varies, and the message must not.
     return converted
 
 
