@@ -106,3 +106,10 @@ def test_the_code_word_is_never_dropped(cli, tmp_path):
     with pytest.raises(ContextOverflow, match="holds 8192 tokens") as caught:
         Agent(MODEL).run(question, history=history)
     assert caught.value.result.usage.requests == 2
+
+
+def test_the_window_grows_for_a_conversation_that_the_model_can_hold():
+    agent = Agent(MODEL, options={"temperature": 0})
+    result = agent.run("What is the code word?", history=code_word(3700))
+    assert (agent.facts.num_ctx, result.usage.prompt_tokens > 4096) == (8192, True)
+    assert "PELICAN" in result.text.upper()

@@ -12,7 +12,7 @@ CALL = '{"name":"plus","arguments":{"x":2,"y":9}}'
 ECHO = tool(lambda x: x, name="delete_file", description="Delete.")
 
 
-def tagged(name, **arguments):
+def tagged(name, /, **arguments):
     text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
     return f"<tool_call>{text}</tool_call>"
 
