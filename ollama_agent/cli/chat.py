@@ -59,6 +59,8 @@ def _read_prompt() -> str | None:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()
         except EOFError:
+            if sys.stdin.isatty():
+                note("")
             return None
         except KeyboardInterrupt:
             note("\nCtrl-D or /exit ends the chat.")
