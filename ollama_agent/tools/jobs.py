@@ -27,7 +27,7 @@ class Job:
         self.content = ""
         self.tool: Tool[..., Any] | None = None
         self.arguments: dict[str, Any] = {}
-        self.on_change: Callable[[Job], None] = lambda job: None
+        self.watchers: list[Callable[[Job], None]] = []
         if call.name not in toolbox:
             known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
             problem = f"there is no tool {one_line(call.name, 80)!r}. {known}"
@@ -54,11 +54,12 @@ class Job:
         # Lone surrogates, as in undecodable file names, have no UTF-8 form.
         self.content = content.encode(errors="backslashreplace").decode()
         self.call = replace(self.call, status=status, output=output)
-        self.on_change(self)
+        for watch in self.watchers:
+            watch(self)
 
     def abandon(self) -> None:
         """The run ends first. Nothing is recorded, so a resumed run still makes this call."""
-        self.on_change = lambda job: None
+        self.watchers.clear()
         self.settle("denied", "Not run: the run was interrupted.")
 
 

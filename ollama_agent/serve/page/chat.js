@@ -48,9 +48,15 @@ function turnView(turn) {
     },
     text: ({ text }) => write("text", text),
     thinking: ({ text }) => write("thinking", text),
-    tool_call: ({ call }) => unanswered.push(step.body.appendChild(callRow(call))),
-    tool_result: ({ call }) => unanswered.shift().after(resultRow(call.status, call.output)),
-    approval: (event) => step.body.appendChild(approvalPanel(event)).focus(),
+    tool_call: ({ call }) => unanswered.push({ id: call.id, node: step.body.appendChild(callRow(call)) }),
+    tool_result: ({ call }) => unanswered.shift().node.after(resultRow(call.status, call.output)),
+    approval(event) {
+      const panel = approvalPanel(event);
+      const waiting = unanswered.find(({ id }) => id === event.call.id);
+      waiting.node.after(panel);
+      waiting.node = panel;
+      panel.focus();
+    },
     adjusted: ({ reason }) => turn.append(el("p", "note", reason)),
     retry({ reason }) {
       open.text?.classList.add("void");
