@@ -40,10 +40,10 @@ def attempt(task: dict[str, Any], model: str, adapt: bool, **fixture: Any) -> tu
     """Whether the second call got the first one's result, and whether an answer came."""
     agent = Agent(model, make_tools(*task["steps"]), options=OPTIONS, adapt=adapt, max_steps=4)
     try:
-        result = agent.run(task["prompt"], **fixture)
-    except (IncompleteReply, LimitReached):
-        return False, False
-    return any(call.output == task["steps"][1]["returns"] for call in result.calls), True
+        result, has_answered = agent.run(task["prompt"], **fixture), True
+    except (IncompleteReply, LimitReached) as error:
+        result, has_answered = error.result, False
+    return any(call.output == task["steps"][1]["returns"] for call in result.calls), has_answered
 
 
 def main() -> None:
