@@ -59,6 +59,11 @@ def test_help_loads_neither_httpx_nor_pydantic(args):
     )
 
 
+def test_importing_the_package_loads_neither():
+    code = "import sys, ollama_agent; print({'httpx', 'pydantic_core'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
 def test_run_record_replay(server, cli):
     server.script(Say("Wait.", [("double", {"x": 2})]), "Four")
     done = cli("run", "--agent", "mine.py:bot", "go", "--record", "out")
