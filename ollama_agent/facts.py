@@ -99,37 +99,33 @@ class Lookups:
         self, path: str, payload: Json | None = None, timeout: float | None = None
     ) -> Steps[Json]:
         """The server's answer, or `{"error": ...}`. No look-up may fail a run."""
-        body = None if payload is None else jsonio.encode(payload)
         pauses = [0.5, 0.1]
         while True:
             try:
-                reply = yield from self._fetch(
-                    path, body, timeout or min(self._timeout(), LOOKUP_SECONDS)
-                )
-                if isinstance(
-                    fault := reply.fault(payload["model"] if payload else ""), OllamaError
-                ):
-                    raise fault
-                return reply.last
+                seconds = timeout or min(self._timeout(), LOOKUP_SECONDS)
+                return (yield from self._fetch(path, payload, seconds))
             except OllamaError as error:
                 if not (error.transient and pauses):
-                    is_unsupported = error.status in (
-                        400,
-                        404,
-                        405,
-                        501,
-                    ) and "ollama pull" not in str(error)
-                    self.may_know_more_later |= not is_unsupported
+                    self.may_know_more_later |= not _is_unsupported(error)
                     return {"error": str(error)}
             yield from sleep(pauses.pop())
 
-    def _fetch(self, path: str, body: bytes | None, timeout: float) -> Steps[Reply]:
+    def _fetch(self, path: str, payload: Json | None, timeout: float) -> Steps[Json]:
+        body = None if payload is None else jsonio.encode(payload)
         status, _ = yield from self._session.send(path, body, timeout)
         reply = Reply(status)
         while reply.size <= jsonio.MAX_BYTES and (data := (yield from self._session.read())):
             reply.feed(data)
         reply.end()
-        return reply
+        fault = reply.fault(payload["model"] if payload else "")
+        if isinstance(fault, OllamaError):
+            raise fault
+        return reply.last
+
+
+def _is_unsupported(error: OllamaError) -> bool:
+    """A missing model is a 404 too, but it may be pulled later."""
+    return error.status in (400, 404, 405, 501) and "ollama pull" not in str(error)
 
 
 def can_render(facts: Facts, shown: Json) -> bool:

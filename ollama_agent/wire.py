@@ -134,6 +134,10 @@ class Reply:
     def is_cut_off(self) -> bool:
         return self.last.get("done_reason") == "length"
 
+    @property
+    def is_complete(self) -> bool:
+        return not (self.fault() or self.is_cut_off)
+
     def metric(self, name: str) -> int:
         value = self.last.get(name)
         return value if isinstance(value, int) else 0

@@ -51,7 +51,7 @@ def replay(
     )
     agent = with_terminal_approval(build_agent(flags, None if run_tools else fixture), flags)
     recorded = player.fixture
-    own = dict.fromkeys(e.entry.run for e in recorded.exchanges if not e.entry.aside)
+    own = dict.fromkeys(e.entry.run for e in recorded.without_asides)
     runs = [recorded.manifest.runs[run] for run in own if run is not None] or [
         recorded.run_at(None)
     ]
@@ -64,9 +64,10 @@ def replay(
         try:
             events = repeating.events(prompt, **asked)
             # The last result's messages hold the earlier runs too.
-            events.finish() if as_json and run is not runs[-1] else follow(
-                events, agent.model, as_json
-            )
+            if as_json and run is not runs[-1]:
+                events.finish()
+            else:
+                follow(events, agent.model, as_json)
         except AgentError as error:
             if run is runs[-1] or not run.error or str(error) != run.error.message:
                 raise
