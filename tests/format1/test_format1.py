@@ -1,0 +1,65 @@
+"""What release 0.1.0 recorded still opens, and replays with the programs that made it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from pydantic_core import to_jsonable_python
+
+from ollama_agent import AgentError, FixtureError
+from tests.format1 import programs
+
+HERE = Path(__file__).parent
+EXPECTED = json.loads((HERE / "expected.json").read_text())
+FIXTURES = sorted(manifest.parent.name for manifest in HERE.glob("*/manifest.json"))
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_program_gets_what_it_got_when_it_recorded(name):
+    try:
+        result, error = getattr(programs, name)(replay=HERE / name), None
+    except AgentError as raised:
+        if not EXPECTED[name].get("error"):
+            raise
+        result, error = raised.result, type(raised).__name__
+    if not isinstance(result, dict):
+        calls = [[call.name, call.arguments, call.status, call.output] for call in result.calls]
+        output = to_jsonable_python(result.output)
+        result = {"error": error, "text": result.text, "calls": calls, "output": output}
+    assert result == EXPECTED[name]
+
+
+@pytest.mark.parametrize("name", FIXTURES)
+def test_every_byte_is_shown(name, cli):
+    shown = cli("show", HERE / name, "--raw").stdout_bytes
+    assert all(file.read_bytes() in shown for file in (HERE / name).glob("0*"))
+    steps = json.loads(cli("show", HERE / name, "--json").stdout)["steps"]
+    assert len(steps) == len(list((HERE / name).glob("*.request.json")))
+
+
+def test_a_killed_run_resumes_without_repeating_its_write(server, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", server.url)
+    with pytest.raises(FixtureError, match="incomplete"):
+        programs.killed(replay=HERE / "killed")
+    server.script("Done.")
+    assert [call.status for call in programs.killed(fork=HERE / "killed").calls] == [
+        "ok",
+        "unknown",
+    ]
+
+
+def test_a_chat_replays_and_continues(server, cli, tmp_path):
+    agent = ["--agent", HERE / "programs.py", "--host", server.url]
+    assert cli("replay", HERE / "chat", *agent).stdout == "399 rupees.\nYou are welcome.\n"
+    server.script("Bye.")
+    shutil.copytree(HERE / "chat", tmp_path / "chat")
+    assert cli("chat", *agent, "--continue", tmp_path / "chat", input="Bye.\n").stdout == "Bye.\n"
+    sent = [message["content"] for message in server.requests[0]["messages"]]
+    assert sent[2:] == ["399 rupees", "399 rupees.", "Thanks.", "You are welcome.", "Bye."]
+
+
+def test_the_proxy_replays_what_it_recorded(launch, monkeypatch):
+    _, url = launch("proxy", "--replay", HERE / "proxy")
+    monkeypatch.setenv("OLLAMA_HOST", url)
+    assert programs.ask().text == "399."
