@@ -8,7 +8,7 @@ from harness import print_table
 from ollama_agent import Agent, Client
 from ollama_agent.events import Response
 from ollama_agent.examples import shop
-from ollama_agent.wire import Reply
+from ollama_agent.wire.reply import Reply
 
 QUESTIONS = ["How much are the shoes?", "How much is the hat?"]
 

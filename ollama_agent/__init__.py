@@ -16,8 +16,8 @@ if TYPE_CHECKING:
         OllamaError,
         ReplayMismatch,
     )
-    from .fixtures.record import Recorder
-    from .fixtures.replay import Player
+    from .recording.player import Player
+    from .recording.recorder import Recorder
     from .results import Call, Result, Usage
     from .tools.tool import Tool, tool
 
@@ -45,8 +45,8 @@ __all__ = [
 _HOMES = {
     "Agent": "agent",
     "Client": "client",
-    "Recorder": "fixtures.record",
-    "Player": "fixtures.replay",
+    "Recorder": "recording.recorder",
+    "Player": "recording.player",
     **dict.fromkeys(["Call", "Result", "Usage"], "results"),
     **dict.fromkeys(["Tool", "tool"], "tools.tool"),
 }

@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, Unpack, cast
 
-from . import wiring
-from .effects import Steps
+from ._util.effects import Steps
+from .backends import select as wiring
+from .backends.live import Live, Memory
 from .errors import AgentError
 from .events import Event
-from .facts import Facts
-from .host import resolve
-from .live import Live, Memory
-from .loop import Run
+from .loop.config import Image, Settings, make_task
+from .loop.run import Run
+from .quirks.probe import Facts
 from .results import Json, Result
-from .session import Session
-from .settings import Image, Settings, make_task
 from .streams import AsyncStream, Stream, Work
+from .wire.host import resolve
+from .wire.http import Session
 
 _SHAPE_THE_FACTS = {"model", "host", "tools", "options", "think", "adapt", "max_context"}
 

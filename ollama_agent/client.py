@@ -4,18 +4,19 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack, cast
 
-from . import jsonio, wiring
-from .effects import Steps
+from ._util import jsonio
+from ._util.effects import Steps
+from .backends import select as wiring
+from .backends.live import Live, Memory
 from .errors import AgentError, DefinitionError
-from .host import resolve
-from .link import Post
-from .live import Live, Memory
-from .payloads import ignored_settings
+from .loop.backend import Post
+from .loop.config import Settings
 from .results import Json, Result
-from .session import Session
-from .settings import Settings
 from .streams import AsyncStream, Stream, Work
-from .wire import Reply, is_streamed
+from .wire.host import resolve
+from .wire.http import Session
+from .wire.options import ignored_settings
+from .wire.reply import Reply, is_streamed
 
 Payload = Mapping[str, Any] | bytes
 

@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import extras, jsonio, wiring
+from ._util import extras, jsonio
+from ._util.text import one_line
+from .backends import select as wiring
 from .errors import DefinitionError
-from .fixtures.store import Fixture, Location, load
+from .recording.store import Fixture, Location, load
 from .results import Json
-from .text import one_line
 from .tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ async def _connect(server: Json) -> AsyncIterator[tuple["Client", list[Json]]]:
     from mcp.client.sse import sse_client
     from mcp.client.streamable_http import streamable_http_client
 
-    from .host import is_loopback
+    from .wire.host import is_loopback
 
     async with AsyncExitStack() as stack:
         transport: Any

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 if TYPE_CHECKING:
-    from .diff import Rule
-    from .scope import Scope
+    from .recording.jsondiff import Rule
+    from .testing.scope import Scope
 
 T = TypeVar("T")
 
@@ -64,7 +64,7 @@ def fixture_path(item: pytest.Item) -> Path:
 
 
 def _open_scope(item: pytest.Item, path: Path) -> "Scope":
-    from . import scope
+    from .testing import scope
 
     # A module's marker and a test's own add up.
     options = [marker.kwargs for marker in item.iter_markers("ollama")]
@@ -121,7 +121,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     if (current := item.config.stash.get(_CURRENT, None)) is None:
         return (yield)
-    from .tools.runner import is_aside
+    from .tools.executor import is_aside
 
     del item.config.stash[_CURRENT]
     with closing(current[1]):

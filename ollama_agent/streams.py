@@ -4,9 +4,9 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, 
 from contextlib import aclosing, closing
 from typing import Generic, NamedTuple, Self, TypeVar
 
-from .effects import Steps, adrive, drive
+from ._util.effects import Steps, adrive, drive
 from .errors import AgentError, IncompleteReply
-from .session import Session
+from .wire.http import Session
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")

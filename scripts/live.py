@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import httpx
 import private_ollama
 
-from ollama_agent.host import resolve
+from ollama_agent.wire.host import resolve
 
 PREFERRED = ["qwen2.5:7b", "llama3.2:latest", "smollm2-tools:latest"]
 QUESTIONS = {

@@ -3,15 +3,15 @@ import re
 import subprocess
 import sys
 
-import open_library
 import pytest
 from click.testing import CliRunner
-from fake import FakeOllama
 from hypothesis import settings
 
 from ollama_agent import Agent
 from ollama_agent.cli import main
 from ollama_agent.events import Text
+from tests.support import open_library
+from tests.support.fake import FakeOllama
 
 pytest_plugins = ["pytester"]
 
@@ -33,7 +33,7 @@ def make(server):
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("ollama_agent.asking._FIRST_PAUSE", 0)
+    monkeypatch.setattr("ollama_agent.loop.request._FIRST_PAUSE", 0)
 
 
 class Mode:

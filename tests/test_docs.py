@@ -8,9 +8,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_mcp import STDIO
 
 from ollama_agent import examples
+from tests.test_mcp import STDIO
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem.lower(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

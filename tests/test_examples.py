@@ -1,10 +1,10 @@
 """These tests own the shipped fixtures: `make fixtures` records them again."""
 
-import open_library
 import pytest
 
 from ollama_agent import examples
 from ollama_agent.examples import books, health, shop
+from tests.support import open_library
 
 
 def agent(name, **changes):

@@ -5,8 +5,9 @@ import json
 import pytest
 from pydantic import BaseModel, Field
 
-from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool, turns
+from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
 from ollama_agent.examples import shop
+from ollama_agent.quirks import recovery as turns
 
 pytestmark = pytest.mark.live
 

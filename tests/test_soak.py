@@ -5,10 +5,9 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from conftest import Mode
-from fake import DROP, Raw, Say, call, capture, line
-
 from ollama_agent import AgentError, tool
+from tests.conftest import Mode
+from tests.support.fake import DROP, Raw, Say, call, capture, line
 
 FAULT_RATE = 0.3
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import click
 
+from .._util.text import plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
-from ..fixtures.record import Recorder
-from ..fixtures.store import Fixture
+from ..recording.recorder import Recorder
+from ..recording.store import Fixture
 from ..results import Json, Result
-from ..text import plural
 from .progress import follow
 from .terminal import note
 

@@ -7,8 +7,8 @@ from typing import Unpack
 
 import click
 
+from .._util.text import plural
 from ..errors import AgentError, DefinitionError, ReplayMismatch
-from ..text import plural
 from . import options
 from .options import PATH, AgentFlags
 from .running import repeat_of
@@ -41,7 +41,7 @@ def replay(
         if run_tools:
             raise DefinitionError("--run-tools needs the tools: add --agent or --tools.")
         return _play(fixture, as_json)
-    from ..fixtures.replay import Player
+    from ..recording.player import Player
     from .loading import build_agent, with_terminal_approval
     from .progress import follow
 
@@ -77,8 +77,8 @@ def replay(
 
 
 def _play(fixture: Path, as_json: bool) -> None:
-    from ..fixtures.store import load
-    from ..fixtures.timeline import timeline
+    from ..recording.store import load
+    from ..recording.timeline import timeline
     from .reports import print_timeline
 
     story = timeline(load(fixture))
@@ -101,8 +101,8 @@ def _play(fixture: Path, as_json: bool) -> None:
 @options.as_json
 def show(fixture: Path, step: int | None, raw: bool, as_json: bool) -> None:
     """Print a fixture, or a response file, as a timeline."""
-    from ..fixtures.store import load, load_response
-    from ..fixtures.timeline import timeline
+    from ..recording.store import load, load_response
+    from ..recording.timeline import timeline
     from .reports import print_timeline
 
     recorded = load_response(fixture) if fixture.is_file() else load(fixture)
@@ -140,7 +140,7 @@ def diff(
     By default this ignores call ids, timestamps, durations, log-probabilities, key order and
     stream chunking.
     """
-    from ..fixtures import compare
+    from ..recording import compare
     from .reports import print_diff
 
     sections = compare.compare_paths(a, b, exact, [*ignore, *ignore_pattern])
@@ -156,10 +156,10 @@ def diff(
 @click.argument("fixture", type=PATH)
 def import_(cassette: Path, fixture: Path) -> None:
     """Turn a vcrpy or Ruby VCR cassette into a fixture."""
-    from .. import extras
+    from .._util import extras
 
     extras.require("import")
-    from ..fixtures.cassettes import import_cassette
+    from ..recording.vcr import import_cassette
 
     imported, skipped = import_cassette(cassette, fixture)
     left_out = f", leaving out {plural(skipped, 'request')} to other paths" if skipped else ""
@@ -170,7 +170,7 @@ def import_(cassette: Path, fixture: Path) -> None:
 def demo() -> None:
     """Replay a real recording and show a diff, with no Ollama."""
     from .. import examples
-    from ..fixtures.compare import compare_paths
+    from ..recording.compare import compare_paths
     from .progress import follow
     from .reports import print_diff
 

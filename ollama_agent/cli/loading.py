@@ -13,13 +13,14 @@ from typing import Any
 
 import click
 
-from .. import examples, jsonio
+from .. import examples
+from .._util import jsonio
+from .._util.text import one_line
 from ..agent import Agent
 from ..client import Client
 from ..errors import AgentError, DefinitionError
 from ..results import Call
-from ..text import one_line
-from ..tools.runner import Approver
+from ..tools.executor import Approver
 from .options import AgentFlags
 from .terminal import note
 

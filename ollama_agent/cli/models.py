@@ -26,8 +26,9 @@ def explain(
 
     Give an agent and a prompt, or a fixture alone. Nothing is generated.
     """
-    from .. import diagnose, jsonio
-    from ..fixtures.store import load
+    from .._util import jsonio
+    from ..recording.store import load
+    from . import diagnose
     from .loading import build_agent
 
     agent = build_agent(flags)
@@ -60,7 +61,7 @@ def explain(
 @options.as_json
 def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
     """Check the server and the model, with a fix for each finding."""
-    from ..diagnose import examine
+    from .diagnose import examine
     from .loading import build_agent
     from .terminal import Spinner
 
@@ -106,8 +107,8 @@ def rerun(
 
     No tool runs. Rewording is not a difference; another tool or argument is.
     """
-    from ..fixtures import rerun
-    from ..fixtures.store import load
+    from ..evals import rerun
+    from ..recording.store import load
     from .loading import build_client
     from .reports import print_reruns
 

@@ -4,12 +4,12 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from .. import jsonio
+from .._util import jsonio
+from .._util.text import one_line
 from ..errors import AgentError
 from ..events import Adjusted, Event, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Result
 from ..streams import Stream
-from ..text import one_line
 from .terminal import Spinner, note, out, out_json
 
 STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}

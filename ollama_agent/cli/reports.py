@@ -3,9 +3,9 @@
 import textwrap
 from collections.abc import Callable, Sequence
 
-from ..fixtures.compare import Section, verdict
+from .._util.text import one_line, plural
+from ..recording.compare import Section, verdict
 from ..results import Json
-from ..text import one_line, plural
 from .progress import STATUS_COLORS, call_text
 from .terminal import out
 

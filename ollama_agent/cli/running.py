@@ -14,7 +14,7 @@ from .terminal import note, out_bytes
 if TYPE_CHECKING:
     from ..agent import Agent, RunOptions
     from ..events import Event
-    from ..fixtures.manifest import RunRecord
+    from ..recording.manifest import RunRecord
     from ..results import Result
     from ..streams import Stream
 
@@ -91,8 +91,8 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
 
     Ctrl-C stops a reply. Ctrl-D or /exit ends the chat.
     """
-    from ..fixtures.folder import check_is_latest
-    from ..fixtures.store import load
+    from ..recording.folder import check_is_latest
+    from ..recording.store import load
     from .chat import converse
     from .loading import build_agent, with_terminal_approval
 
@@ -130,8 +130,8 @@ def fork(
     **flags: Unpack[AgentFlags],
 ) -> None:
     """Replay up to a step, then go on live; or resume a killed run."""
-    from ..fixtures.folder import check_is_latest
-    from ..fixtures.store import load
+    from ..recording.folder import check_is_latest
+    from ..recording.store import load
     from .loading import build_agent, with_terminal_approval
     from .progress import follow
 
@@ -185,7 +185,7 @@ def send(
 
     PAYLOAD may be - for standard input. With --json, a streamed response is merged into one object.
     """
-    from .. import jsonio
+    from .._util import jsonio
     from .loading import build_client
 
     try:

@@ -42,8 +42,9 @@ def serve(
 
     The variable PATH_PREFIX mounts everything under a prefix.
     """
-    from .. import examples, extras
-    from ..host import is_loopback
+    from .. import examples
+    from .._util import extras
+    from ..wire.host import is_loopback
     from . import loading
 
     extras.require("serve")
@@ -101,9 +102,9 @@ def proxy(
     """Record or replay for any Ollama client, in any language."""
     if (record is None) == (replay is None):
         raise click.UsageError("Give either --record DIR or --replay DIR.")
-    from .. import extras
-    from ..host import is_loopback, resolve
-    from ..settings import Settings
+    from .._util import extras
+    from ..loop.config import Settings
+    from ..wire.host import is_loopback, resolve
     from .loading import parse_headers
 
     extras.require("serve")

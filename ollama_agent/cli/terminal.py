@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..text import printable
+from .._util.text import printable
 
 
 def out(text: str, color: str | None = None, nl: bool = True) -> None:

@@ -6,7 +6,7 @@ import random
 import httpx
 
 from ollama_agent import Agent, tool
-from ollama_agent.host import is_loopback
+from ollama_agent.wire.host import is_loopback
 
 PROMPT = 'Search for books about "goblet" and roll the dice. Pick the title at the rolled position.'
 

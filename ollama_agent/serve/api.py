@@ -12,14 +12,15 @@ from starlette.responses import FileResponse, JSONResponse, RedirectResponse, Re
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .. import examples, jsonio
+from .. import examples
+from .._util import jsonio
 from ..agent import Agent
 from ..errors import FixtureError
 from ..results import Json
 from .guard import Policy
+from .index import Shelf
 from .listen import Refused, read_body
 from .runs import Approvals, RunResponse
-from .shelf import Shelf
 
 MAX_BODY = 1024 * 1024
 MAX_MESSAGE = 32_000

@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import DefinitionError
-from ..host import is_loopback
+from ..wire.host import is_loopback
 from .listen import Refused
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}

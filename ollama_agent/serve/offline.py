@@ -9,10 +9,10 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .. import jsonio
-from ..diff import CALL_IDS, Rule
+from .._util import jsonio
 from ..errors import AgentError
-from ..fixtures.replay import Player
+from ..recording.jsondiff import CALL_IDS, Rule
+from ..recording.player import Player
 from ..results import Json
 from .listen import Refused, log, read_body
 

@@ -10,14 +10,14 @@ import httpx
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .. import jsonio
+from .._util import jsonio
 from ..errors import FixtureError
-from ..fixtures.manifest import Entry, Failure, Lookup
-from ..fixtures.record import Recorder
-from ..host import Host
+from ..recording.manifest import Entry, Failure, Lookup
+from ..recording.recorder import Recorder
 from ..results import Json
-from ..session import CONNECT_SECONDS, connect, describe
-from ..wire import Reply, is_streamed
+from ..wire.host import Host
+from ..wire.http import CONNECT_SECONDS, connect, describe
+from ..wire.reply import Reply, is_streamed
 from .listen import Refused, log, read_body, while_connected
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}

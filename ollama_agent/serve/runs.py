@@ -9,14 +9,14 @@ from typing import Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from .. import jsonio
+from .._util import jsonio
+from .._util.text import printable
 from ..agent import Agent, RunOptions
 from ..errors import AgentError, ContextOverflow, DefinitionError, OllamaError
 from ..events import Event, Request, Retry
 from ..events import Response as Replied
-from ..host import resolve
 from ..results import Call, Json, Result
-from ..text import printable
+from ..wire.host import resolve
 from .listen import Refused, log, while_connected
 
 APPROVAL_SECONDS = 300

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from ..effects import Steps, perform
+from .._util.effects import Steps, perform
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from ..jsonio import compact
+from .._util.jsonio import compact
 from ..results import Json
 
 MAX_NODES = 10_000

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple
 
 from ..results import Json
 from . import docstrings
-from .arguments import Invalid, located
+from .coerce import Invalid, located
 
 _EMPTY = inspect.Parameter.empty
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}

@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, ca
 from ..errors import DefinitionError
 from ..results import Json
 from . import schema, signatures
-from .arguments import Invalid, convert, literal
+from .coerce import Invalid, convert, literal
 from .signatures import Signature, Validated
 
 P = ParamSpec("P")

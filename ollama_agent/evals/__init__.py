@@ -1,0 +1,1 @@
+"""Measure how often an agent is right."""

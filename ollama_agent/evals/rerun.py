@@ -1,0 +1,129 @@
+"""Send recorded requests to a live model, and see whether it makes the same calls."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._util import jsonio
+from ..client import Client
+from ..errors import AgentError, DefinitionError, OllamaError
+from ..quirks import recovery as turns
+from ..quirks.template import unpacked
+from ..recording.store import Exchange, Fixture
+from ..recording.timeline import tool_names
+from ..results import Json
+from ..tools.calls import Job
+from ..tools.tool import Tool
+from ..wire.reply import Reply
+
+
+class Trial(NamedTuple):
+    fixture: str
+    step: int
+    model: str
+    agrees: bool
+    recorded: list[Json]
+    calls: list[Json]
+    invalid: int = 0
+    error: str | None = None
+    seconds: float = 0.0
+    tokens: int = 0
+    generating_seconds: float = 0.0
+
+
+def comparable(fixtures: Sequence[Fixture]) -> list[tuple[Fixture, Exchange]]:
+    """The steps that hold a complete reply."""
+    return [
+        (fixture, exchange)
+        for fixture in fixtures
+        for exchange in fixture.exchanges
+        if exchange.reply().is_complete
+    ]
+
+
+def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> Trial:
+    request = exchange.request()
+    recorded, _ = _calls(exchange.reply(), request)
+    failed = Trial(str(fixture.path), exchange.number, model, False, recorded, [])
+    started = time.monotonic()
+    try:
+        reply = _send(client, request | {"model": model, "stream": False})
+    except AgentError as error:
+        if isinstance(error, OllamaError) and error.status in (None, 401, 403, 404):
+            raise  # No server, access or model: every other step would fail alike.
+        return failed._replace(error=str(error))
+    calls, invalid = _calls(reply, request)
+    error_text = None
+    if reply.is_cut_off:
+        error_text = "The reply was cut off."
+    elif not _is_usable(reply, request) and _is_usable(exchange.reply(), request):
+        error_text = "The reply holds neither a readable call nor an answer."
+    # Calls of one turn do not depend on each other, so their order is not compared.
+    is_same = sorted(map(jsonio.canonical, calls)) == sorted(map(jsonio.canonical, recorded))
+    return failed._replace(
+        agrees=is_same and not error_text,
+        calls=calls,
+        invalid=invalid,
+        error=error_text,
+        seconds=time.monotonic() - started,
+        tokens=reply.usage.output_tokens,
+        generating_seconds=reply.metric("eval_duration") / 1e9,
+    )
+
+
+def summary(model: str, trials: Sequence[Trial]) -> Json:
+    generating = sum(each.generating_seconds for each in trials)
+    latencies = [each.seconds for each in trials if each.seconds]
+    keys = ("fixture", "step", "recorded", "calls", "error")
+    return {
+        "model": model,
+        "requests": len(trials),
+        "agreed": sum(each.agrees for each in trials),
+        "invalid_calls": sum(each.invalid for each in trials),
+        "tokens_per_second": sum(each.tokens for each in trials) / generating
+        if generating
+        else None,
+        "median_seconds": statistics.median(latencies) if latencies else None,
+        "differences": [{key: getattr(t, key) for key in keys} for t in trials if not t.agrees],
+    }
+
+
+def _send(client: Client, payload: Json) -> Reply:
+    with warnings.catch_warnings(action="ignore"):  # Another client's fields are not our user's.
+        try:
+            return client.stream(payload).finish()
+        except OllamaError as error:
+            if "logprobs" not in str(error) or not payload.pop("logprobs", None):
+                raise
+            return client.stream(payload).finish()
+
+
+def _is_usable(reply: Reply, request: Json) -> bool:
+    turn = turns.read(reply, tool_names(request))
+    return bool(turn.proposals or (turn.text.strip() and not turn.is_botched))
+
+
+def _calls(reply: Reply, request: Json) -> tuple[list[Json], int]:
+    """The calls as they would run, and how many would not."""
+    toolbox = {tool.name: tool for tool in _tools(request)}
+    jobs = [
+        Job(call, toolbox, flaw) for call, flaw in turns.read(reply, tool_names(request)).proposals
+    ]
+    calls = [{"name": job.call.name, "arguments": job.call.arguments} for job in jobs]
+    return calls, sum(not job.is_pending for job in jobs)
+
+
+def _tools(request: Json) -> Iterator[Tool[..., Any]]:
+    for definition in request["tools"] if tool_names(request) else ():
+        for name in tool_names({"tools": [definition]}):
+            # A tool whose schema is absent or unusable accepts anything, rather than nothing.
+            parameters = unpacked(definition["function"]).get("parameters")
+            for schema in filter(None, (parameters, {"additionalProperties": True})):
+                with suppress(DefinitionError):
+                    yield Tool.from_schema(
+                        {"name": name, "parameters": schema}, dict, description=name
+                    )
+                    break

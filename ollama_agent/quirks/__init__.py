@@ -1,0 +1,1 @@
+"""What Ollama and chat templates lose, and how we get it back."""

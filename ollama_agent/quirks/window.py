@@ -1,0 +1,48 @@
+"""Fit a conversation into the model's window without losing any of it."""
+
+from .._util.jsonio import compact
+from ..results import Json, Usage
+
+_TOKENS_PER_MESSAGE = 48
+_TOKENS_PER_TEMPLATE = 512
+_TOKENS_PER_IMAGE = 768
+_ROOM_FOR_REPLY = 512
+
+
+def grown(window: int, ceiling: int, payload: Json) -> int | None:
+    """The next window to try. Each change reloads the model, so skip sizes that cannot do."""
+    likely_need = sum(map(_most_tokens, payload["messages"])) // 5 + _ROOM_FOR_REPLY
+    size = min(ceiling, 1 << (max(2 * window, likely_need) - 1).bit_length())
+    return size if size > window else None
+
+
+def cannot_fit(payload: Json, window: int) -> bool:
+    """No tokenizer makes less than one token of a word."""
+    return sum(len(str(m.get("content") or "").split()) for m in payload["messages"]) >= window
+
+
+def may_be_cut(payload: Json, usage: Usage, window: int) -> bool:
+    """Whether a server that ignores `truncate` and `shift` can have dropped anything.
+
+    It drops old messages only until the rest fits. So it can have stopped at a message only
+    if that message would not fit beside the prompt it counted, and if the messages after it
+    are enough to account for that count.
+    """
+    if usage.total_tokens >= window:
+        return True
+    messages = payload["messages"]
+    sizes = [_most_tokens(message) for message in messages]
+    kept = sum(sizes) + len(compact(payload.get("tools", [])).encode()) + _TOKENS_PER_TEMPLATE
+    for message, size in zip(messages[:-1], sizes, strict=False):
+        if message["role"] != "system":
+            kept -= size
+            if window - size < usage.prompt_tokens <= kept:
+                return True
+    return False
+
+
+def _most_tokens(message: Json) -> int:
+    """No tokenizer makes more than one token of a byte."""
+    written = [message.get(part) or "" for part in ("content", "thinking", "tool_calls")]
+    images = len(message.get("images") or ())
+    return len(compact(written).encode()) + images * _TOKENS_PER_IMAGE + _TOKENS_PER_MESSAGE

@@ -1,0 +1,36 @@
+"""Play a fixture to code that posts with bare httpx."""
+
+import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import httpx
+
+from .._util import jsonio
+from ..recording.jsondiff import CALL_IDS, Rule
+from ..recording.player import Player
+from ..recording.store import Location
+
+if TYPE_CHECKING:
+    from pytest_httpx import HTTPXMock
+
+
+def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Iterable[Rule] = ()) -> None:
+    """Answer `/api/chat` on any host from `fixture`.
+
+    A request that differs raises `ReplayMismatch`; pytest-httpx fails the test if one is missing.
+    """
+    player = Player(fixture, ignore=[*CALL_IDS, *ignore])
+
+    def answer(request: httpx.Request) -> httpx.Response:
+        exchange = player.take(request.content)
+        if broke := exchange.entry.broke:
+            raise httpx.ReadError(broke.message, request=request)
+        body, content_type = exchange.response_for(jsonio.decode(request.content))
+        return httpx.Response(
+            exchange.entry.status or 200, content=body, headers={"content-type": content_type}
+        )
+
+    for exchange in player.fixture.exchanges:
+        if exchange.is_finished:
+            httpx_mock.add_callback(answer, method="POST", url=re.compile(r".*/api/chat$"))

@@ -1,0 +1,77 @@
+"""One fixture for everything that talks to Ollama while a test runs."""
+
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..backends import select as wiring
+from ..errors import AgentError, FixtureError, ReplayMismatch
+from ..recording.jsondiff import Rule
+from ..recording.player import Player
+from ..recording.recorder import Recorder
+from ..recording.store import load
+
+
+class Scope:
+    """`record` is "none", "missing" or "all", and `command` records once a mode is added.
+
+    A fixture is made, or missed, only when something asks for it.
+    """
+
+    def __init__(
+        self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: bool
+    ) -> None:
+        self.misses: list[AgentError] = []
+        self._path = path
+        self._lock = threading.Lock()
+        self._is_recording = self._has_passed = False
+        self._recorder: Recorder | None = None
+        self._player: Player | None = None
+        self._unusable = FixtureError(
+            f"There is no fixture at {path}. Record it with: {command}missing"
+        )
+        try:
+            self._is_recording = record == "all" or (record == "missing" and _is_missing(path))
+            if path.exists() and not self._is_recording:
+                self._player = Player(
+                    path, ignore=ignore, run_tools=run_tools, how_to_record=f"{command}all"
+                )
+                self.misses = self._player.misses
+        except FixtureError as error:
+            self._unusable = error
+        self._outer, wiring.ambient = wiring.ambient, self
+
+    @property
+    def player(self) -> Player | None:
+        if not (self._player or self._is_recording):
+            self.misses.append(self._unusable)
+            raise self._unusable
+        return self._player
+
+    @property
+    def recorder(self) -> Recorder | None:
+        with self._lock:
+            if self._is_recording and self._recorder is None:
+                self._recorder = Recorder(self._path)
+            return self._recorder
+
+    def check(self) -> None:
+        """The test's own code has passed. Did it also do all that was recorded, and no more?"""
+        try:
+            if self._player and not self.misses:
+                self._player.check_all_used()
+        except ReplayMismatch as error:
+            self.misses.append(error)
+        self._has_passed = not self.misses
+
+    def close(self) -> None:
+        """A test may expect an error, so a recording is good exactly if its test passed."""
+        wiring.ambient = self._outer
+        is_outdated = self._has_passed and self._path.exists()
+        if recorder := self.recorder if is_outdated else self._recorder:
+            recorder.close("ok" if self._has_passed else "failed")
+
+
+def _is_missing(path: Path) -> bool:
+    """A recording that went wrong, say with the server down, is not worth keeping."""
+    return not path.exists() or not any(path.iterdir()) or load(path).outcome != "ok"

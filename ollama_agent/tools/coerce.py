@@ -1,0 +1,152 @@
+"""Convert a model's arguments by their declared types, where the meaning is plain."""
+
+import ast
+import math
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from .._util import jsonio
+from .._util.text import one_line
+from ..results import Json
+
+_TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
+    "string": ("a string", (str,)),
+    "integer": ("an integer", (int,)),
+    "number": ("a number", (int, float)),
+    "boolean": ("true or false", (bool,)),
+    "array": ("an array", (list,)),
+    "object": ("an object", (dict,)),
+    "null": ("null", (type(None),)),
+}
+_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_TIMES = ("date", "date-time", "time", "duration")
+EXACT_INTEGERS = 2**53
+"""Ollama passes numbers through a float, which rounds integers from here on."""
+
+
+class Invalid(Exception):
+    """Arguments that must not run. The message tells the model what to correct."""
+
+    def __init__(self, problems: Iterable[str]) -> None:
+        self.problems = list(problems)
+        super().__init__("; ".join(one_line(problem, 400) for problem in self.problems[:5]))
+
+
+def located(path: Iterable[str | int], problem: str) -> str:
+    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return f"`{where.removeprefix('.')}`{problem}" if where else f"the value{problem}"
+
+
+def convert(value: Any, schema: Json, path: tuple[str | int, ...] = ()) -> Any:
+    """Return `value` in the shape of an inlined schema, or raise `Invalid`."""
+    if "anyOf" in schema and "properties" not in schema:
+        return _first_option(value, schema["anyOf"], path)
+    if (types := _types(schema)) and not _has_type(value, types):
+        reading = _reread(value, types, schema)
+        if reading is None or not _has_type(reading, types):
+            wanted = " or ".join(_TYPES[name][0] for name in types)
+            raise Invalid([located(path, f" must be {wanted}, not {_shown(value)}")])
+        value = reading
+    if "enum" in schema and value not in schema["enum"]:
+        allowed = ", ".join(map(jsonio.compact, schema["enum"]))
+        raise Invalid([located(path, f" must be one of {allowed}, not {_shown(value)}")])
+    if schema.get("format") in _TIMES and isinstance(value, str) and _NUMBER.fullmatch(value):
+        # pydantic would take the digits for seconds since 1970.
+        raise Invalid(
+            [located(path, f" must be an ISO 8601 {schema['format']}, not {_shown(value)}")]
+        )
+    if isinstance(value, dict):
+        return _object(value, schema, path)
+    if isinstance(value, list):
+        leading, rest = schema.get("prefixItems", []), _subschema(schema.get("items"))
+        return [
+            convert(item, leading[index] if index < len(leading) else rest, (*path, index))
+            for index, item in enumerate(value)
+        ]
+    return value
+
+
+def _object(value: Json, schema: Json, path: tuple[str | int, ...]) -> Json:
+    # What only a branch lists is known too; which branch holds is for the validator to say.
+    branches = (option.get("properties", ()) for option in schema.get("anyOf", ()))
+    properties = {name: {} for names in branches for name in names} | schema.get("properties", {})
+    others = schema.get("additionalProperties", not properties)
+    allows_others = others is not False or "patternProperties" in schema
+    problems, converted = [], {}
+    for name, item in value.items():
+        if name not in properties and not allows_others:
+            known = f"use only {', '.join(properties)}" if properties else "it takes no arguments"
+            problems.append(located((*path, name), f" is not allowed: {known}"))
+            continue
+        try:
+            converted[name] = convert(item, properties.get(name, _subschema(others)), (*path, name))
+        except Invalid as error:
+            problems += error.problems
+    missing = [name for name in schema.get("required", ()) if name not in value]
+    if problems := problems + [located((*path, name), " is required") for name in missing]:
+        raise Invalid(sorted(problems))  # The server's key order varies, and the message must not.
+    return converted
+
+
+def _first_option(value: Any, options: list[Json], path: tuple[str | int, ...]) -> Any:
+    problems = []
+    # An option of the value's own type goes first, so that "7" stays a string for `int | str`.
+    for option in sorted(options, key=lambda option: not _has_type(value, _types(option))):
+        try:
+            return convert(value, option, path)
+        except Invalid as error:
+            problems.append(error.problems[0])
+    raise Invalid([", or ".join(dict.fromkeys(problems))])
+
+
+def _reread(value: Any, types: list[str], schema: Json) -> Any:
+    """The one other thing that `value` can mean as one of `types`, or None."""
+    if type(value) is int:
+        is_plain = abs(value) < EXACT_INTEGERS and "format" not in schema
+        return str(value) if is_plain and "string" in types else None
+    if isinstance(value, str):
+        text = value.strip()
+        if number := _NUMBER.fullmatch(text):
+            value = float(text) if number[2] or number[3] else int(text)
+        elif text.startswith(("[", "{")):
+            return literal(text)
+        else:
+            return {"true": True, "false": False}.get(text.lower())
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            return None
+        if value.is_integer() and abs(value) < EXACT_INTEGERS and "number" not in types:
+            return int(value)
+    return value
+
+
+def literal(text: str) -> Any:
+    """The JSON value that `text` spells as JSON or as a Python literal, or None."""
+    try:
+        return jsonio.decode(text)
+    except ValueError:
+        pass
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return jsonio.decode(jsonio.compact(ast.literal_eval(text)))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+
+
+def _types(schema: Json) -> list[str]:
+    declared = schema.get("type", [])
+    return [declared] if isinstance(declared, str) else list(declared)
+
+
+def _has_type(value: Any, types: list[str]) -> bool:
+    return any(type(value) in _TYPES[name][1] for name in types)
+
+
+def _subschema(schema: Any) -> Json:
+    return schema if isinstance(schema, dict) else {}
+
+
+def _shown(value: Any) -> str:
+    return one_line(jsonio.compact(value), 60)

@@ -1,0 +1,1 @@
+"""`/api/chat` and nothing else: the address, the connection, messages and replies."""

@@ -1,0 +1,271 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ollama_agent import IncompleteReply, tool
+from ollama_agent.quirks import text_calls as written
+from tests.loop.test_run import plus
+from tests.support.fake import Say, call, capture, error
+
+CALL = '{"name":"plus","arguments":{"x":2,"y":9}}'
+ECHO = tool(lambda x: x, name="delete_file", description="Delete.")
+
+
+def tagged(name, /, **arguments):
+    text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>{text}</tool_call>"
+
+
+def ran(result):
+    return [(each.name, each.output) for each in result.calls if each.status == "ok"]
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        (CALL, 1),
+        (CALL.replace("arguments", "parameters"), 1),
+        (f"\n```json\n{CALL}\n```\n", 1),
+        (f"```\n{CALL}\n```", 1),
+        (f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", 2),
+        (f"<tool_call>[{CALL}, {CALL}]</tool_call>", 2),
+        (f"<|python_tag|>{CALL}; {CALL}", 2),
+        (f'{{"type": "function", "function": {CALL}}}', 1),
+        (json.dumps({"name": "plus", "arguments": '{"x":2,"y":9}'}), 1),
+    ],
+)
+def test_a_call_written_as_text_is_recovered_and_not_shown(server, make, run, text, count):
+    server.script(text, "Eleven")
+    result = run(make(plus))
+    assert [(each.output, each.recovered) for each in result.calls] == [(11, True)] * count
+    assert result.messages[1]["content"] == ""
+    assert run.shown == "Eleven" * run.streams
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"You could call {CALL} to add.",
+        f"{CALL} is how a call looks.",
+        f"```python\nprint({CALL})\n```",
+        '{"name": "Rex", "age": 3}',
+        '{"name": "plus", "description": "Add.", "parameters": {}}',
+        "[1, 2]",
+        "[]",
+        "<b>bold</b>",
+    ],
+)
+def test_other_text_is_the_answer_and_runs_nothing(server, make, run, text):
+    server.script(Say(text, raw=text))
+    result = run(make(plus))
+    assert (result.text, result.calls, run.shown) == (text, [], text * run.streams)
+
+
+def test_a_recovered_call_is_checked_like_any_other(server, make, run):
+    server.script(capture("parse_bare_unknown"), tagged("pay", x=1), "ok")
+    pay = tool(lambda x: x, name="pay", description="Pay.", writes=True)
+    assert [each.status for each in run(make(pay)).calls] == ["invalid", "denied"]
+
+
+@pytest.mark.parametrize(
+    ("raw", "expected"),
+    [
+        (tagged("delete_file_preview", x="A"), []),
+        (tagged("help", x="delete_file"), []),
+        (tagged("other", x="A") + tagged("delete_file", x="B"), [("delete_file", "B")]),
+        ('<tool_call>delete_file_preview{"x": "A"}', []),
+        ('{"answer": "use delete_file", "x": "A"}', []),
+        ('<tool_call>{"name": "delete_file", "arguments": {"x": "B", "x": "A"}}', []),
+        (
+            tagged("delete_file", x="A")
+            + '<tool_call>{"name": "delete_file", "arguments": {"x": B}}',
+            [],
+        ),
+        ('[TOOL_CALLS]delete_file[ARGS]{"x": "A"}', [("delete_file", "A")]),
+    ],
+)
+def test_what_the_parser_got_wrong_never_runs(server, make, run, raw, expected):
+    server.script(Say(calls=[("delete_file", {"x": "A"})], raw=raw), "ok")
+    assert ran(run(make(ECHO))) == expected
+
+
+@pytest.mark.parametrize(
+    ("served", "raw", "true"),
+    [
+        (9007199254740992, 9007199254740993, 9007199254740993),
+        ("猫", "\ufffd\ufffd", "猫"),
+        (1, 1.0, 1),
+    ],
+)
+def test_each_channel_makes_up_for_the_others_loss(server, make, run, served, raw, true):
+    server.script(
+        Say(calls=[("delete_file", {"x": served})], raw=tagged("delete_file", x=raw)), "ok"
+    )
+    result = run(make(ECHO))
+    assert (ran(result), result.calls[0].recovered, len(server.requests)) == (
+        [("delete_file", true)],
+        False,
+        2,
+    )
+
+
+def test_a_call_that_was_only_thought_of_does_not_run(server, make, run):
+    thought = 'Maybe {"name": "delete_file", "arguments": {"x": "all"}}? No.'
+    raw = f"<think>{thought}</think>{tagged('delete_file', x='one')}"
+    server.script(Say(calls=[("delete_file", {"x": "one"})], thinking=thought, raw=raw), "ok")
+    assert ran(run(make(ECHO))) == [("delete_file", "one")]
+
+
+@pytest.mark.parametrize(
+    ("swallowed", "told"),
+    [
+        (capture("parse_unknown_logprobs"), "there is no tool 'other'. The tools are: plus."),
+        (Say(raw='<tool_call>{"name": "plus"}</tool_call>'), "`x` is required"),
+        (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), "could not be read"),
+        (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), "could not be read"),
+        (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), "could not be read"),
+        (Say(end={"eval_count": 35}), "could not be read"),
+        (Say('{"name": "plus", "x": 2, "y": 9}'), "could not be read"),
+    ],
+)
+def test_a_swallowed_call_is_explained_and_tried_again(server, make, run, swallowed, told):
+    server.script(swallowed, call("plus", x=2, y=9), "11")
+    assert ran(run(make(plus))) == [("plus", 11)]
+    assert told in server.requests[1]["messages"][-1]["content"]
+    assert "format" not in server.requests[1]
+
+
+@pytest.mark.parametrize(
+    "reply", [Say(), Say(" \n"), Say(end={"eval_count": 35}), Say(raw=tagged("other"))]
+)
+def test_a_reply_that_stays_empty_is_never_an_answer(server, make, run, reply):
+    server.respond = lambda request: reply
+    with pytest.raises(IncompleteReply):
+        run(make(plus))
+    assert len(server.requests) == 3
+
+
+@pytest.mark.parametrize(
+    "declined", [Say(raw="<tool_call>[]</tool_call>"), Say("<tool_call>[]</tool_call>")]
+)
+def test_a_model_that_declined_is_asked_for_a_plain_answer(server, make, run, declined):
+    server.script(declined, "Good morning")
+    assert run(make(plus)).text == "Good morning"
+    assert "plain words" in server.requests[1]["messages"][-1]["content"]
+    assert not {"format", "tools"} & server.requests[1].keys()
+
+
+def test_a_server_that_refuses_logprobs_is_not_sent_them_again(server, make, run):
+    server.script(error(400, "logprobs is not supported with tools + stream"), "a", "b")
+    agent = make(plus)
+    assert (run(agent).text, run(agent).text) == ("a", "b")
+    assert ["logprobs" in request for request in server.requests] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "shown", [{"modelfile": "FROM x\nPARSER qwen3-coder"}, {"template": "{% if tools %}"}]
+)
+def test_logprobs_are_asked_for_only_where_the_generic_parser_runs(server, make, shown):
+    server.shown |= shown
+    server.script("a")
+    make(plus).run("go")
+    assert "logprobs" not in server.requests[0]
+
+
+def test_tool_choice_none_leaves_the_tools_out(server, make, run):
+    server.script(CALL, "Good morning")
+    assert ran(run(make(plus), tool_choice="none")) == []
+    assert not any("tools" in request for request in server.requests)
+
+
+def test_a_named_tool_choice_is_enforced_on_the_first_step_only(server, make, run):
+    server.script(call("delete_file", x=1), "I would rather talk.", CALL, "11")
+    assert ran(run(make(plus, ECHO), tool_choice="plus")) == [("plus", 11)]
+    assert ["format" in request for request in server.requests] == [True, True, True, False]
+    assert server.requests[0]["format"]["properties"]["name"] == {"enum": ["plus"]}
+
+
+def test_a_required_call_that_never_comes_is_an_error(server, make, run):
+    server.respond = lambda request: Say("No.")
+    with pytest.raises(IncompleteReply, match="required"):
+        run(make(plus, ECHO), tool_choice="required")
+    assert len(server.requests[0]["format"]["anyOf"]) == 2
+
+
+WRAPPINGS = st.sampled_from(["%s", "```json\n%s\n```", "<tool_call>%s</tool_call>", " [%s]\n"])
+
+
+@given(
+    st.lists(st.dictionaries(st.text(), st.text() | st.integers()), min_size=1, max_size=3),
+    WRAPPINGS,
+)
+def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, wrapping):
+    text = wrapping % ", ".join(
+        json.dumps({"name": "f", "arguments": each}) for each in argument_sets
+    )
+    assert [each.arguments for each in written.only_calls(text, ["f"])] == argument_sets
+    assert all(written.may_be_calls(text[:end]) for end in range(len(text)))
+    assert (
+        written.only_calls(f"Try {text}", ["f"]) == written.only_calls(f"{text} works", ["f"]) == []
+    )
+
+
+@given(st.integers(1, len(CALL) - 1))
+def test_a_cut_call_is_never_completed(end):
+    assert written.scan(CALL[:end], ["plus"]).calls == []
+
+
+def test_deep_nesting_is_not_a_call():
+    assert written.only_calls('{"a":' * 100_000, ["f"]) == []
+
+
+def film(title: str, rating: float = 0.5) -> str:
+    """Look up a film."""
+    return title
+
+
+@pytest.mark.parametrize(
+    ("arguments", "first_logprob", "settings", "status"),
+    [
+        ({"title": "Titanic"}, -0.7, {}, "denied"),
+        ({"name": "Titanic"}, -0.7, {}, "invalid"),
+        ({"title": "Titanic"}, -0.01, {}, "ok"),
+        ({"title": "Titanic"}, -0.7, {"adapt": False}, "ok"),
+        ({"title": "2 aliens", "rating": 0.4}, -0.7, {}, "ok"),
+    ],
+)
+def test_a_hesitant_call_with_invented_values_is_withheld(
+    server, make, run, arguments, first_logprob, settings, status
+):
+    server.script(
+        Say(
+            calls=[("film", arguments)],
+            raw=tagged("film", **arguments),
+            first_logprob=first_logprob,
+        ),
+        "ok",
+    )
+    result = run(make(film, **settings), "Is Alien Two rated above 40%?")
+    assert (result.calls[0].status, "tools" in server.requests[1]) == (status, status == "ok")
+
+
+def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):
+    quote = ' I will not run {"name": "delete_file", "arguments": {"x": "all"}} yet.'
+    served = [("plus", {"x": 1, "y": 1}), ("delete_file", {"x": "all"})]
+    server.script(Say(calls=served, raw=tagged("plus", x=1, y=1) + quote), "ok")
+    assert ran(run(make(plus, ECHO))) == [("plus", 2)]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '{"name": "delete_file_preview", "arguments": {"x": 1}, "why": "safe"}',
+        'delete_file_preview{"x": 1}',
+    ],
+)
+def test_a_mention_in_prose_does_not_vouch_for_a_renamed_call(server, make, run, written):
+    text = "Before delete_file I will look."
+    server.script(Say(text, [("delete_file", {"x": 1})], raw=f"{text}<tool_call>{written}"), "ok")
+    assert ran(run(make(ECHO))) == []

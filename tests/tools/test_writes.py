@@ -1,0 +1,237 @@
+import asyncio
+import functools
+import threading
+from urllib.error import URLError
+
+import httpx
+import pytest
+
+from ollama_agent import IncompleteReply, Tool
+from ollama_agent.examples import health
+from tests.support.fake import Raw, Say, call, line
+
+PAY = call("pay", amount="5")
+
+
+class Bank:
+    def __init__(self, trouble=(), **options):
+        self.paid, self.trouble = [], list(trouble)
+        self.tool = Tool(self.pay, writes=True, **options)
+
+    def pay(self, amount: int, note: str = "") -> str:
+        """Pay."""
+        self.paid.append(amount)
+        if self.trouble:
+            self.trouble.pop(0)()
+        return "paid"
+
+
+def fail(error):
+    def raising():
+        raise error
+
+    return raising
+
+
+def statuses(result):
+    return [each.status for each in result.calls]
+
+
+def yes(call):
+    return True
+
+
+async def async_yes(call):
+    return True
+
+
+@pytest.mark.parametrize(
+    ("approve", "paid"),
+    [(None, []), (lambda call: False, []), (lambda call: "no", []), (yes, [5]), (async_yes, [5])],
+)
+def test_a_write_runs_only_on_yes(server, make, run, approve, paid):
+    server.script(PAY, "ok")
+    bank = Bank()
+    assert statuses(run(make(bank.tool, approve=approve))) == ["ok" if paid else "denied"]
+    assert bank.paid == paid
+
+
+def test_the_approver_sees_validated_arguments_and_cannot_change_them(server, make, run):
+    seen = []
+
+    def approve(call):
+        seen.append(dict(call.arguments))
+        call.arguments["amount"] = 999
+        return True
+
+    server.script(call("pay", amount="lots"), PAY, "ok")
+    bank = Bank()
+    result = run(make(bank.tool, approve=approve))
+    assert (seen, bank.paid, result.calls[1].arguments) == ([{"amount": 5}], [5], {"amount": 5})
+
+
+def test_a_write_does_not_run_if_its_state_changed_after_approval(server, make, run):
+    account = {"balance": 10}
+    bank = Bank(state=lambda amount, note: account)
+    server.script(PAY, "ok")
+    result = run(make(bank.tool, approve=lambda call: account.update(balance=0) or True))
+    assert (statuses(result), bank.paid) == (["denied"], [])
+
+
+def test_a_write_does_not_run_if_its_state_cannot_be_read(server, make, run):
+    bank = Bank(state=lambda amount, note: 1 / 0)
+    server.script(PAY, "ok")
+    assert (statuses(run(make(bank.tool, approve=yes))), bank.paid) == (["failed"], [])
+
+
+@pytest.mark.parametrize("ending", [{"done_reason": "length"}, {"done": False}])
+def test_no_call_from_a_cut_off_reply_runs(server, make, run, ending):
+    server.script(Say(calls=PAY.calls, end=ending))
+    bank = Bank()
+    with pytest.raises(IncompleteReply):
+        run(make(bank.tool, approve=yes))
+    assert bank.paid == []
+
+
+def test_a_retried_reply_runs_its_write_once(server, make, run, no_backoff):
+    server.script(Raw([line(PAY.chunks({"model": "m"})[0])], drop=True), PAY, "ok")
+    bank = Bank()
+    run(make(bank.tool, approve=yes))
+    assert bank.paid == [5]
+
+
+@pytest.mark.parametrize(
+    ("reconcile", "second", "paid"),
+    [
+        (None, "unknown", [5]),
+        (lambda amount, note: None, "unknown", [5]),
+        (lambda amount, note: 1 / 0, "unknown", [5]),
+        (lambda amount, note: True, "ok", [5]),
+        (lambda amount, note: False, "ok", [5, 5]),
+    ],
+)
+def test_a_timed_out_write_is_repeated_only_if_found_unapplied(
+    server, make, run, reconcile, second, paid
+):
+    bank = Bank([fail(httpx.ReadTimeout("slow"))], reconcile=reconcile)
+    server.script(PAY, call("pay", amount=5, note=""), "ok")
+    assert statuses(run(make(bank.tool, approve=yes))) == ["unknown", second]
+    assert bank.paid == paid
+
+
+def test_a_write_that_is_still_running_is_not_reconciled(server, make, run):
+    release = threading.Event()
+    bank = Bank([release.wait], timeout=0.05, reconcile=lambda amount, note: False)
+    server.script(PAY, PAY, "ok")
+    result = run(make(bank.tool, approve=yes))
+    release.set()
+    assert (statuses(result), bank.paid) == (["unknown", "unknown"], [5])
+
+
+def test_an_interrupted_write_stays_unknown_for_the_agent_and_in_its_history(server, make):
+    bank = Bank([fail(KeyboardInterrupt())])
+    agent = make(bank.tool, approve=yes)
+    server.script(Say(calls=[*PAY.calls, ("pay", {"amount": 6})]), PAY, "ok", PAY, "ok")
+    with pytest.raises(KeyboardInterrupt), agent.stream("go") as events:
+        list(events)
+    assert statuses(events.so_far) == ["unknown", "denied"]
+    assert statuses(agent.replace(system="Derived.").run("again")) == ["unknown"]
+    assert statuses(make(bank.tool, approve=yes).run("again", history=events.so_far.messages)) == [
+        "unknown"
+    ]
+    assert bank.paid == [5]
+
+
+def test_a_cancelled_write_is_unknown(server, make):
+    started, release = threading.Event(), threading.Event()
+    bank = Bank([lambda: (started.set(), release.wait())])
+    agent = make(bank.tool, approve=yes)
+    server.script(PAY, PAY, "ok")
+
+    async def cancel():
+        task = asyncio.create_task(agent.arun("go"))
+        await asyncio.to_thread(started.wait, 20)
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancel())
+    release.set()
+    assert (statuses(agent.run("again")), bank.paid) == (["unknown"], [5])
+
+
+def test_a_write_that_raises_has_failed_and_may_be_tried_again(server, make, run):
+    bank = Bank([fail(ValueError("no funds"))])
+    server.script(PAY, PAY, "ok")
+    assert statuses(run(make(bank.tool, approve=yes))) == ["failed", "ok"]
+
+
+def test_a_read_after_a_write_sees_it(server, run, monkeypatch):
+    monkeypatch.setitem(health.STATUS, "search", "degraded")
+    check = ("get_service_status", {"service": "search"})
+    server.script(Say(calls=[check, ("restart_service", {"service": "search"}), check]), "ok")
+    before, _, after = run(health.operator.replace(host=server.url, approve=yes)).calls
+    assert (before.output["status"], after.output["status"]) == ("degraded", "healthy")
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        call("restart_service", service="search"),
+        call("get_service_status", service="search", force=True),
+        call("get_service_status", service="billing"),
+    ],
+)
+def test_the_read_only_health_agent_refuses(server, run, asked):
+    server.script(asked, "ok")
+    assert statuses(run(health.agent.replace(host=server.url, approve=yes))) == ["invalid"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda pay: functools.partial(pay, note="fixed"),
+        lambda pay: Tool(pay, timeout=5),
+        lambda pay: functools.wraps(pay)(lambda **arguments: pay(**arguments)),
+    ],
+)
+def test_a_wrapped_write_is_still_a_write(server, make, wrap):
+    bank = Bank(state=lambda amount, note: 0)
+    server.script(PAY, "ok", PAY, "ok")
+    assert statuses(make(wrap(bank.tool)).run("go")) == ["denied"]
+    assert (statuses(make(wrap(bank.tool), approve=yes).run("go")), bank.paid) == (["ok"], [5])
+
+
+@pytest.mark.parametrize("error", [URLError(TimeoutError()), ExceptionGroup("", [TimeoutError()])])
+def test_a_wrapped_timeout_is_unknown(server, make, error):
+    server.script(PAY, "ok")
+    assert statuses(make(Bank([fail(error)]).tool, approve=yes).run("go")) == ["unknown"]
+
+
+def test_two_runs_that_reconcile_at_once_repeat_the_write_once(server, make):
+    async def both():
+        meeting = asyncio.Barrier(2)
+
+        async def approve(call):
+            await meeting.wait()
+            return True
+
+        return await asyncio.gather(*(agent.replace(approve=approve).arun("go") for _ in "ab"))
+
+    server.respond = lambda request: PAY if len(request["messages"]) == 1 else Say("ok")
+    bank = Bank([fail(TimeoutError())], reconcile=lambda amount, note: False)
+    agent = make(bank.tool, approve=yes)
+    agent.run("go")
+    assert (sorted(map(statuses, asyncio.run(both()))), bank.paid) == (
+        [["ok"], ["unknown"]],
+        [5, 5],
+    )
+
+
+def test_a_write_found_applied_can_be_made_afresh_in_a_later_run(server, make):
+    bank = Bank([fail(TimeoutError())], reconcile=lambda amount, note: True)
+    agent = make(bank.tool, approve=yes)
+    server.script(PAY, PAY, PAY, "ok", PAY, "ok")
+    first = agent.run("go")
+    assert bank.paid == [5]
+    agent.run("again", history=first.messages)
+    assert bank.paid == [5, 5]
