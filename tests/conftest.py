@@ -1,4 +1,3 @@
-import asyncio
 import re
 import subprocess
 import sys
@@ -9,9 +8,9 @@ from hypothesis import settings
 
 from ollama_agent import Agent
 from ollama_agent.cli import main
-from ollama_agent.events import Text
 from tests.support import open_library
 from tests.support.fake import FakeOllama
+from tests.support.helpers import Mode
 
 pytest_plugins = ["pytester"]
 
@@ -34,36 +33,6 @@ def make(server):
 @pytest.fixture
 def no_backoff(monkeypatch):
     monkeypatch.setattr("ollama_agent.loop.request._FIRST_PAUSE", 0)
-
-
-class Mode:
-    """Runs an agent through one of its four entry points."""
-
-    def __init__(self, name):
-        self.name, self.streams, self.events = name, "stream" in name, []
-
-    def __call__(self, agent, prompt="go", **options):
-        self.events = []
-        if self.name == "run":
-            return agent.run(prompt, **options)
-        if self.name == "arun":
-            return asyncio.run(agent.arun(prompt, **options))
-        if self.name == "astream":
-            return asyncio.run(self._astream(agent, prompt, options))
-        with agent.stream(prompt, **options) as events:
-            for event in events:
-                self.events.append(event)
-        return events.result
-
-    async def _astream(self, agent, prompt, options):
-        async with agent.astream(prompt, **options) as events:
-            async for event in events:
-                self.events.append(event)
-        return events.result
-
-    @property
-    def shown(self):
-        return "".join(event.text for event in self.events if isinstance(event, Text))
 
 
 @pytest.fixture(params=["run", "arun", "stream", "astream"])

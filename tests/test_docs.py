@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ollama_agent import examples
-from tests.test_mcp import STDIO
+from tests.support.helpers import STDIO
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.stem.lower(): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

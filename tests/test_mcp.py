@@ -1,17 +1,14 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from ollama_agent import DefinitionError, OllamaError
 from ollama_agent.mcp import mcp_tools
 from tests.support.fake import Say, call, free_port, wait_for_port
-from tests.tools.test_writes import statuses, yes
+from tests.support.helpers import SCRIPT, STDIO, statuses, yes
 
-SCRIPT = str(Path(__file__).parent / "support/mcp_server.py")
-STDIO = {"mcpServers": {"notes": {"command": sys.executable, "args": [SCRIPT]}}}
 ROUND = Say(
     calls=[("add_note", {"text": "milk"}), *(("get_note", {"number": n}) for n in ("1", "x", 99))]
 )

@@ -6,8 +6,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from ollama_agent import AgentError, tool
-from tests.conftest import Mode
 from tests.support.fake import DROP, Raw, Say, call, capture, line
+from tests.support.helpers import Mode
 
 FAULT_RATE = 0.3
 

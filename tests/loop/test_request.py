@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from ollama_agent import ContextOverflow, IncompleteReply, OllamaError, Usage
 from ollama_agent.events import Retry
 from ollama_agent.quirks import window as context
-from tests.loop.test_run import plus
 from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line
+from tests.support.helpers import plus
 
 OVERFLOW = capture("overflow_truncate_false")
 

@@ -15,15 +15,7 @@ from ollama_agent import Agent, DefinitionError, IncompleteReply, LimitReached, 
 from ollama_agent.events import Request, Response, Text, Thinking, ToolCall, ToolResult
 from ollama_agent.examples.shop import get_price
 from tests.support.fake import Raw, Say, call, capture, text_line, until_hang_up
-
-
-def plus(x: int, y: int) -> int:
-    """Add."""
-    return x + y
-
-
-def returning(value, **options):
-    return tool(lambda: value, name="get", description="Get.", **options)
+from tests.support.helpers import plus, returning
 
 
 def test_a_direct_answer_takes_one_request(server, make, run):

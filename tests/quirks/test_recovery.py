@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from ollama_agent import IncompleteReply, tool
 from ollama_agent.quirks import text_calls as written
-from tests.loop.test_run import plus
 from tests.support.fake import Say, call, capture, error
+from tests.support.helpers import plus
 
 CALL = '{"name":"plus","arguments":{"x":2,"y":9}}'
 ECHO = tool(lambda x: x, name="delete_file", description="Delete.")

@@ -5,8 +5,8 @@ import pytest
 from ollama_agent._util.effects import drive, ready
 from ollama_agent.events import Adjusted
 from ollama_agent.quirks.template import Template, adapt, learn
-from tests.loop.test_run import plus
 from tests.support.fake import Say, call, render
+from tests.support.helpers import plus
 
 
 def prompts(server):

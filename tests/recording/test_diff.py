@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from ollama_agent import tool
 from ollama_agent.recording.jsondiff import ABSENT, NOISE, Differ
 from tests.support.fake import Say, call
-from tests.tools.test_schemas import JSON
+from tests.support.helpers import JSON
 
 
 def changes(old, new, **options):

@@ -24,9 +24,8 @@ from ollama_agent import (
 )
 from ollama_agent.events import Text
 from ollama_agent.recording.store import load
-from tests.loop.test_run import plus
 from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line, until_hang_up
-from tests.tools.test_writes import PAY, Bank, statuses, yes
+from tests.support.helpers import PAY, Bank, plus, statuses, yes
 
 FRESH = tool(lambda: {"z": str(uuid.uuid4()), "a": 1}, name="fresh_id", description="Make an id.")
 

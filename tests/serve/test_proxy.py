@@ -7,8 +7,8 @@ import pytest
 
 from ollama_agent import Agent, Client, OllamaError, examples
 from ollama_agent.recording.store import load
-from tests.loop.test_run import plus
 from tests.support.fake import Raw, Say, call, capture, text_line, until_hang_up
+from tests.support.helpers import plus
 
 
 def chat(text, **fields):

@@ -19,6 +19,7 @@ from ollama_agent import Agent, DefinitionError, Tool, tool
 from ollama_agent.tools import docstrings, signatures
 from ollama_agent.tools.coerce import Invalid, convert
 from ollama_agent.tools.schema import as_served, inline
+from tests.support.helpers import JSON
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -267,12 +268,6 @@ def test_a_call_wrapped_in_its_own_arguments_is_unwrapped():
     assert invoke(relay, {"name": "relay", "arguments": {"name": "Rex"}}) == "relay"
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
-    ),
-)
 INTEGERS = typed(list[int])
 
 

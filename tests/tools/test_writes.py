@@ -9,36 +9,7 @@ import pytest
 from ollama_agent import IncompleteReply, Tool
 from ollama_agent.examples import health
 from tests.support.fake import Raw, Say, call, line
-
-PAY = call("pay", amount="5")
-
-
-class Bank:
-    def __init__(self, trouble=(), **options):
-        self.paid, self.trouble = [], list(trouble)
-        self.tool = Tool(self.pay, writes=True, **options)
-
-    def pay(self, amount: int, note: str = "") -> str:
-        """Pay."""
-        self.paid.append(amount)
-        if self.trouble:
-            self.trouble.pop(0)()
-        return "paid"
-
-
-def fail(error):
-    def raising():
-        raise error
-
-    return raising
-
-
-def statuses(result):
-    return [each.status for each in result.calls]
-
-
-def yes(call):
-    return True
+from tests.support.helpers import PAY, Bank, fail, statuses, yes
 
 
 async def async_yes(call):
