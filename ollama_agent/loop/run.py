@@ -14,7 +14,6 @@ from ..quirks.recovery import Turn
 from ..results import Json, Result
 from ..tools.calls import Job
 from ..tools.coerce import Invalid
-from . import guesses
 from . import payload as composing
 from .backend import Link, Start
 from .config import Settings, Task
@@ -85,7 +84,6 @@ class Run:
             yield from self._asker.release()
         jobs = self._validate(turn)
         is_usable = any(job.is_pending for job in jobs)
-        is_guess = self._withhold_guesses(jobs)
         if limit := self._limit() or self._repeats.limit(jobs, self._settings.max_repeats):
             _deny(jobs, "the run reached a limit.")
         try:
@@ -98,9 +96,9 @@ class Run:
             raise limit
 
         self._repeats.count(jobs)
-        if is_usable or is_guess:
+        if is_usable:
             self._corrections = 0
-            self._phase = "must answer" if self._settings.single_round or is_guess else "may call"
+            self._phase = "must answer" if self._settings.single_round else "may call"
         elif self._phase != "may call" or not self._asker.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
@@ -118,21 +116,6 @@ class Run:
             instead = f"Call {allowed[0]} instead." if allowed else _ASK_FOR_ANSWER
             _deny(unwanted, f"this tool is not available now. {instead}")
         return jobs
-
-    def _withhold_guesses(self, jobs: list[Job]) -> bool:
-        is_first = all(call.status == "invalid" for call in self._conversation.calls)
-        is_open = self._settings.adapt and is_first and self._phase == "may call"
-        if not (is_open and guesses.hesitated(self._asker.reply)):
-            return False
-        calls, messages = (job.call for job in jobs), self._conversation.messages
-        if names := ", ".join(guesses.invented(calls, self._settings.toolbox, messages)):
-            told = (
-                f"Not run: the request does not give {names}. Answer without it, or ask the user."
-            )
-            for job in jobs:
-                # An invalid call is told the same: asking to correct it invites more invention.
-                job.settle("denied" if job.is_pending else job.call.status, told)
-        return bool(names)
 
     def _objection(self, turn: Turn) -> Objection | None:
         names = ", ".join(self._allowed())

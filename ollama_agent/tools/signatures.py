@@ -12,7 +12,6 @@ from . import docstrings
 from .coerce import Invalid, located
 
 _EMPTY = inspect.Parameter.empty
-_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 
 class Validated(NamedTuple):
@@ -36,11 +35,6 @@ class Parameter(NamedTuple):
     default: Any
     description: str | None
 
-    @property
-    def is_scalar(self) -> bool:
-        is_plain = type(self.hint) is type and self.hint in _SCALARS
-        return is_plain and (self.default is _EMPTY or type(self.default) is self.hint)
-
 
 def of_function(function: Callable[..., Any]) -> Signature:
     inner, listed = _parameters(function)
@@ -49,32 +43,9 @@ def of_function(function: Callable[..., Any]) -> Signature:
         name: Parameter(_hint(inner, p), p.default, described.get(name))
         for name, p in listed.items()
     }
-    is_scalar = all(parameter.is_scalar for parameter in parameters.values())
-    schema, validate = from_scalars(parameters) if is_scalar else from_model(parameters)
+    schema, validate = from_model(parameters)
     positional = tuple(p.name for p in listed.values() if p.kind is p.POSITIONAL_ONLY)
     return Signature(description, schema, validate, positional)
-
-
-def from_scalars(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
-    """`convert` checks these fully, which spares a fifth of a short program's time: pydantic's."""
-    defaults = {name: p.default for name, p in parameters.items() if p.default is not _EMPTY}
-    properties: Json = {name: {"type": _SCALARS[p.hint]} for name, p in parameters.items()}
-    for name, parameter in parameters.items():
-        if parameter.description:
-            properties[name]["description"] = parameter.description
-        if name in defaults:
-            properties[name]["default"] = parameter.default
-    schema: Json = {"type": "object", "properties": properties}
-    if required := [name for name in parameters if name not in defaults]:
-        schema["required"] = required
-
-    def validate(arguments: Json) -> Validated:
-        values = {
-            name: p.hint(arguments[name]) for name, p in parameters.items() if name in arguments
-        }
-        return Validated(values, defaults | values)
-
-    return schema, validate
 
 
 def from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:

@@ -221,36 +221,6 @@ def test_deep_nesting_is_not_a_call():
     assert written.only_calls('{"a":' * 100_000, ["f"]) == []
 
 
-def film(title: str, rating: float = 0.5) -> str:
-    """Look up a film."""
-    return title
-
-
-@pytest.mark.parametrize(
-    ("arguments", "first_logprob", "settings", "status"),
-    [
-        ({"title": "Titanic"}, -0.7, {}, "denied"),
-        ({"name": "Titanic"}, -0.7, {}, "invalid"),
-        ({"title": "Titanic"}, -0.01, {}, "ok"),
-        ({"title": "Titanic"}, -0.7, {"adapt": False}, "ok"),
-        ({"title": "2 aliens", "rating": 0.4}, -0.7, {}, "ok"),
-    ],
-)
-def test_a_hesitant_call_with_invented_values_is_withheld(
-    server, make, run, arguments, first_logprob, settings, status
-):
-    server.script(
-        Say(
-            calls=[("film", arguments)],
-            raw=tagged("film", **arguments),
-            first_logprob=first_logprob,
-        ),
-        "ok",
-    )
-    result = run(make(film, **settings), "Is Alien Two rated above 40%?")
-    assert (result.calls[0].status, "tools" in server.requests[1]) == (status, status == "ok")
-
-
 def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):
     quote = ' I will not run {"name": "delete_file", "arguments": {"x": "all"}} yet.'
     served = [("plus", {"x": 1, "y": 1}), ("delete_file", {"x": "all"})]

@@ -3,7 +3,6 @@ from __future__ import annotations
 import datetime
 import enum
 import functools
-import inspect
 import json
 import sqlite3
 from collections.abc import Iterable
@@ -16,9 +15,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, Tool, tool
-from ollama_agent.tools import docstrings, signatures
-from ollama_agent.tools.coerce import Invalid, convert
-from ollama_agent.tools.schema import as_served, inline
+from ollama_agent.tools import docstrings
+from ollama_agent.tools.coerce import Invalid
+from ollama_agent.tools.schema import as_served
 from tests.support.helpers import JSON
 
 if TYPE_CHECKING:
@@ -392,33 +391,3 @@ def test_branches_do_not_open_a_schema_to_extra_arguments():
     assert invoke(made, {"b": 1}) == {"b": 1}
     with pytest.raises(Invalid, match="`force` is not allowed"):
         invoke(made, {"a": 1, "force": True})
-
-
-@given(
-    st.lists(
-        st.tuples(
-            st.sampled_from(["a", 1, 1.5, True]), st.booleans(), st.sampled_from([None, "Text."])
-        ),
-        max_size=3,
-    ),
-    st.integers(0, 3),
-)
-def test_the_path_for_scalars_agrees_with_pydantic(specs, count):
-    parameters = {
-        f"x{at}": signatures.Parameter(
-            type(value), value if has_default else inspect.Parameter.empty, text
-        )
-        for at, (value, has_default, text) in enumerate(specs)
-    }
-    (quick, check_quickly), (full, check_fully) = (
-        signatures.from_scalars(parameters),
-        signatures.from_model(parameters),
-    )
-    assert inline(quick) == inline(full)
-    sent = {
-        name: "true" if p.hint is bool else "7"
-        for name, p in parameters.items()
-        if name in full.get("required", ()) or name < f"x{count}"
-    }
-    ours, theirs = (check(convert(sent, quick)) for check in (check_quickly, check_fully))
-    assert json.dumps(ours, sort_keys=True) == json.dumps(theirs, sort_keys=True)
