@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .agent import Agent
+    from .agent import Agent, ResumeOptions, RunOptions
     from .client import Client
     from .errors import (
         AgentError,
@@ -13,50 +13,82 @@ if TYPE_CHECKING:
         FixtureError,
         IncompleteReply,
         LimitReached,
+        ModelNotFound,
         OllamaError,
+        Paused,
         ReplayMismatch,
+        SetupError,
     )
+    from .quirks.model_info import ModelInfo
     from .recording.player import Player
     from .recording.recorder import Recorder
     from .results import Call, Result, Usage
+    from .streams import AsyncStream, Stream
+    from .tools.approval import Defer, Deny
+    from .tools.injection import Context, IdempotencyKey
     from .tools.tool import Tool, tool
+    from .tools.writes import UnknownWrite
+    from .wire.messages import Message
+    from .wire.reply import Reply
 
+# Names load on first use, so `--help` and the pytest plugin pay for neither httpx nor pydantic.
+_EXPORTS = {
+    "agent": "Agent ResumeOptions RunOptions",
+    "client": "Client",
+    "quirks.model_info": "ModelInfo",
+    "recording.player": "Player",
+    "recording.recorder": "Recorder",
+    "results": "Call Result Usage",
+    "streams": "AsyncStream Stream",
+    "tools.approval": "Defer Deny",
+    "tools.injection": "Context IdempotencyKey",
+    "tools.tool": "Tool tool",
+    "tools.writes": "UnknownWrite",
+    "wire.messages": "Message",
+    "wire.reply": "Reply",
+}
 __all__ = [
     "Agent",
     "AgentError",
+    "AsyncStream",
     "Call",
     "Client",
+    "Context",
     "ContextOverflow",
+    "Defer",
     "DefinitionError",
+    "Deny",
     "FixtureError",
+    "IdempotencyKey",
     "IncompleteReply",
     "LimitReached",
+    "Message",
+    "ModelInfo",
+    "ModelNotFound",
     "OllamaError",
+    "Paused",
     "Player",
     "Recorder",
     "ReplayMismatch",
+    "Reply",
     "Result",
+    "ResumeOptions",
+    "RunOptions",
+    "SetupError",
+    "Stream",
     "Tool",
+    "UnknownWrite",
     "Usage",
     "tool",
 ]
-
-# Names load on first use, so `--help` and the pytest plugin pay for neither httpx nor pydantic.
-_HOMES = {
-    "Agent": "agent",
-    "Client": "client",
-    "Recorder": "recording.recorder",
-    "Player": "recording.player",
-    **dict.fromkeys(["Call", "Result", "Usage"], "results"),
-    **dict.fromkeys(["Tool", "tool"], "tools.tool"),
-}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f".{_HOMES.get(name, 'errors')}", __name__), name)
+        homes = (module for module, names in _EXPORTS.items() if name in names.split())
+        return getattr(import_module(f".{next(homes, 'errors')}", __name__), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -1,6 +1,8 @@
 """Every way in which a run can end without an answer."""
 
-from .results import Result
+from collections.abc import Sequence
+
+from .results import Call, Result
 
 
 class AgentError(Exception):
@@ -8,11 +10,14 @@ class AgentError(Exception):
 
     def __init__(self, message: str) -> None:
         super().__init__(message)
-        self.result = Result()
+        self.result: Result = Result()
 
 
 class OllamaError(AgentError):
-    """The server was unreachable, refused, or broke off."""
+    """The server was unreachable, refused, or broke off.
+
+    `status` is the HTTP status, if one came. A `transient` error may pass by itself.
+    """
 
     def __init__(self, message: str, status: int | None = None, transient: bool = False) -> None:
         super().__init__(message)
@@ -20,12 +25,35 @@ class OllamaError(AgentError):
         self.transient = transient
 
 
+class ModelNotFound(OllamaError):
+    """The server does not have the model."""
+
+
+class LogprobsRefused(OllamaError):
+    """The server does not allow `logprobs` in this request."""
+
+
+class MalformedCall(OllamaError):
+    """The server's parser rejected a call that the model wrote. An agent asks the model again."""
+
+
+class CallCutOff(MalformedCall):
+    """The server rejected a call because the reply ended in the middle of it."""
+
+
 class IncompleteReply(AgentError):
     """The reply was cut short, stayed empty, or never took the form that was asked for."""
 
 
 class ContextOverflow(AgentError):
-    """The conversation does not fit in the model's window."""
+    """The conversation exceeds the context window. Sizes are None unless the server gave them."""
+
+    def __init__(
+        self, message: str, prompt_tokens: int | None = None, window: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.window = window
 
 
 class WindowFull(IncompleteReply, ContextOverflow):
@@ -34,6 +62,23 @@ class WindowFull(IncompleteReply, ContextOverflow):
 
 class LimitReached(AgentError):
     """The run used up its steps, tokens or time, or kept repeating one call."""
+
+
+class Paused(AgentError):
+    """An approver returned `Defer()`. Store `state`, and go on later with `Agent.resume`.
+
+    `calls` are the writes that wait for a decision. `id` names this pause, so that an application
+    with several processes can claim it before it resumes. `state` is JSON that holds the
+    conversation and is trusted on resume: keep it where users cannot change it.
+    """
+
+    def __init__(
+        self, message: str, state: str = "", calls: Sequence[Call] = (), id: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.state = state
+        self.calls = list(calls)
+        self.id = id
 
 
 class ReplayMismatch(AgentError):
@@ -46,3 +91,7 @@ class FixtureError(AgentError):
 
 class DefinitionError(AgentError, ValueError):
     """A tool, an agent or a run's arguments cannot be used as written."""
+
+
+class SetupError(AgentError):
+    """The machine is not ready: an extra is not installed, or a port is busy."""

@@ -1,20 +1,26 @@
-"""What a streamed run reports as it happens."""
+"""What a run reports as it happens, to a stream and to `on_event`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from .results import Call, Usage
+from .results import Call, Result, Usage
 
 
-@dataclass(slots=True)
-class Request:
-    """These bytes are about to be sent. `step` is their number in a recording of this run."""
+@dataclass(frozen=True)
+class _Event:
+    run_id: str = field(default="", kw_only=True, compare=False, repr=False)
+    """Tells runs apart in `on_event`, and is the same after a pause. Empty in a stream."""
+
+
+@dataclass(frozen=True)
+class Request(_Event):
+    """These bytes are about to be sent. `step` counts the run's requests from 1."""
 
     step: int
     body: bytes
 
 
-@dataclass(slots=True)
-class Response:
+@dataclass(frozen=True)
+class Response(_Event):
     """The server's reply has ended."""
 
     step: int
@@ -23,38 +29,67 @@ class Response:
     usage: Usage
 
 
-@dataclass(slots=True)
-class Text:
+@dataclass(frozen=True)
+class Text(_Event):
+    """A piece of the model's reply."""
+
     text: str
 
 
-@dataclass(slots=True)
-class Thinking:
+@dataclass(frozen=True)
+class Thinking(_Event):
+    """A piece of the model's reasoning."""
+
     text: str
 
 
-@dataclass(slots=True)
-class ToolCall:
+@dataclass(frozen=True)
+class ToolCall(_Event):
+    """The model has made a call. It is `pending` unless it was refused at once."""
+
     call: Call
 
 
-@dataclass(slots=True)
-class ToolResult:
+@dataclass(frozen=True)
+class ToolResult(_Event):
+    """A call has its outcome. `seconds` is how long the tool ran."""
+
     call: Call
+    seconds: float = field(default=0.0, compare=False)
 
 
-@dataclass(slots=True)
-class Adjusted:
-    """Requests from here on differ from plain ones, to make up for the server or the template."""
+@dataclass(frozen=True)
+class Adjusted(_Event):
+    """Requests from here on differ from plain ones, to work around a chat-template bug."""
 
     reason: str
 
 
-@dataclass(slots=True)
-class Retry:
-    """The model is asked again. Text since the last `Request` is not the answer."""
+@dataclass(frozen=True)
+class Retry(_Event):
+    """The text since the last `Request` is not the answer. Usually the model is asked again.
+
+    `is_server_error` says that `reason` quotes an error, which may name the server's address.
+    """
 
     reason: str
+    is_server_error: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class RunStarted(_Event):
+    """A run starts or resumes. Only `on_event` gets this."""
+
+    model: str
+
+
+@dataclass(frozen=True)
+class RunEnded(_Event):
+    """A run has answered, paused, failed or been interrupted. Only `on_event` gets this."""
+
+    result: Result
+    error: BaseException | None = None
 
 
 Event = Request | Response | Text | Thinking | ToolCall | ToolResult | Adjusted | Retry
+HookEvent = Event | RunStarted | RunEnded

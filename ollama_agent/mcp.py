@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ._util import extras, jsonio
 from ._util.text import one_line
-from .backends import select as wiring
+from .backends import select
 from .errors import DefinitionError
 from .recording.store import Fixture, Location, load
 from .results import Json
@@ -40,7 +40,7 @@ def mcp_tools(
     A tool is a write unless `read_only` has its name or "SERVER/*": what a server claims of its
     own tools is not trusted. With `replay`, the tools come from that fixture and no server starts.
     """
-    player = wiring.ambient and wiring.ambient.player
+    player = select.active_scope and select.active_scope.player
     if fixture := load(replay) if replay else player and not player.run_tools and player.fixture:
         yield _recorded(fixture, config)
         return

@@ -121,15 +121,15 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     if (current := item.config.stash.get(_CURRENT, None)) is None:
         return (yield)
-    from .tools.executor import is_aside
+    from .tools.executor import is_nested
 
     del item.config.stash[_CURRENT]
     with closing(current[1]):
-        token = is_aside.set(True)  # The check for unused exchanges came before these.
+        token = is_nested.set(True)  # The check for unused exchanges came before these.
         try:
             return (yield)
         finally:
-            is_aside.reset(token)
+            is_nested.reset(token)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:

@@ -1,10 +1,15 @@
 """What a run gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, cast
+
+from typing_extensions import TypeVar
+
+from .wire.messages import Message
 
 Json = dict[str, Any]
 Status = Literal["pending", "ok", "invalid", "denied", "failed", "unknown"]
+Output = TypeVar("Output", default=Any)
 
 
 @dataclass(frozen=True)
@@ -13,6 +18,7 @@ class Call:
 
     name: str
     arguments: Json
+    """JSON values. Unless the call is `invalid`, they have been converted and validated."""
     status: Status = "pending"
     output: Any = None
     """All that the tool returned, as JSON values; unless `ok`, what the model was told."""
@@ -32,6 +38,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Prompt and output tokens together."""
         return self.prompt_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -44,12 +51,17 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Result:
+class Result(Generic[Output]):
     """A finished run or, on an error, the run so far."""
 
     text: str = ""
+    """The answer."""
     thinking: str = ""
+    """The reasoning that came with the answer."""
     calls: list[Call] = field(default_factory=list)
-    messages: list[Json] = field(default_factory=list)
+    """Every call that the model made in this run, whether or not it ran."""
+    messages: list[Message] = field(default_factory=list)
+    """The whole conversation. Pass it as `history` to go on."""
     usage: Usage = field(default_factory=Usage)
-    output: Any = None
+    output: Output = cast(Any, None)  # noqa: RUF009
+    """The answer as the type given as `output`, or as the JSON that `format` asked for."""

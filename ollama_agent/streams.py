@@ -1,10 +1,10 @@
-"""What callers iterate over. Leaving the `with` block closes the request."""
+"""What the streaming methods return. Leaving the `with` block closes the request."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing
-from typing import Generic, NamedTuple, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-from ._util.effects import Steps, adrive, drive
+from ._util.effects import Effects, adrive, drive
 from .errors import AgentError, IncompleteReply
 from .wire.http import Session
 
@@ -12,48 +12,61 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
-class Work(NamedTuple, Generic[Value]):
-    steps: Steps[None]
-    session: Session
-    so_far: Callable[[], Value]
+class Work(Generic[Value]):
+    """A run or a request, to be driven once.
+
+    It holds no reference to its stream, so a stream that is dropped is closed at once.
+    """
+
+    def __init__(self, effects: Effects[None], session: Session, so_far: Callable[[], Value]):
+        self.so_far = so_far
+        self.is_done = False
+        self.error: AgentError | None = None
+        self._effects = effects
+        self._session = session
+
+    def items(self) -> Generator[Item, None, None]:
+        with closing(self._session):
+            yield from drive(self._tracked())
+
+    async def aitems(self) -> AsyncGenerator[Item, None]:
+        async with aclosing(self._session), aclosing(adrive(self._tracked())) as items:
+            async for item in items:
+                yield item
+
+    def _tracked(self) -> Effects[None]:
+        try:
+            yield from self._effects
+        except AgentError as error:
+            self.error = error
+            raise
+        self.is_done = True
 
 
 class _Progress(Generic[Value]):
-    def __init__(self, work: Work[Value]) -> None:
-        self._work = work
-        self._is_done = False
-        self._error: AgentError | None = None
+    _work: Work[Value]
 
     @property
     def so_far(self) -> Value:
+        """What has arrived up to now."""
         return self._work.so_far()
 
     @property
     def result(self) -> Value:
         """The finished result. Raises if there is none."""
-        if not self._is_done:
-            raise self._error or IncompleteReply(
+        if not self._work.is_done:
+            raise self._work.error or IncompleteReply(
                 "The stream was not read to its end. Finish iterating, or use `so_far`."
             )
         return self.so_far
 
-    def _steps(self) -> Steps[None]:
-        try:
-            yield from self._work.steps
-        except AgentError as error:
-            self._error = error
-            raise
-        self._is_done = True
-
 
 class Stream(_Progress[Value], Generic[Item, Value]):
-    def __init__(self, work: Work[Value]) -> None:
-        super().__init__(work)
-        self._items = self._drive()
+    """Iterate over it, best in a `with` block, and then read `result`."""
 
-    def _drive(self) -> Generator[Item, None, None]:
-        with closing(self._work.session):
-            yield from drive(self._steps())
+    def __init__(self, work: Work[Value]) -> None:
+        self._work = work
+        self._items: Generator[Item, None, None] = work.items()
 
     def __iter__(self) -> Iterator[Item]:
         return self._items
@@ -68,6 +81,7 @@ class Stream(_Progress[Value], Generic[Item, Value]):
         self._items.close()
 
     def finish(self) -> Value:
+        """Read the rest of the stream, and return `result`."""
         with self:
             for _ in self._items:
                 pass
@@ -75,14 +89,11 @@ class Stream(_Progress[Value], Generic[Item, Value]):
 
 
 class AsyncStream(_Progress[Value], Generic[Item, Value]):
-    def __init__(self, work: Work[Value]) -> None:
-        super().__init__(work)
-        self._items = self._drive()
+    """Iterate over it with `async for`, best in an `async with` block, and then read `result`."""
 
-    async def _drive(self) -> AsyncGenerator[Item, None]:
-        async with aclosing(self._work.session), aclosing(adrive(self._steps())) as items:
-            async for item in items:
-                yield item
+    def __init__(self, work: Work[Value]) -> None:
+        self._work = work
+        self._items: AsyncGenerator[Item, None] = work.aitems()
 
     def __aiter__(self) -> AsyncIterator[Item]:
         return self._items
@@ -97,6 +108,7 @@ class AsyncStream(_Progress[Value], Generic[Item, Value]):
         await self._items.aclose()
 
     async def finish(self) -> Value:
+        """Read the rest of the stream, and return `result`."""
         async with self:
             async for _ in self._items:
                 pass

@@ -33,7 +33,10 @@ def test_run_record_replay_and_diff(tmp_path, cli):
 def test_template_faults_are_learned_and_made_up_for(model, tools, forgets):
     agent = shop.agent.replace(model=model)
     assert "799" in agent.run(QUESTION).text
-    assert (agent.facts.template.tools, agent.facts.template.forgets_tools) == (tools, forgets)
+    assert (agent.model_info.template.tools, agent.model_info.template.forgets_tools) == (
+        tools,
+        forgets,
+    )
 
 
 def test_a_forgetful_template_ends_up_with_the_sound_prompt(tmp_path, cli):
@@ -112,5 +115,5 @@ def test_the_code_word_is_never_dropped(cli, tmp_path):
 def test_the_window_grows_for_a_conversation_that_the_model_can_hold():
     agent = Agent(MODEL, options={"temperature": 0})
     result = agent.run("What is the code word?", history=code_word(3700))
-    assert (agent.facts.num_ctx, result.usage.prompt_tokens > 4096) == (8192, True)
+    assert (agent.model_info.num_ctx, result.usage.prompt_tokens > 4096) == (8192, True)
     assert "PELICAN" in result.text.upper()

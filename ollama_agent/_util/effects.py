@@ -1,7 +1,8 @@
 """How one generator serves sync and async callers.
 
-Code that has to wait is a generator of type `Steps`. It yields an `Effect` to have something
+Code that has to wait is a generator of type `Effects`. It yields an `Effect` to have something
 done, and anything else to pass it on to the caller. `drive` and `adrive` do the waiting.
+asyncio is imported where it is used, since it is slow to load and sync programs never need it.
 """
 
 import time
@@ -10,92 +11,107 @@ from contextlib import closing
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
-Steps = Generator[object, Any, T]
+Effects = Generator[object, Any, T]
 
 
 class Effect(NamedTuple):
+    """A sync and an async way to do one thing."""
+
     run: Callable[[], Any]
     arun: Callable[[], Awaitable[Any]]
 
 
-def drive(steps: Steps[None]) -> Generator[Any, None, None]:
-    resume: Callable[[Any], object] = steps.send
+def drive(effects: Effects[None]) -> Generator[Any, None, None]:
+    resume: Callable[[Any], object] = effects.send
     outcome = None
-    with closing(steps):
+    with closing(effects):
         while True:
             try:
                 item = resume(outcome)
             except StopIteration:
                 return
-            resume, outcome = steps.send, None
+            resume, outcome = effects.send, None
             if type(item) is not Effect:
                 yield item
                 continue
             try:
                 outcome = item.run()
             except BaseException as error:
-                resume, outcome = steps.throw, error
+                resume, outcome = effects.throw, error
 
 
-async def adrive(steps: Steps[None]) -> AsyncGenerator[Any, None]:
-    resume: Callable[[Any], object] = steps.send
+async def adrive(effects: Effects[None]) -> AsyncGenerator[Any, None]:
+    resume: Callable[[Any], object] = effects.send
     outcome = None
-    with closing(steps):
+    with closing(effects):
         while True:
             try:
                 item = resume(outcome)
             except StopIteration:
                 return
-            resume, outcome = steps.send, None
+            resume, outcome = effects.send, None
             if type(item) is not Effect:
                 yield item
                 continue
             try:
                 outcome = await item.arun()
             except BaseException as error:
-                resume, outcome = steps.throw, error
+                resume, outcome = effects.throw, error
 
 
-def perform(run: Callable[[], T], arun: Callable[[], Awaitable[T]]) -> Steps[T]:
+def perform(run: Callable[[], T], arun: Callable[[], Awaitable[T]]) -> Effects[T]:
     outcome: T = yield Effect(run, arun)
     return outcome
 
 
-def ready(value: T) -> Steps[T]:
-    """Steps that have nothing to wait for."""
+def ready(value: T) -> Effects[T]:
+    """A value that needs no waiting."""
     yield from ()
     return value
 
 
-def sleep(seconds: float) -> Steps[None]:
+def sleep(seconds: float) -> Effects[None]:
     async def arun() -> None:
-        import asyncio  # Slow to import, and sync programs never need it.
+        import asyncio
 
         await asyncio.sleep(seconds)
 
     return perform(lambda: time.sleep(seconds), arun)
 
 
-def together(tasks: Sequence[Steps[None]]) -> Steps[None]:
-    """Run tasks that report nothing: one by one for a sync caller, at once for an async one."""
+def blocking(function: Callable[[], T]) -> Effects[T]:
+    """Call something that blocks, such as a disk sync, without stalling an event loop."""
 
-    def run() -> None:
+    async def arun() -> T:
+        import anyio.to_thread
+
+        return await anyio.to_thread.run_sync(function)
+
+    return perform(function, arun)
+
+
+def is_async() -> Effects[bool]:
+    async def arun() -> bool:
+        return True
+
+    return perform(bool, arun)
+
+
+def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
+    """Run tasks at once for an async caller, else one by one. Their items come in task order."""
+    if len(tasks) < 2 or not (yield from is_async()):
         for task in tasks:
-            for _ in drive(task):
-                pass
+            yield from task
+        return
+    import asyncio
 
-    async def drain(task: Steps[None]) -> None:
-        async for _ in adrive(task):
-            pass
+    async def collect(task: Effects[None]) -> list[object]:
+        return [item async for item in adrive(task)]
 
-    async def arun() -> None:
-        import asyncio
-
-        try:
-            async with asyncio.TaskGroup() as group:
-                for task in tasks:
-                    group.create_task(drain(task))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-
-    return tasks[0] if len(tasks) == 1 else perform(run, arun)
+    running = [asyncio.create_task(collect(task)) for task in tasks]
+    try:
+        for each in running:
+            yield from (yield from perform(each.result, lambda each=each: each))  # type: ignore[misc]
+    finally:
+        for each in running:
+            each.cancel()

@@ -7,14 +7,14 @@ from importlib import metadata, util
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from ..errors import DefinitionError
+from ..errors import SetupError
 
 _MODULES = {"serve": ("starlette", "uvicorn"), "mcp": ("mcp", "mcp_types"), "import": ("yaml",)}
 
 
 def require(extra: str) -> None:
     if not all(map(util.find_spec, _MODULES[extra])):
-        raise DefinitionError(f"This needs the extra {extra!r}. Install it with: {_command(extra)}")
+        raise SetupError(f"This needs the extra {extra!r}. Install it with: {_command(extra)}")
 
 
 def _command(extra: str) -> str:

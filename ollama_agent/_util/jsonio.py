@@ -1,6 +1,7 @@
 """JSON to and from bytes. Everything unreadable raises ValueError."""
 
 import codecs
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -26,6 +27,11 @@ def compact(value: Any) -> str:
 def canonical(value: Any) -> str:
     """The same text for values that differ only in key order."""
     return json.dumps(value, sort_keys=True)
+
+
+def digest(value: Any) -> str:
+    """A short name for a JSON value, the same in every process."""
+    return hashlib.sha256(canonical(value).encode()).hexdigest()[:32]
 
 
 def decode(data: bytes | str) -> Any:

@@ -1,6 +1,7 @@
 """Make text from models, tools and servers fit to print."""
 
 import re
+from collections.abc import Iterable
 
 # Controls other than tab and newline, line separators, bidirectional overrides and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,3 +20,15 @@ def one_line(text: str, limit: int = 300) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def spell_path(path: Iterable[str | int]) -> str:
+    """A place in a JSON value, such as `messages[0].content`."""
+    parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
+    return "".join(parts).removeprefix(".")
+
+
+def without_url_secrets(text: str) -> str:
+    """Leave out the credentials and queries of URLs, which often hold API keys."""
+    text = re.sub(r"(?<=://)[^/\s]{1,500}@", "", text)
+    return re.sub(r"(?<=[\w/])(?:\?[^\s\"'?]|[&#][\w.-]+=)(?:'?[^\s\"'])*", "", text)

@@ -1,122 +1,124 @@
-"""The link to a real server and real tools."""
+"""The real server and the real tools."""
 
-import threading
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, Self, TypeVar
 
 from .._util import jsonio
-from .._util.effects import Steps, sleep
-from ..errors import LimitReached, OllamaError
-from ..loop.backend import Post, Start
-from ..loop.config import Settings
-from ..quirks.probe import Facts, Lookups, Unanswered, can_render
-from ..tools.calls import Job
-from ..tools.executor import Runner
-from ..tools.writes import Doubt, Doubts, identity
-from ..wire.http import Session
+from .._util.effects import Effects, sleep
+from ..errors import ContextOverflow, LimitReached, MalformedCall, OllamaError
+from ..loop import inputs, payload
+from ..loop.backend import RunStart
+from ..loop.config import Config
+from ..quirks.model_info import ModelInfo
+from ..quirks.probe import Probe
+from ..results import Call
+from ..tools.calls import IntentHook, Outcome, PendingCall
+from ..tools.executor import Executor
+from ..tools.writes import unknown_in
+from ..wire.http import ChatRequest, ResponseStream, Session
+from ..wire.reply import Reply, log_exchange
+from .cache import AgentCache
 
-_PATIENCE_SECONDS = 60.0
-
-
-class Memory:
-    """What an agent has learned. Its runs share this, from any thread or task."""
-
-    def __init__(self, doubts: dict[str, Doubt] | None = None) -> None:
-        self.facts: Facts | None = None
-        self.learning = threading.Lock()
-        self.doubts = {} if doubts is None else doubts
+T = TypeVar("T")
 
 
-class Live:
-    def __init__(self, settings: Settings, session: Session, memory: Memory) -> None:
-        self._settings = settings
+class LiveBackend:
+    def __init__(self, config: Config, session: Session, cache: AgentCache) -> None:
+        self._config = config
         self._session = session
-        self._memory = memory
-        self._doubts = Doubts(memory.doubts)
+        self._cache = cache
         self._deadline: float | None = None
+        self._executor: Executor
 
-    def begin(self, start: Start) -> Steps[Facts]:
-        if self._settings.max_seconds:
-            self._deadline = time.monotonic() + self._settings.max_seconds
-        memory = self._memory
-        self._doubts.learn(start.task.history, self._settings.toolbox)
-        # Polled, since blocking on the lock would stall an event loop whose task holds it.
-        give_up = time.monotonic() + min(_PATIENCE_SECONDS, self._timeout())
-        while memory.facts is None:
-            is_first = memory.learning.acquire(blocking=False)
-            try:
-                if is_first or time.monotonic() > give_up:
-                    return memory.facts or (yield from self._learn())
-                yield from sleep(0.01)
-            finally:
-                if is_first:
-                    memory.learning.release()
-        return memory.facts
+    @classmethod
+    def for_client(cls, session: Session) -> Self:
+        return cls(Config(timeout=session.timeout), session, AgentCache())
 
-    def _learn(self) -> Steps[Facts]:
-        settings, lookups = self._settings, Lookups(self._session, self._timeout)
-        facts, shown = yield from lookups.basics(settings.model)
-        if settings.adapt and settings.toolbox and can_render(facts, shown):
-            base = {"model": settings.model, **settings.base_payload(facts.num_ctx)}
-            schemas = [tool.schema for tool in settings.toolbox.values()]
-            with suppress(Unanswered):
-                facts = replace(facts, template=(yield from lookups.template(base, schemas)))
-        if not lookups.may_know_more_later:
-            self._memory.facts = facts
-        return facts
+    def start(self, run: RunStart) -> Effects[ModelInfo]:
+        self.start_tools(run)
+        info = yield from self._cache.model_info(self._config, self._session, self._timeout)
+        grown_before_pause = run.given.state.model_info.num_ctx
+        return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
 
-    def post(self, post: Post) -> Steps[None]:
-        reply, session = post.reply, self._session
-        try:
-            self._check_time()
-            reply.status, reply.retry_after = yield from session.send(
-                "/api/chat", post.body, self._timeout()
-            )
-            while data := (yield from session.read()):
-                yield from post.relay(reply.feed(data))
-                self._check_time()
-                if reply.size > jsonio.MAX_BYTES:
-                    limit = f"{jsonio.MAX_BYTES >> 20} MiB"
-                    raise OllamaError(f"The reply passed the limit of {limit}. Set `num_predict`.")
-        except OllamaError:
-            self._check_time()
-            raise
-        yield from post.relay(reply.end())
+    def start_tools(self, run: RunStart) -> None:
+        """All of `start` that needs no server."""
+        config, given = self._config, run.given
+        if config.max_seconds:
+            self._deadline = time.monotonic() + config.max_seconds - given.state.seconds
+        self._executor = Executor(
+            given.state.id,
+            given.context,
+            config.approve,
+            self._cache.unknown_writes,
+            unknown_in(given.history, config.toolbox),
+            given.decisions is not None,
+            config.tool_timeout,
+            self._deadline,
+        )
 
-    def execute(self, jobs: Sequence[Job]) -> Steps[None]:
-        approve, timeout = self._settings.approve, self._settings.tool_timeout
-        return Runner(approve, self._doubts, timeout, self._deadline).execute(jobs)
+    def send(self, request: ChatRequest) -> Effects[ResponseStream]:
+        sending = self._session.open("/api/chat", request.body, self._timeout(), request.streamed)
+        if self._deadline is None:
+            return (yield from sending)
+        response = yield from self._in_time(sending)
+        return response._replace(read=lambda: self._in_time(response.read()))
 
-    def doubt(self, jobs: Iterable[Job]) -> None:
+    def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
+        return self._executor.execute(pending, on_intent)
+
+    def refused(self, index: int, call: Call) -> None:
+        """Only a recording keeps these."""
+
+    def add_unknown(self, calls: Iterable[Call]) -> None:
         """Treat these writes as ones that may have been applied."""
-        for job in jobs:
-            if job.tool:
-                self._doubts.add(identity(job.tool, job.call.arguments))
+        for call in calls:
+            if tool := self._config.toolbox.get(call.name):
+                self._executor.add_unknown(tool, call)
 
-    def window(self) -> Steps[int | None]:
-        return Lookups(self._session, self._timeout).window(self._settings.model)
+    def window(self) -> Effects[int | None]:
+        return Probe(self._session, self._timeout).window(self._config.model)
 
-    def pause(self, seconds: float) -> Steps[None]:
+    def sleep(self, seconds: float) -> Effects[None]:
         return sleep(min(seconds, self._timeout()))
 
-    def keep(self, facts: Facts) -> None:
-        known = self._memory.facts or facts
-        largest = max(facts.num_ctx or 0, known.num_ctx or 0) or None
-        self._memory.facts = replace(facts, num_ctx=largest)
+    def remember(self, info: ModelInfo) -> None:
+        self._cache.remember(self._config, self._session, info)
 
-    def end(self, error: BaseException | None) -> None:
-        """The session belongs to whoever drives the steps."""
+    def warm(self, context: Any) -> Effects[None]:
+        """Send the request that a run would begin with, for a one-token reply."""
+        config, started = self._config, time.monotonic()
+        given = inputs.for_prompt(config, ".", context=context)
+        yield from inputs.add_system(config, given)
+        info = yield from self._cache.model_info(config, self._session, self._timeout)
+        fields = payload.build(config, given.state, replace(info, logprobs=False)).fields
+        body = jsonio.encode(fields | {"options": fields.get("options", {}) | {"num_predict": 1}})
+        response = yield from self.send(ChatRequest(body, streamed=False))
+        reply = Reply(response.status)
+        yield from reply.receive(response, lambda chunks: ())
+        log_exchange(config.model, body, reply, time.monotonic() - started)
+        # A run grows the window, and one token of a call is expected to be unreadable.
+        fault = reply.fault(config.model)
+        if fault and not isinstance(fault, ContextOverflow | MalformedCall):
+            raise fault
 
     def _timeout(self) -> float:
         if self._deadline is None:
-            return self._settings.timeout
-        return max(0.001, min(self._settings.timeout, self._deadline - time.monotonic()))
+            return self._config.timeout
+        return max(0.001, min(self._config.timeout, self._deadline - time.monotonic()))
+
+    def _in_time(self, effects: Effects[T]) -> Effects[T]:
+        self._check_time()
+        try:
+            return (yield from effects)
+        except OllamaError:
+            self._check_time()
+            raise
 
     def _check_time(self) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
             raise LimitReached(
-                f"Stopped at the time limit of {self._settings.max_seconds:g} s. "
+                f"Stopped at the time limit of {self._config.max_seconds:g} s. "
                 "Raise `max_seconds` to allow more."
             ) from None

@@ -1,100 +1,68 @@
-"""Choose what a run is linked to: the server, a recording, or both."""
+"""Choose a run's backend: the server, a recording, or both.
 
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypedDict
+This module is light, so that a client that uses no fixture loads none of that code.
+"""
 
-from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
-from ..loop.backend import Link
-from .live import Live
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol, cast
+
+from .._util.effects import Effects
+from ..errors import DefinitionError
+from ..wire.http import ChatRequest, ResponseStream, Session, Transport
+from .options import FixtureOptions, ForkOptions, Scope
 
 if TYPE_CHECKING:
-    from ..recording.player import Player
-    from ..recording.recorder import Recorder
-    from ..recording.store import Location
+    from ..loop.backend import Backend
+    from .live import LiveBackend
 
 
-class FixtureOptions(TypedDict, total=False):
-    record: "Location | Recorder | None"
-    replay: "Location | Player | None"
+class Sender(Protocol):
+    """The part of a backend that a `Client` needs."""
+
+    def send(self, request: ChatRequest) -> Effects[ResponseStream]: ...
 
 
-class ForkOptions(FixtureOptions, total=False):
-    fork: "Location | None"
-    """Replay this fixture up to step `at`, or as far as it goes, and then go on live."""
-    at: int | None
-    run_tools: bool
-    """Run the tools of replayed steps for real."""
+active_scope: Scope | None = None
 
 
-class Ambient(Protocol):
-    """Fixtures for every agent and client in the process, as the pytest plugin sets them."""
-
-    @property
-    def recorder(self) -> "Recorder | None": ...
-    @property
-    def player(self) -> "Player | None": ...
+def is_in_test() -> bool:
+    return active_scope is not None
 
 
-ambient: Ambient | None = None
+def transport(own: Transport | None) -> Transport | None:
+    return (active_scope and active_scope.transport) or own
 
 
-@contextmanager
-def linked(live: Live, options: ForkOptions) -> Iterator[Link]:
-    if unknown := options.keys() - ForkOptions.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    if "" in options.values():  # Say from an unset variable. It must not mean "go live".
+def check_keywords(method: str, given: Mapping[str, object], allowed: type) -> None:
+    if unknown := given.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
+
+
+def with_backend(
+    live: "LiveBackend",
+    options: ForkOptions,
+    work: "Callable[[Backend], Effects[None]]",
+    pause_id: str = "",
+) -> Effects[None]:
+    if not _uses_fixtures(options):
+        return work(live)
+    from .fixtures import with_fixtures
+
+    return with_fixtures(live, options, active_scope, work, pause_id)
+
+
+def with_sender(
+    session: Session, options: FixtureOptions, work: Callable[[Sender], Effects[None]]
+) -> Effects[None]:
+    if not _uses_fixtures(options):
+        return work(session)
+    from .live import LiveBackend
+
+    return with_backend(LiveBackend.for_client(session), cast(ForkOptions, options), work)
+
+
+def _uses_fixtures(options: Mapping[str, object]) -> bool:
+    given = [options.get(name) for name in ("record", "replay", "fork", "at")]
+    if "" in given:  # Say from an unset variable. It must not mean "go live".
         raise DefinitionError("A fixture's path is empty. Give a folder, or None.")
-    with ExitStack() as stack:
-        link = _wire(live, options, stack) if ambient or any(options.values()) else live
-        try:
-            yield link
-        except BaseException as error:
-            link.end(error)
-            raise
-        link.end(None)
-
-
-def _wire(live: Live, options: ForkOptions, stack: ExitStack) -> Link:
-    from ..recording.player import Forking, Player, Replaying
-    from ..recording.recorder import Recorder, Recording
-    from ..recording.store import load
-
-    record, replay, fork = options.get("record"), options.get("replay"), options.get("fork")
-    run_tools = options.get("run_tools", False)
-    if (fork and replay) or (options.get("at") is not None and not fork):
-        raise DefinitionError("Use `replay` alone, or `fork` with an optional `at`.")
-    places = [Path(p).resolve() for p in (fork, replay, record) if isinstance(p, str | os.PathLike)]
-    if len(set(places)) < len(places):
-        raise DefinitionError("A fixture cannot be recorded over while it plays. Use a new folder.")
-
-    link: Link = live
-    if isinstance(replay, Player):
-        link = Replaying(replay, live)
-    elif replay:
-        link = Replaying(stack.enter_context(_used_up(Player(replay, run_tools=run_tools))), live)
-    elif ambient and (player := ambient.player):
-        link = Replaying(player, live)
-    elif fork:
-        link = Forking(load(fork), options.get("at"), live, run_tools)
-    if ambient and ambient.recorder and not replay:
-        link = Recording(ambient.recorder, link)
-    if record:
-        link = Recording(
-            record if isinstance(record, Recorder) else stack.enter_context(Recorder(record)), link
-        )
-    return link
-
-
-@contextmanager
-def _used_up(player: "Player") -> Iterator["Player"]:
-    try:
-        yield player
-    except (ReplayMismatch, FixtureError):
-        raise
-    except AgentError:
-        player.check_all_used()  # The recording went further, so it did not fail like this.
-        raise
-    player.check_all_used()
+    return is_in_test() or any(each is not None for each in given)

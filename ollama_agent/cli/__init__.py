@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..errors import AgentError, DefinitionError, FixtureError
+from ..errors import AgentError, DefinitionError, FixtureError, SetupError
 from . import fixtures, models, running, serving
 from .terminal import note
 
@@ -27,7 +27,7 @@ class _Commands(click.Group):
             ctx.exit(2)
         except AgentError as error:
             note("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), "red")
-            ctx.exit(2 if isinstance(error, DefinitionError | FixtureError) else 1)
+            ctx.exit(2 if isinstance(error, DefinitionError | FixtureError | SetupError) else 1)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

@@ -10,9 +10,11 @@ import click
 from .._util.text import plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
+from ..recording.conversation import conversation
 from ..recording.recorder import Recorder
 from ..recording.store import Fixture
-from ..results import Json, Result
+from ..results import Result
+from ..wire.messages import Message
 from .progress import follow
 from .terminal import note
 
@@ -22,7 +24,7 @@ def converse(agent: Agent, record: Path | None, earlier: Fixture | None) -> None
         import readline  # noqa: F401  Importing it gives input() line editing.
 
     agent = agent.replace(drop_old_turns=True)
-    history = earlier.conversation() if earlier else []
+    history = conversation(earlier) if earlier else []
     if earlier:
         note(f"Continuing {earlier.path}, with {plural(len(history), 'message')}.")
     note(f"Chatting with {agent.model}. Tools: {', '.join(agent.toolbox) or 'none'}. Ctrl-D ends.")
@@ -69,6 +71,6 @@ def _read_prompt() -> str | None:
             return None if line in ("/exit", "/quit", "/bye") else line
 
 
-def _worth_keeping(history: list[Json], unfinished: Result) -> list[Json]:
+def _worth_keeping(history: list[Message], unfinished: Result) -> list[Message]:
     """An unfinished turn is forgotten, unless it got as far as calling something."""
     return unfinished.messages if unfinished.calls else history

@@ -5,27 +5,20 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Literal, NamedTuple
 
-from .._util.effects import Steps, drive
+from .._util.effects import Effects, drive
 from ..errors import OllamaError
-from ..loop.config import Settings
-from ..quirks import probe as known
+from ..loop.config import Config, option
+from ..loop.payload import base_fields
+from ..quirks import model_info as known
 from ..quirks import template
-from ..quirks.probe import Facts, Lookups, Unanswered
-from ..recording.store import messages_of
-from ..recording.timeline import tool_names
+from ..quirks.model_info import ModelInfo
+from ..quirks.probe import Probe, ProbeError, is_cloud
 from ..results import Json
 from ..tools.schema import dropped_keywords
 from ..wire.host import resolve
 from ..wire.http import Session
+from ..wire.messages import messages_of, tool_names
 
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "Does nothing.",
-        "parameters": {"type": "object", "properties": {"text": {"type": "string"}}},
-    },
-}
 _UPGRADE = "Upgrade Ollama: https://ollama.com/download"
 _HANDLED = "Agents make up for this unless `adapt` is off. Hand-built payloads do not."
 
@@ -41,27 +34,27 @@ class Explanation(NamedTuple):
     losses: list[str]
 
 
-def explain(settings: Settings, payload: Json) -> Explanation:
+def explain(settings: Config, payload: Json) -> Explanation:
     """The prompt that the server makes of `payload`, and what of the payload is not in it."""
     with closing(Session(resolve(settings.host, settings.headers))) as session:
         explanation: Explanation = next(
-            drive(_explain(Lookups(session, lambda: settings.timeout), payload))
+            drive(_explain(Probe(session, lambda: settings.timeout), payload))
         )
         return explanation
 
 
-def examine(settings: Settings) -> list[Finding]:
+def examine(settings: Config) -> list[Finding]:
     with closing(Session(resolve(settings.host, settings.headers))) as session:
         return list(
-            drive(_examine(Lookups(session, lambda: settings.timeout), settings, session.host.url))
+            drive(_examine(Probe(session, lambda: settings.timeout), settings, session.host.url))
         )
 
 
-def _explain(lookups: Lookups, payload: Json) -> Steps[None]:
+def _explain(lookups: Probe, payload: Json) -> Effects[None]:
     if error := (yield from lookups.ask("/api/version")).get("error"):
         raise OllamaError(error)
-    facts, shown = yield from lookups.basics(str(payload.get("model")))
-    if not known.can_render(facts, shown):
+    facts, _ = yield from lookups.basics(str(payload.get("model")))
+    if not facts.can_render:
         raise OllamaError(
             f"Only a local model on Ollama 0.11.5 or later shows its prompt. {_UPGRADE}"
         )
@@ -69,7 +62,7 @@ def _explain(lookups: Lookups, payload: Json) -> Steps[None]:
     try:
         prompt = yield from lookups.render(payload)
         with_marks = (yield from lookups.render(marked)) if calls else ""
-    except Unanswered as error:
+    except ProbeError as error:
         raise OllamaError(str(error)) from None
     losses = [*_tool_losses(payload, prompt), *_schema_losses(payload)]
     losses += [
@@ -127,7 +120,7 @@ def _schema_losses(payload: Json) -> Iterator[str]:
             yield f"Ollama drops `{keyword}` from {path}{restated}."
 
 
-def _examine(lookups: Lookups, settings: Settings, url: str) -> Steps[None]:
+def _examine(lookups: Probe, settings: Config, url: str) -> Effects[None]:
     model = settings.model
     if error := (yield from lookups.ask("/api/version")).get("error"):
         yield Finding("error", error)
@@ -148,19 +141,19 @@ def _examine(lookups: Lookups, settings: Settings, url: str) -> Steps[None]:
     yield Finding(
         "ok", f"{model} has the capabilities: {', '.join(capabilities or ['not reported'])}."
     )
-    if shown.get("remote_host"):
+    if is_cloud(model, shown):
         yield Finding(
             "warning", f"{model} runs in the cloud.", "Use a local model to keep data here."
         )
-    if known.can_render(facts, shown):
-        base = {"model": model, **settings.base_payload(facts.num_ctx)}
+    if facts.can_render:
+        base = {"model": model, **base_fields(settings, facts)}
         try:
-            found = yield from lookups.template(base, [_PROBE_TOOL])
-        except Unanswered as unanswered:
+            found = yield from lookups.template(base)
+        except ProbeError as unanswered:
             yield Finding("error", f"The template could not be rendered. {unanswered}")
         else:
             yield from template_findings(found)
-    window = settings.option("num_ctx") or facts.num_ctx or (yield from lookups.window(model))
+    window = option(settings, "num_ctx") or facts.num_ctx or (yield from lookups.window(model))
     sizes = f"The window holds {window or '?'} tokens, of {facts.trained_length or '?'} trained."
     if window and facts.trained_length and window > facts.trained_length:
         yield Finding("warning", sizes, "Lower `num_ctx`: Ollama clamps it without a word.")
@@ -168,7 +161,7 @@ def _examine(lookups: Lookups, settings: Settings, url: str) -> Steps[None]:
         yield Finding("ok", sizes)
 
 
-def _version_findings(facts: Facts) -> Iterator[Finding]:
+def _version_findings(facts: ModelInfo) -> Iterator[Finding]:
     gaps = {
         known.RENDERS_SINCE: "cannot show its prompts, so template faults go unseen",
         known.KEEPS_CONTEXT_SINCE: "cuts long conversations silently, which agents must infer",

@@ -51,10 +51,8 @@ def replay(
     )
     agent = with_terminal_approval(build_agent(flags, None if run_tools else fixture), flags)
     recorded = player.fixture
-    own = dict.fromkeys(e.entry.run for e in recorded.without_asides)
-    runs = [recorded.manifest.runs[run] for run in own if run is not None] or [
-        recorded.run_at(None)
-    ]
+    own = dict.fromkeys(e.entry.run for e in recorded.top_level)
+    runs = [recorded.run(run) for run in own if run is not None] or [recorded.run_at(None)]
     if len(runs) > 1:  # A chat, which drops old turns and outlives a stopped reply.
         agent = agent.replace(drop_old_turns=True)
         runs = [run for run in runs if run.outcome != "incomplete" or recorded.outcome != "ok"]

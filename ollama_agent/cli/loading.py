@@ -20,7 +20,7 @@ from ..agent import Agent
 from ..client import Client
 from ..errors import AgentError, DefinitionError
 from ..results import Call
-from ..tools.executor import Approver
+from ..tools.approval import allowing
 from .options import AgentFlags
 from .terminal import note
 
@@ -59,10 +59,6 @@ def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
         raise DefinitionError(
             f"--allow names {min(unknown)!r}, which is not a tool. The tools are: {known}."
         )
-
-
-def allowing(allowed: Iterable[str], otherwise: Approver) -> Approver:
-    return lambda call: call.name in allowed or otherwise(call)
 
 
 def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:

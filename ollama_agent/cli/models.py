@@ -41,7 +41,7 @@ def explain(
     else:
         raise DefinitionError("Give a fixture, or an agent and a prompt.")
     prompt, losses = diagnose.explain(agent, payload)
-    found = agent.facts.template if agent.facts else None
+    found = agent.model_info.template if agent.model_info else None
     faults = [f.text for f in diagnose.template_findings(found) if f.level != "ok"] if found else []
     if as_json:
         return out_json({"prompt": prompt, "lost": losses, "made_up_for": faults})

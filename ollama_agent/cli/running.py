@@ -57,7 +57,7 @@ def run(
     start = agent.stream if _streams(stream, as_json) else agent.events
     if dry_run:
         out_bytes(first_request(start(prompt, **asked)))
-        if agent.adapt and agent.tools and not (agent.facts and agent.facts.template):
+        if agent.adapt and agent.tools and not (agent.model_info and agent.model_info.template):
             note("The server could not be asked about the template, so this payload is unadjusted.")
         return
     follow(start(prompt, **asked), agent.model, as_json)
@@ -91,7 +91,7 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
 
     Ctrl-C stops a reply. Ctrl-D or /exit ends the chat.
     """
-    from ..recording.folder import check_is_latest
+    from ..recording.attempts import check_is_latest
     from ..recording.store import load
     from .chat import converse
     from .loading import build_agent, with_terminal_approval
@@ -130,7 +130,7 @@ def fork(
     **flags: Unpack[AgentFlags],
 ) -> None:
     """Replay up to a step, then go on live; or resume a killed run."""
-    from ..recording.folder import check_is_latest
+    from ..recording.attempts import check_is_latest
     from ..recording.store import load
     from .loading import build_agent, with_terminal_approval
     from .progress import follow
@@ -196,14 +196,16 @@ def send(
     if model and isinstance(parsed, dict):
         body = jsonio.encode(parsed | {"model": model})
     chunks = build_client(host, header, timeout).stream(body, record=record)
-    reply, printed = chunks.so_far, 0
+    printed = 0
     try:
         with chunks:
             for _ in chunks:
+                reply = chunks.so_far
                 if reply.streamed and not as_json and len(reply.parts) > printed:
                     out_bytes(b"".join(reply.parts[printed:]))
                     printed = len(reply.parts)
     finally:
+        reply = chunks.so_far
         if len(reply.parts) > printed:
             out_bytes(jsonio.encode(reply.merged()) if as_json else b"".join(reply.parts[printed:]))
     if reply.is_cut_off:

@@ -103,7 +103,7 @@ def proxy(
     if (record is None) == (replay is None):
         raise click.UsageError("Give either --record DIR or --replay DIR.")
     from .._util import extras
-    from ..loop.config import Settings
+    from ..loop.config import Config
     from ..wire.host import is_loopback, resolve
     from .loading import parse_headers
 
@@ -128,7 +128,7 @@ def proxy(
                 raise DefinitionError(
                     "The proxy would call itself. Give the real Ollama with --host."
                 )
-            with relay.recording(record, upstream, timeout or Settings.timeout) as (app, recorder):
+            with relay.recording(record, upstream, timeout or Config.timeout) as (app, recorder):
                 note(f"Recording {upstream.url} into {record}. Use OLLAMA_HOST={url}")
                 listen.run(like_ollama(app, is_loopback(bind)), socket)
             note(f"Recorded in {recorder.path}")

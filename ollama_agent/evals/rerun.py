@@ -11,12 +11,12 @@ from .._util import jsonio
 from ..client import Client
 from ..errors import AgentError, DefinitionError, OllamaError
 from ..quirks import recovery as turns
-from ..quirks.template import unpacked
+from ..quirks.template import offered_tools, unpacked
 from ..recording.store import Exchange, Fixture
-from ..recording.timeline import tool_names
 from ..results import Json
-from ..tools.calls import Job
+from ..tools.calls import PendingCall, validate
 from ..tools.tool import Tool
+from ..wire.messages import tool_names
 from ..wire.reply import Reply
 
 
@@ -102,18 +102,21 @@ def _send(client: Client, payload: Json) -> Reply:
 
 
 def _is_usable(reply: Reply, request: Json) -> bool:
-    turn = turns.read(reply, tool_names(request))
-    return bool(turn.proposals or (turn.text.strip() and not turn.is_botched))
+    turn = turns.parse(reply, offered_tools(request))
+    return bool(turn.proposals or (turn.text.strip() and not turn.is_malformed))
 
 
 def _calls(reply: Reply, request: Json) -> tuple[list[Json], int]:
     """The calls as they would run, and how many would not."""
     toolbox = {tool.name: tool for tool in _tools(request)}
-    jobs = [
-        Job(call, toolbox, flaw) for call, flaw in turns.read(reply, tool_names(request)).proposals
+    proposals = turns.parse(reply, offered_tools(request)).proposals
+    checked = [validate(0, call, toolbox, flaw) for call, flaw in proposals]
+    made = [
+        c.call if isinstance(c, PendingCall) else p.call
+        for c, p in zip(checked, proposals, strict=True)
     ]
-    calls = [{"name": job.call.name, "arguments": job.call.arguments} for job in jobs]
-    return calls, sum(not job.is_pending for job in jobs)
+    calls = [{"name": call.name, "arguments": call.arguments} for call in made]
+    return calls, sum(not isinstance(each, PendingCall) for each in checked)
 
 
 def _tools(request: Json) -> Iterator[Tool[..., Any]]:

@@ -1,46 +1,57 @@
-"""All that a run needs from outside. Live, recording and replay each implement it."""
+"""All that a run needs from outside. The loop cannot tell a live backend from a replayed one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from .._util.effects import Steps
-from ..quirks.probe import Facts
-from ..results import Json
-from ..tools.calls import Job
-from ..wire.reply import Reply
-from .config import Settings, Task
+from .._util.effects import Effects
+from ..quirks.model_info import ModelInfo
+from ..results import Call
+from ..tools.calls import IntentHook, Outcome, PendingCall
+from ..wire.http import ChatRequest, ResponseStream
+from .config import Config
+from .inputs import RunInput
 
 
-class Start(NamedTuple):
-    settings: Settings
-    task: Task
-    first_request: Callable[[Facts], bytes]
+class RunStart(NamedTuple):
+    config: Config
+    given: RunInput
+    first_request: Callable[[ModelInfo], bytes]
 
 
-class Post(NamedTuple):
-    body: bytes
-    reply: Reply
-    """Filled in as the response arrives."""
-    relay: Callable[[list[Json]], Iterable[object]]
-    """Turns chunks into what the caller is given."""
-    notes: Sequence[str] = ()
-    """Why this request is not the plain one."""
+class Backend(Protocol):
+    def start(self, run: RunStart) -> Effects[ModelInfo]: ...
 
+    def send(self, request: ChatRequest) -> Effects[ResponseStream]: ...
 
-class Link(Protocol):
-    def begin(self, start: Start) -> Steps[Facts]: ...
+    def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
+        """Give a valid call of the last reply its outcome."""
 
-    def post(self, post: Post) -> Steps[None]: ...
+    def refused(self, index: int, call: Call) -> None:
+        """The loop has given this call its outcome itself."""
 
-    def execute(self, jobs: Sequence[Job]) -> Steps[None]:
-        """Settle the calls of the last reply."""
-
-    def window(self) -> Steps[int | None]:
+    def window(self) -> Effects[int | None]:
         """The context size that the last request ran with."""
 
-    def pause(self, seconds: float) -> Steps[None]: ...
+    def sleep(self, seconds: float) -> Effects[None]: ...
 
-    def keep(self, facts: Facts) -> None:
-        """Let the agent's later runs start from these facts."""
+    def remember(self, info: ModelInfo) -> None:
+        """Let the agent's later runs start from this."""
 
-    def end(self, error: BaseException | None) -> None: ...
+
+class BackendWrapper:
+    """A backend that passes on whatever it does not do itself."""
+
+    def __init__(self, inner: Backend) -> None:
+        self._inner = inner
+
+    def refused(self, index: int, call: Call) -> None:
+        self._inner.refused(index, call)
+
+    def window(self) -> Effects[int | None]:
+        return self._inner.window()
+
+    def sleep(self, seconds: float) -> Effects[None]:
+        return self._inner.sleep(seconds)
+
+    def remember(self, info: ModelInfo) -> None:
+        self._inner.remember(info)

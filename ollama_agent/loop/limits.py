@@ -1,42 +1,60 @@
-"""Tell a model that is going round in circles from one that is making progress."""
+"""When a run must stop: its budget is spent, or the model is going round in circles."""
 
-from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from .._util import jsonio
-from .._util.text import one_line
+from .._util.text import one_line, plural
 from ..errors import LimitReached
-from ..tools.calls import Job
+from ..results import Call, Usage
+from ..tools.calls import Toolbox
+from .config import Config
 
 
+@dataclass
 class Repeats:
     """How often each call has given its result since any call last gave a new one."""
 
-    def __init__(self) -> None:
-        self._results: dict[str, str] = {}
-        self._counts: Counter[str] = Counter()
+    results: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
-    @property
-    def is_stuck(self) -> bool:
-        return any(count > 2 for count in self._counts.values())
+    def count(self, calls: list[Call], toolbox: Toolbox) -> None:
+        """Equal calls within one reply count once: six dice are not a loop."""
+        keys = list(map(_identity, calls))
+        results = {key: jsonio.digest(call.output) for key, call in zip(keys, calls, strict=True)}
+        if not results.items() <= self.results.items():
+            self.counts.clear()
+        self.results |= results
+        for key, call in dict(zip(keys, calls, strict=True)).items():
+            if not (call.status == "ok" and toolbox[call.name].repeatable):
+                self.counts[key] = self.counts.get(key, 0) + 1
 
-    def count(self, jobs: Iterable[Job]) -> None:
-        """Equal calls within one turn count once: six dice are not a loop."""
-        results = {_identity(job): job.content for job in jobs}
-        if not results.items() <= self._results.items():
-            self._counts.clear()
-        self._counts.update(results.keys())
-        self._results |= results
+    def is_stuck(self, config: Config, steps: int) -> bool:
+        """Whether to ask for the answer without tools, before a limit would end the run."""
+        most = max(self.counts.values(), default=0)
+        return most > 1 and (most >= config.max_repeats - 1 or steps >= config.max_steps)
 
-    def limit(self, jobs: Iterable[Job], most: int) -> LimitReached | None:
-        for job in jobs:
-            if self._counts[_identity(job)] >= most:
+    def limit(self, calls: Iterable[Call], most: int) -> LimitReached | None:
+        for call in calls if max(self.counts.values(), default=0) >= most else ():
+            if self.counts.get(_identity(call), 0) >= most:
                 return LimitReached(
-                    f"Stopped because the model repeats one call: {one_line(job.call.name)} "
-                    f"gave the same result {most} times. Raise `max_repeats` if that is meant."
+                    f"Stopped because the model repeats one call: {one_line(call.name)} gave the "
+                    f"same result {most} times. If that is meant, make the tool `repeatable`, "
+                    "or raise `max_repeats`."
                 )
         return None
 
 
-def _identity(job: Job) -> str:
-    return jsonio.canonical([job.call.name, job.call.arguments])
+def budget_limit(config: Config, steps: int, usage: Usage) -> LimitReached | None:
+    """What forbids another request, if anything does."""
+    if steps >= config.max_steps:
+        spent, setting = plural(steps, "step"), "max_steps"
+    elif config.max_total_tokens and usage.total_tokens >= config.max_total_tokens:
+        spent, setting = plural(usage.total_tokens, "token"), "max_total_tokens"
+    else:
+        return None
+    return LimitReached(f"Stopped after {spent} with no answer. Raise `{setting}` to allow more.")
+
+
+def _identity(call: Call) -> str:
+    return jsonio.digest([call.name, call.arguments])

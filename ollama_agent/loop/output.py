@@ -1,87 +1,95 @@
 """Constrain a reply with `format`, sending only what Ollama's grammar survives."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from .._util import jsonio
 from ..errors import DefinitionError
 from ..results import Json
 from ..tools import schema, signatures
-from ..tools.coerce import Invalid, located
+from ..tools.coerce import ArgumentError
 from ..tools.tool import Tool
 
 _LARGEST_COUNT = 50
 _LARGEST_BOUND = 10**9
+_FENCED = re.compile(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
 
 
-class Shape(NamedTuple):
+class OutputSchema(NamedTuple):
     """The form that a final answer must have."""
 
     source: Json | str
     format: Json | str
     """The part of `source` that is safe to send."""
     instruction: str
-    parse: Callable[[str], Any]
-    """Returns the answer's value or raises `Invalid`."""
+    read: Callable[[str], Any]
+
+    def parse(self, text: str) -> Any:
+        """Return the answer's value, or raise `ArgumentError`."""
+        # A server that ignores `format` leaves the model free to fence its JSON.
+        return self.read(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
 
 
-def shape_of_type(output: Any) -> Shape:
-    from pydantic import PydanticUserError, TypeAdapter, ValidationError
-
-    def parse(text: str) -> Any:
+def of_type(output: Any) -> OutputSchema:
+    def read(text: str) -> Any:
         try:
             return adapter.validate_json(text)
         except ValidationError as error:
-            raise Invalid(located(e["loc"], f": {e['msg']}") for e in error.errors()) from None
+            raise signatures.argument_error(error) from None
 
     try:
         adapter = TypeAdapter(output)
-        return _shape(adapter.json_schema(), parse)
+        return _of_schema(adapter.json_schema(), read)
     except (PydanticUserError, ValueError) as error:
         cause = str(error).partition(". ")[0]
         raise DefinitionError(f"Cannot use {output!r} as `output`: {cause}.") from None
 
 
-def shape_of_format(format: Json | str) -> Shape:
+def of_format(format: Json | str) -> OutputSchema:
     if format == "json":
-        return Shape("json", "json", "Give the answer as JSON.", _decode)
+        return OutputSchema("json", "json", "Give the answer as JSON.", _decode)
     try:
         if not isinstance(format, dict):
             raise ValueError('it must be "json" or a JSON Schema')
         check = signatures.schema_checker(format)
 
-        def parse(text: str) -> Any:
+        def read(text: str) -> Any:
             check(value := _decode(text))
             return value
 
-        return _shape(format, parse)
+        return _of_schema(format, read)
     except ValueError as error:
         raise DefinitionError(f"Cannot use this `format`: {error}.") from None
 
 
-def _shape(full: Json, parse: Callable[[str], Any]) -> Shape:
+def _of_schema(full: Json, read: Callable[[str], Any]) -> OutputSchema:
     inlined = schema.inline(full)
     instruction = f"Give the answer as JSON that fits this schema: {jsonio.compact(inlined)}"
-    return Shape(full, grammar_safe(inlined) or "json", instruction, parse)
+    return OutputSchema(full, grammar_safe(inlined) or "json", instruction, read)
 
 
 def _decode(text: str) -> Any:
     try:
         return jsonio.decode(text)
     except ValueError as error:
-        raise Invalid([f"it is not JSON: {error}"]) from None
+        raise ArgumentError([f"it is not JSON: {error}"]) from None
 
 
-def call_format(tools: Iterable[Tool[..., Any]]) -> Json:
+def call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:
     """A format that admits only a call to one of `tools`."""
+    # The model must write the name first, also where the server sorts the properties.
+    key = "parameters" if is_sorted else "arguments"
     calls = [
         {
             "type": "object",
             "properties": {
                 "name": {"enum": [tool.name]},
-                "arguments": grammar_safe(tool.inlined | {"type": "object"}),
+                key: grammar_safe(tool.inlined | {"type": "object"}),
             },
-            "required": ["name", "arguments"],
+            "required": ["name", key],
         }
         for tool in tools
     ]

@@ -1,50 +1,76 @@
-"""What a request holds in each phase of a run."""
+"""Build the request for a run's next step."""
 
-from typing import Literal
+from typing import NamedTuple
 
 from ..quirks import template
-from ..quirks.probe import Facts
+from ..quirks.model_info import ModelInfo
 from ..results import Json
-from . import output as formats
-from .config import Settings, Task
-
-Phase = Literal["may call", "must call", "must answer", "must format"]
-
-
-def first_phase(settings: Settings, task: Task) -> Phase:
-    if not settings.toolbox or task.tool_choice == "none":
-        return "must format" if task.shape else "must answer"
-    return "may call" if task.tool_choice == "auto" else "must call"
+from ..wire.messages import as_sent
+from . import output
+from .config import Config
+from .state import RunState
 
 
-def allowed_tools(settings: Settings, task: Task, phase: Phase) -> list[str]:
-    if phase == "must call" and task.tool_choice != "required":
-        return [task.tool_choice]
-    return list(settings.toolbox) if phase in ("may call", "must call") else []
+class Payload(NamedTuple):
+    fields: Json
+    adjustments: list[str]
+    """How it differs from the plain request, and why."""
 
 
-def compose(
-    settings: Settings, task: Task, phase: Phase, facts: Facts, messages: list[Json], is_stuck: bool
-) -> tuple[Json, list[str]]:
-    """The payload, and how it was adjusted for the template."""
-    allowed = allowed_tools(settings, task, phase)
+def base_fields(config: Config, info: ModelInfo) -> Json:
+    """The fields shared by all requests. Any change among them could reload the model."""
+    options = ({"num_ctx": info.num_ctx} if info.num_ctx else {}) | dict(config.options or {})
+    fields = {"options": options or None, "think": config.think, "truncate": False}
+    return _present(fields | {"shift": None if info.allows_shift else False})
+
+
+def allowed_tools(config: Config, state: RunState) -> list[str]:
+    if state.phase == "must call":
+        return state.required
+    return list(config.toolbox) if state.phase == "may call" else []
+
+
+def build(
+    config: Config,
+    state: RunState,
+    info: ModelInfo,
+    schema: output.OutputSchema | None = None,
+    streamed: bool = False,
+) -> Payload:
     # All tools or none, since the list is at the start of the prompt that the server caches.
-    tools = [tool.schema for tool in settings.toolbox.values()] if allowed else []
-    adjustments: list[str] = []
-    if settings.adapt and facts.template:
-        # A model that repeats itself gets a forgetful template's own way to an answer: no tools.
-        messages, tools, adjustments = template.adapt(facts.template, messages, tools, not is_stuck)
-    format = task.shape.format if task.shape and phase == "must format" else None
-    if phase == "must call":
-        format = formats.call_format(settings.toolbox[name] for name in allowed)
-    payload = {
-        "model": settings.model,
+    tools = list(config.toolbox.values()) if _lists_tools(config, state, info) else []
+    messages = list(map(as_sent, state.messages))
+    opening = next(at for at, message in enumerate(messages) if message["role"] != "system")
+    messages[opening:opening] = config.example_messages
+    found, adjustments = info.template if config.adapt else None, list[str]()
+    if found:
+        messages, adjustments = template.adapt(found, messages, tools)
+    if state.phase == "may call" and config.toolbox and not tools:
+        adjustments.append("The tools are left out, since the model repeats a call.")
+
+    format = schema.format if schema and state.phase == "must format" else None
+    if state.phase == "must call":
+        format = output.call_format((config.toolbox[n] for n in state.required), info.sorts_format)
+    fields = {
+        "model": config.model,
         "messages": messages,
-        "tools": tools or None,
+        "tools": template.tool_entries(found, tools) or None,
         "format": format,
-        "stream": task.streamed,
-        **settings.base_payload(facts.num_ctx),
-        "keep_alive": settings.keep_alive,
-        "logprobs": True if tools and facts.logprobs else None,
+        "stream": streamed,
+        **base_fields(config, info),
+        "keep_alive": config.keep_alive,
+        "logprobs": True if tools and info.logprobs and state.phase != "must format" else None,
     }
-    return {name: value for name, value in payload.items() if value is not None}, adjustments
+    return Payload(_present(fields), adjustments)
+
+
+def _lists_tools(config: Config, state: RunState, info: ModelInfo) -> bool:
+    if state.phase in ("should answer", "must format"):
+        return info.keeps_tools and state.tool_choice != "none"
+    if state.phase == "may call":
+        return not state.repeats.is_stuck(config, state.steps)
+    return state.phase == "must call"
+
+
+def _present(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}

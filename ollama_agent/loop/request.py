@@ -1,168 +1,191 @@
 """Get one complete reply from the model, whatever the server does on the way."""
 
-from collections.abc import Callable, Iterable
+import logging
+import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from .._util import jsonio
-from .._util.effects import Steps
+from .._util.effects import Effects
+from .._util.log import log
 from .._util.text import plural
-from ..errors import ContextOverflow, IncompleteReply, OllamaError, WindowFull
-from ..events import Adjusted, Request, Response, Retry, Text, Thinking
-from ..quirks import text_calls as written
-from ..quirks import window as context
-from ..quirks.probe import DEFAULT_WINDOW, KEEPS_CONTEXT_SINCE, Facts
-from ..results import Json, Usage
-from ..wire.reply import Reply
-from .backend import Link, Post, Start
-from .config import Settings
-
-Compose = Callable[[Facts], tuple[Json, list[str]]]
-"""Builds a payload, and says how it was adjusted."""
+from ..errors import (
+    CallCutOff,
+    ContextOverflow,
+    IncompleteReply,
+    LogprobsRefused,
+    OllamaError,
+    WindowFull,
+)
+from ..events import Adjusted, Request, Response, Retry
+from ..quirks import window as windows
+from ..quirks.call_syntax import ToolNames
+from ..quirks.model_info import DEFAULT_WINDOW, KEEPS_CONTEXT_SINCE, ModelInfo
+from ..quirks.streaming import TextRelay
+from ..results import Json
+from ..wire.http import ChatRequest
+from ..wire.reply import Reply, log_exchange
+from .backend import Backend
+from .config import Config, option
+from .payload import Payload
+from .state import RunState
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
-_LONGEST_WRAPPING = 200
 _SLACK = 8
+_SMALLEST_DEFAULT_WINDOW = 2048
+_RAISE_LIMITS = "Raise `num_predict` or `num_ctx` in `options`."
 
 
-class Asker:
-    def __init__(self, settings: Settings) -> None:
-        self.facts = Facts()
-        self.usage = Usage()
+class Requester:
+    backend: Backend
+
+    def __init__(self, config: Config, state: RunState) -> None:
         self.reply = Reply()
-        self._settings = settings
-        self._link: Link
+        """The reply that is arriving, or the last one."""
+        self.relay = TextRelay({})
+        self._config = config
+        self._state = state
         self._notes: list[str] = []
-        self._adjustments: set[str] = set()
-        self._held: list[str] | None = None
-        self._is_holding_all = False
-        self._has_grown_for_reply = False
+        self._retry_after = 0.0
 
-    def begin(self, link: Link, start: Start) -> Steps[None]:
-        self._link = link
-        self.facts = yield from link.begin(start)
-
-    def ask(self, compose: Compose, hold_calls: bool) -> Steps[Reply]:
-        """With `hold_calls`, text that may be a call is kept back until `release`."""
+    def request(self, build: Callable[[ModelInfo], Payload], tools: ToolNames) -> Effects[Reply]:
+        """Raises `MalformedCall` if the server rejected what the model wrote."""
         retries = 0
         while True:
-            payload, adjustments = compose(self.facts)
+            payload, adjustments = build(self._state.model_info)
             for reason in adjustments:
                 yield from self._adjust(reason)
             try:
-                yield from self._exchange(payload, hold_calls)
+                reply = yield from self._exchange(payload, tools)
             except ContextOverflow as error:
-                yield from self._grow(payload, (yield from self._window()), error)
+                yield from self._grow(payload, error.window or (yield from self._window()), error)
+            except CallCutOff as error:
+                yield from self._make_room_for_call(payload, error)
             except OllamaError as error:
-                if "logprobs" in payload and "logprobs" in str(error):
-                    self._learn(replace(self.facts, logprobs=False))
+                if isinstance(error, LogprobsRefused) and "logprobs" in payload:
+                    self.learn(logprobs=False)
                     yield from self.retry("The server refuses `logprobs`; asking without.")
-                    continue
-                # Text that has arrived may have been shown, so only a silent failure is retried.
-                has_spoken = self.reply.text or self.reply.thinking
-                if not error.transient or has_spoken or retries >= self._settings.retries:
-                    raise
-                yield from self.retry(f"{error} Trying again.")
-                pause = max(_FIRST_PAUSE * 2**retries, self.reply.retry_after)
-                yield from self._link.pause(min(pause, _LONGEST_PAUSE))
-                retries += 1
+                else:
+                    yield from self._wait_or_raise(error, retries)
+                    retries += 1
             else:
-                if not self.reply.is_cut_off:
-                    return self.reply
-                yield from self._make_room_for_reply(payload)
+                if not (reply.is_cut_off or (yield from self._has_overrun(reply))):
+                    return reply
+                yield from self._make_room_for_reply(payload, reply)
 
-    def retry(self, reason: str) -> Steps[None]:
+    def retry(self, reason: str, is_server_error: bool = False) -> Effects[None]:
+        log.log(logging.WARNING if is_server_error else logging.DEBUG, "%s", reason)
         self._notes.append(reason)
-        yield Retry(reason)
+        yield Retry(reason, is_server_error)
 
-    def release(self) -> Steps[None]:
-        held, self._held = self._held, None
-        if held:
-            yield Text("".join(held))
+    def learn(self, **changes: Any) -> None:
+        self._state.model_info = replace(self._state.model_info, **changes)
+        self.backend.remember(self._state.model_info)
 
-    def _adjust(self, reason: str) -> Steps[None]:
-        if reason not in self._adjustments:
-            self._adjustments.add(reason)
+    def _adjust(self, reason: str) -> Effects[None]:
+        if reason not in self._state.adjustments:
+            self._state.adjustments.append(reason)
             self._notes.append(reason)
             yield Adjusted(reason)
 
-    def _exchange(self, payload: Json, hold_calls: bool) -> Steps[None]:
-        cuts_silently = self.facts.predates(KEEPS_CONTEXT_SINCE)
-        window = self._known_window() or DEFAULT_WINDOW
-        if cuts_silently and context.cannot_fit(payload, window):
-            raise ContextOverflow("The conversation has more words than the window has tokens.")
+    def _exchange(self, payload: Json, tools: ToolNames) -> Effects[Reply]:
+        state, model = self._state, self._config.model
+        cuts_silently = state.model_info.predates(KEEPS_CONTEXT_SINCE)
+        window = self._asked_window() or DEFAULT_WINDOW
+        if cuts_silently and windows.cannot_fit(payload, window):
+            raise ContextOverflow("The prompt exceeds the context window.")
 
-        body, step = jsonio.encode(payload), self.usage.requests + 1
-        self.reply = reply = Reply(streamed=payload["stream"])
-        self._held, self._is_holding_all = [] if hold_calls else None, False
-        notes, self._notes = self._notes, []
+        body, step = jsonio.encode(payload), state.usage.requests + 1
+        notes, self._notes, self._retry_after = self._notes, [], 0.0
+        self.reply, self.relay = Reply(), TextRelay(tools)
         yield Request(step, body)
+        started = time.monotonic()
         try:
-            yield from self._link.post(Post(body, reply, self._relay, notes))
+            response = yield from self.backend.send(ChatRequest(body, payload["stream"], notes))
+            self.reply = reply = Reply(response.status, response.streamed)
+            self._retry_after = response.retry_after
+            yield from reply.receive(response, self.relay.events)
         finally:
-            self.usage += reply.usage
+            state.usage += self.reply.usage
+            log_exchange(model, body, self.reply, time.monotonic() - started)
         yield Response(step, reply.status, reply.body, reply.usage)
-        if fault := reply.fault(self._settings.model):
+        if fault := reply.fault(model):
             raise fault
-        if cuts_silently and context.may_be_cut(payload, reply.usage, window):
-            raise ContextOverflow(f"Ollama {self.facts.version} may have cut the conversation.")
+        if cuts_silently and windows.may_be_cut(payload, reply.usage, window):
+            version = state.model_info.version
+            raise ContextOverflow(f"Ollama {version} may have cut the conversation.")
+        return reply
 
-    def _relay(self, chunks: list[Json]) -> Iterable[object]:
-        events: list[object] = []
-        for chunk in chunks:
-            if message := chunk.get("message"):
-                if thinking := message.get("thinking"):
-                    events.append(Thinking(thinking))
-                text = message.get("content")
-                if text and (self._held is None or (text := self._hold(self._held, text))):
-                    events.append(Text(text))
-        return events
+    def _wait_or_raise(self, error: OllamaError, retries: int) -> Effects[None]:
+        # Text that has arrived may have been shown, so only a silent failure is retried.
+        has_spoken = self.reply.text or self.reply.thinking
+        if not error.transient or has_spoken or retries >= self._config.retries:
+            raise error
+        yield from self.retry(f"{error} Trying again.", is_server_error=True)
+        pause = max(_FIRST_PAUSE * 2**retries, self._retry_after)
+        yield from self.backend.sleep(min(pause, _LONGEST_PAUSE))
 
-    def _hold(self, held: list[str], text: str) -> str:
-        held.append(text)
-        if self._is_holding_all:
-            return ""
-        beginning = "".join(held)
-        if written.may_be_calls(beginning):
-            self._is_holding_all = len(beginning) > _LONGEST_WRAPPING
-            return ""
-        self._held = None
-        return beginning
+    def _has_overrun(self, reply: Reply) -> Effects[bool]:
+        """Whether the server may have forgotten the start of the prompt to go on writing."""
+        info = self._state.model_info
+        if not info.allows_shift:
+            return False
+        window = self._asked_window() or info.default_window
+        if window is None and (window := (yield from self.backend.window())):
+            self.learn(default_window=window)
+        if window is None:  # Nothing can be checked, so the server must refuse instead.
+            self.learn(allows_shift=False)
+        return reply.usage.total_tokens >= (window or _SMALLEST_DEFAULT_WINDOW)
 
-    def _make_room_for_reply(self, payload: Json) -> Steps[None]:
+    def _make_room_for_reply(self, payload: Json, reply: Reply) -> Effects[None]:
         """A reply is cut off by `num_predict` or by a full window, and only the window is ours."""
-        usage, limit = self.reply.usage, self._settings.option("num_predict")
-        cause = f"The reply was cut off after {plural(usage.output_tokens, 'token')}"
+        if not (reply.is_cut_off or self._state.model_info.allows_shift):
+            return (yield from self.retry("The window's size is unknown; asking again."))
+        usage, limit = reply.usage, option(self._config, "num_predict")
+        what = "was cut off" if reply.is_cut_off else "overran the context window"
+        cause = f"The reply {what} after {plural(usage.output_tokens, 'token')}."
         # The window grows once only: a model that never stops would fill every larger one too.
-        if not (limit and 0 < limit <= usage.output_tokens) and not self._has_grown_for_reply:
+        if not (limit and 0 < limit <= usage.output_tokens) and not self._state.has_grown_for_reply:
             window = yield from self._window()
             if usage.total_tokens >= window - _SLACK:
-                self._has_grown_for_reply = True
-                return (yield from self._grow(payload, window, WindowFull(f"{cause}.")))
-        raise IncompleteReply(f"{cause}. Raise `num_predict` or `num_ctx` in `options`.")
+                self._state.has_grown_for_reply = True
+                return (yield from self._grow(payload, window, WindowFull(cause)))
+        raise IncompleteReply(f"{cause} {_RAISE_LIMITS}")
 
-    def _grow(self, payload: Json, window: int, error: ContextOverflow) -> Steps[None]:
-        cap, trained = self._settings.max_context, self.facts.trained_length
-        size = context.grown(window, min(cap, trained or cap), payload)
-        if self._settings.option("num_ctx") is not None:
-            obstacle = f"`num_ctx` is set to {self._settings.option('num_ctx')}: raise or remove it"
+    def _make_room_for_call(self, payload: Json, error: CallCutOff) -> Effects[None]:
+        """The server gives no counts here, so the cause is told from the limits."""
+        cause, limit = "The reply was cut off inside a call.", option(self._config, "num_predict")
+        window, has_grown = (yield from self._window()), self._state.has_grown_for_reply
+        if limit and limit > 0 and (has_grown or windows.likely_tokens(payload) + limit < window):
+            raise IncompleteReply(f"{cause} {_RAISE_LIMITS}") from error
+        if has_grown:
+            raise error
+        self._state.has_grown_for_reply = True
+        yield from self._grow(payload, window, WindowFull(cause))
+
+    def _grow(self, payload: Json, window: int, error: ContextOverflow) -> Effects[None]:
+        cap, trained = self._config.max_context, self._state.model_info.trained_length
+        window = max(window, self._asked_window() or 0)
+        size = windows.grown(window, min(cap, trained or cap), payload, error.prompt_tokens)
+        if (fixed := option(self._config, "num_ctx")) is not None:
+            obstacle = f"`num_ctx` is set to {fixed}: raise or remove it"
         elif size is None and trained and trained <= cap:
             obstacle = f"This model holds {trained} tokens: shorten the input or change the model"
         elif size is None:
             obstacle = f"The window grows no further than {cap} tokens: raise `max_context`"
         else:
-            self._learn(replace(self.facts, num_ctx=size))
-            yield from self.retry(f"{window} tokens are too few; the window grows to {size}.")
+            self.learn(num_ctx=size)
+            yield from self.retry(f"The context window grows from {window} to {size} tokens.")
             return
-        raise type(error)(f"{error} {obstacle}.") from None
+        raise type(error)(f"{error} {obstacle}.", error.prompt_tokens, error.window) from None
 
-    def _known_window(self) -> int | None:
-        size = self._settings.option("num_ctx") or self.facts.num_ctx
-        return min(size, self.facts.trained_length or size) if size else None
+    def _asked_window(self) -> int | None:
+        info = self._state.model_info
+        size = option(self._config, "num_ctx") or info.num_ctx
+        return min(size, info.trained_length or size) if size else None
 
-    def _window(self) -> Steps[int]:
-        return self._known_window() or (yield from self._link.window()) or DEFAULT_WINDOW
-
-    def _learn(self, facts: Facts) -> None:
-        self.facts = facts
-        self._link.keep(facts)
+    def _window(self) -> Effects[int]:
+        known = self._asked_window() or self._state.model_info.default_window
+        return known or (yield from self.backend.window()) or DEFAULT_WINDOW

@@ -1,48 +1,155 @@
-"""The messages of a run, in which every call is followed by its result."""
+"""All that a run has done so far, as one object that can be saved as JSON."""
 
-from ..results import Call, Json
-from ..tools.calls import Job, call_message, result_message
-from .config import Settings, Task
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from .._util import jsonio
+from .._util.text import spell_path
+from ..errors import DefinitionError
+from ..quirks.model_info import ModelInfo
+from ..results import Call, Json, Usage
+from ..tools.calls import Approval, append_round
+from ..wire import messages as wire
+from ..wire.messages import Message
+from . import history
+from .limits import Repeats
+
+STATE_FORMAT = 1
+Phase = Literal["may call", "must call", "should answer", "must answer", "must format"]
+
+_DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
+_WORTH_DROPPING = 4 * len(_DROPPED)
 
 
-class Conversation:
-    def __init__(self, settings: Settings, task: Task, instruction: str = "") -> None:
-        history, question = list(task.history), task.question
-        if settings.system:
-            has_system = bool(history) and history[0]["role"] == "system"
-            history[: int(has_system)] = [{"role": "system", "content": settings.system}]
-        if instruction:
-            question = question | {"content": f"{question['content']}\n\n{instruction}"}
-        self.messages = [*history, question]
-        self.calls: list[Call] = []
-        self._question_at = len(history)
-        self._max_result = settings.max_result
+@dataclass
+class Round:
+    """The calls of one reply, while some have no result."""
 
-    def call_id(self, index: int) -> str:
-        """For a call that came without one. It is not random, so that replay sends the same."""
-        return f"call_{len(self.messages)}_{index}"
+    text: str
+    thinking: str
+    proposed: list[Call]
+    """As the model made them."""
+    calls: list[Call]
+    """As validated, each with its outcome once it has one."""
+    approvals: dict[int, Approval] = field(default_factory=dict)
 
-    def add_instruction(self, text: str) -> None:
-        self.messages.append({"role": "user", "content": text})
+    @property
+    def waiting(self) -> list[Call]:
+        """The writes that need a decision."""
+        undecided = (at for at, approval in self.approvals.items() if not approval.is_granted)
+        return [self.calls[at] for at in sorted(undecided)]
+
+
+@dataclass
+class RunState:
+    """A conversation, in which every call is followed by its result, and the run's counters."""
+
+    messages: list[Message]
+    question_at: int
+    phase: Phase = "may call"
+    required: list[str] = field(default_factory=list)
+    """In the phase "must call", the tools that may be called."""
+    tool_choice: str = "auto"
+    output_schema: Json | str | None = None
+    options: Json | None = None
+    """Those given for this run only."""
+    id: str = field(default_factory=lambda: os.urandom(16).hex())
+    calls: list[Call] = field(default_factory=list)
+    round: Round | None = None
+    usage: Usage = field(default_factory=Usage)
+    steps: int = 0
+    """Replies asked for. Sending a request again does not count."""
+    corrections: int = 0
+    seconds: float = 0.0
+    repeats: Repeats = field(default_factory=Repeats)
+    model_info: ModelInfo = field(default_factory=ModelInfo)
+    adjustments: list[str] = field(default_factory=list)
+    has_grown_for_reply: bool = False
+
+    @property
+    def pause_id(self) -> str:
+        waiting = [call.id for call in self.round.waiting] if self.round else []
+        return jsonio.digest([self.id, self.steps, waiting])
+
+    def set_system(self, text: str) -> None:
+        has_system = self.messages[0]["role"] == "system"
+        self.messages[: int(has_system)] = [wire.system(text)]
+        self.question_at += not has_system
 
     def add_text(self, text: str, thinking: str) -> None:
-        self._add_reply({"role": "assistant", "content": text}, thinking)
+        self.messages.append(wire.assistant(text, thinking))
 
-    def add_round(self, text: str, thinking: str, jobs: list[Job]) -> None:
-        self._add_reply(call_message(text, [job.proposed for job in jobs]), thinking)
-        for job in jobs:
-            if job.is_pending:
-                job.abandon()
-            self.calls.append(job.call)
-            self.messages.append(result_message(job.call, job.content, self._max_result))
+    def add_instruction(self, text: str) -> None:
+        self.messages.append(wire.user(text))
+
+    def call_ids(self, calls: list[Call]) -> list[str]:
+        """Ids that are made up are not random, so that replay sends the same."""
+        ids: dict[str, None] = {}
+        for at, call in enumerate(calls):
+            is_usable = call.id and call.id not in ids
+            ids[call.id if is_usable else f"call_{len(self.messages)}_{at}"] = None
+        return list(ids)
+
+    def add_round(self, round: Round, limits: list[int]) -> None:
+        append_round(self.messages, round.text, round.thinking, round.proposed, round.calls, limits)
+        self.calls += round.calls
+
+    def drop_old_results(self) -> int:
+        """Drop the older half, by size, of the results that the model has already seen."""
+        replies = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+        sizes = {
+            at: len(message["content"])
+            for at, message in enumerate(self.messages[: max(replies, default=0)])
+            if message["role"] == "tool" and len(message["content"]) > _WORTH_DROPPING
+        }
+        to_free, count = sum(sizes.values()) / 2, 0
+        for at, size in sizes.items():
+            if to_free > 0:
+                self.messages[at] = wire.with_content(self.messages[at], _DROPPED)
+                to_free, count = to_free - size, count + 1
+        return count
 
     def drop_old_turns(self) -> int:
         """Drop a quarter of them, so that the next turns fit too and keep the prompt cache."""
-        asked = [at for at in range(self._question_at + 1) if self.messages[at]["role"] == "user"]
+        asked = [at for at in range(self.question_at + 1) if self.messages[at]["role"] == "user"]
         count = (len(asked) + 2) // 4
         del self.messages[asked[0] : asked[count]]
-        self._question_at -= asked[count] - asked[0]
+        self.question_at -= asked[count] - asked[0]
         return count
 
-    def _add_reply(self, message: Json, thinking: str) -> None:
-        self.messages.append(message | {"thinking": thinking} if thinking else message)
+    def to_json(self) -> str:
+        return jsonio.compact({"format": STATE_FORMAT, "run": self})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "RunState":
+        advice = "Pass the `state` of a `Paused` error, unchanged."
+        try:
+            saved = jsonio.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            if saved["format"] != STATE_FORMAT:
+                raise DefinitionError(
+                    f"This state has format {saved['format']!r}, and this release reads "
+                    f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
+                )
+            state = _adapter().validate_python(saved["run"] | {"messages": []})
+            state.messages = history.checked(saved["run"]["messages"], "state.messages")
+            if not (state.round and state.round.waiting and state.messages[state.question_at]):
+                raise ValueError("no write waits in it")
+            if len(state.round.calls) != len(state.round.proposed):
+                raise ValueError("its calls do not add up")
+        except DefinitionError:
+            raise
+        except ValidationError as error:
+            where = spell_path(error.errors()[0]["loc"])
+            raise DefinitionError(f"The state is damaged at {where}. {advice}") from None
+        except (ValueError, TypeError, LookupError) as error:
+            raise DefinitionError(f"This is not a paused run's state ({error}). {advice}") from None
+        return state
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[RunState]:
+    return TypeAdapter(RunState)

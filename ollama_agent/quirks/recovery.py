@@ -1,138 +1,229 @@
-"""Work out what the model really said, past the server's parser."""
+"""Work out what the model really said, past the server's parser.
+
+The raw tokens in `logprobs` can have gaps. So there is one rule: they may start a call or change
+an argument only where they are shown to be complete and to lie outside the model's thinking.
+Otherwise the server's reading stands, and they can at most stop a call that was clearly renamed.
+"""
 
 import re
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
 from ..results import Call
 from ..tools.coerce import EXACT_INTEGERS
 from ..wire.reply import Reply
-from . import text_calls as written
-from .text_calls import Written
+from . import reasoning, text_calls
+from .call_syntax import TextCall, ToolNames, as_object
+from .text_calls import Found, Scan
 
 _TOKENS_OF_A_CALL = 10
+_LOST = "\ufffd"
+"""What a token that ends inside a character reaches us as."""
+_IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 
 class Proposal(NamedTuple):
     call: Call
     flaw: str = ""
+    """Why it must not run, whatever its arguments are."""
 
 
-class Turn(NamedTuple):
+class ParsedReply(NamedTuple):
     text: str
+    thinking: str = ""
     proposals: tuple[Proposal, ...] = ()
-    is_botched: bool = False
+    is_malformed: bool = False
     """The model tried to call, and `text` is its attempt if that is known."""
     is_declined: bool = False
     """The model chose not to call, and said nothing."""
 
 
-def read(reply: Reply, names: Collection[str]) -> Turn:
-    text = reply.text
-    if not names and not reply.calls:
-        return Turn(text)
-    served = [
-        Call(c["function"]["name"], written.as_object(c["function"].get("arguments")), id=_id(c))
-        for c in reply.calls
+def served_calls(reply: Reply) -> list[Call]:
+    """The calls as the server read them."""
+    return [
+        Call(
+            call["function"]["name"],
+            as_object(call["function"].get("arguments")),
+            id=call["id"] if isinstance(call.get("id"), str) else "",
+        )
+        for call in reply.calls
     ]
-    if not served and (leaked := written.only_calls(text, names)):
-        return Turn("", tuple(map(_recovered, leaked)))
 
+
+def parse(reply: Reply, tools: ToolNames) -> ParsedReply:
+    leaked, text = reasoning.split(reply.text)
+    parsed = _parse(reply, text, tools) if tools or reply.calls else ParsedReply(text)
+    return parsed._replace(thinking="\n".join(filter(None, (reply.thinking, leaked))))
+
+
+def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
+    served = served_calls(reply)
+    if not served and (calls := text_calls.only_calls(text, tools)):
+        return ParsedReply("", proposals=tuple(map(_recovered, calls)))
+
+    raw, is_complete = _raw_after_thinking(reply)
+    # The server keeps the text before a call, so what follows it is what the server took away.
+    taken = _after(raw, text.strip())
+    written = text_calls.scan(taken, tools)
+    if is_complete and (parsed := _from_complete(written, served, text)):
+        return parsed._replace(text=raw.strip()) if parsed.is_malformed else parsed
+    if served:
+        if any(_is_renamed(call, written, taken) for call in served):
+            return ParsedReply("", is_malformed=True)
+        return ParsedReply(
+            text, proposals=tuple(Proposal(_exact(c, written.calls)) for c in served)
+        )
+
+    if text_calls.is_empty_call(text) and text_calls.scan(text, {}).is_marked:
+        return ParsedReply(text, is_declined=True)
+    if text_calls.is_attempt(text, tools):
+        return ParsedReply(text, is_malformed=True)
+    # A swallowed call cannot run from tokens with gaps, but the text before it is no answer.
+    is_swallowed = written.is_marked and not text_calls.scan(text, {}).is_marked
+    if text.strip() and not (is_swallowed and (written.calls or written.is_broken)):
+        return ParsedReply(text)
+    if reply.logprobs:
+        is_declined = text_calls.is_empty_call(taken)
+        is_malformed = bool(taken.strip()) and not is_declined
+        return ParsedReply(text, is_malformed=is_malformed, is_declined=is_declined)
+    is_long = reply.metric("eval_count") >= _TOKENS_OF_A_CALL
+    return ParsedReply("", is_malformed=is_long and not (reply.thinking or reply.text.strip()))
+
+
+def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
+    """The tokens after the thinking, and whether they are sure to be all that the model wrote."""
     raw = "".join(entry["token"] for entry in reply.logprobs)
-    if raw and (turn := _from_raw(raw, reply, served, names)):
-        return turn
-    if served:
-        return Turn(text, tuple(map(Proposal, served)))
-    if written.is_botched_call(text, names):
-        is_declined = written.is_empty_wrapping(text)
-        return Turn(text, is_declined=is_declined, is_botched=not is_declined)
-    if text.strip():
-        return Turn(text)
-    if raw:
-        attempt = raw.rpartition("</think>")[2]
-        is_declined = written.is_empty_wrapping(attempt)
-        return Turn(
-            "", is_declined=is_declined, is_botched=bool(attempt.strip()) and not is_declined
-        )
-    return Turn(
-        "", is_botched=not reply.thinking and reply.metric("eval_count") >= _TOKENS_OF_A_CALL
+    # The token that ends a reply is counted, and has no entry.
+    is_complete = len(reply.logprobs) >= max(1, reply.metric("eval_count") - 1)
+    if thinking := reply.thinking.strip():
+        _, found, after = raw.partition(thinking)
+        raw = after if found else raw[_end_of_subsequence(raw, thinking) :]
+        raw, is_complete = re.sub(r"^\s*(</\w+>|\[/\w+\])", "", raw), is_complete and bool(found)
+    is_complete = is_complete and _is_subsequence(_ascii(reply.text).strip(), raw)
+    return reasoning.split(raw)[1], is_complete
+
+
+def _after(raw: str, text: str) -> str:
+    raw = raw.lstrip()
+    return raw[len(text) :] if raw.startswith(text) else raw[_end_of_subsequence(raw, text) :]
+
+
+def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply | None:
+    """What the model wrote, with the server's help. None if that adds nothing, or is in doubt."""
+    is_attempted = served or not text.strip() or written.is_marked
+    if written.is_broken and is_attempted:
+        return ParsedReply("", is_malformed=True)
+    # An object that the server took for arguments is not a call, whatever it looks like.
+    made = [
+        each
+        for each in written.calls
+        if not any(call.arguments == each.source and call.name != each.call.name for call in served)
+    ]
+    if not made or not is_attempted:
+        return None
+    unclaimed, proposals = list(served), list[Proposal]()
+    for each in made:
+        call = each.call
+        match = next((s for s in unclaimed if _is_same(call, s)), None)
+        is_quoted = each.follows_prose and (proposals or not match)
+        flaw = call.flaw or (_IN_PROSE if is_quoted else "")
+        if match:
+            unclaimed.remove(match)
+            proposals.append(Proposal(_exact(match, [each]), flaw))
+        else:
+            proposals.append(_recovered(call._replace(flaw=flaw)))
+    # The parser mixes up names and objects, and invents neither: else the tokens have a gap.
+    if not all(any(_is_made_from(call, each) for each in made) for call in unclaimed):
+        return None
+    return ParsedReply(text, proposals=tuple(proposals))
+
+
+def _is_made_from(served: Call, written: Found) -> bool:
+    """Whether the parser can have made `served` of a call to another tool."""
+    call = written.call
+    if _is_subsequence(call.name, served.name):  # The same name, or that name with a gap.
+        return False
+    names_it = served.name in call.name or served.name in compact(call.arguments)
+    return names_it or _agrees(call.arguments, served.arguments)
+
+
+def _is_renamed(served: Call, written: Scan, raw: str) -> bool:
+    if any(_is_same(each.call, served) for each in written.calls):
+        return False
+    others = [each for each in written.calls if each.source != served.arguments]
+    if any(_is_made_from(served, each) for each in others):
+        return True
+    # In a syntax that we cannot read, the name still shows: inside a longer one, or a sentence.
+    name = re.escape(served.name)
+    is_whole = re.search(rf"(?<![\w-]){name}(?![\w-])", raw)
+    is_quoted = not written.calls and any(
+        re.search(rf"\s{name}|{name}\s", compact(each)) for each in written.objects
     )
+    return is_quoted or (not is_whole and bool(re.search(rf"[_-]{name}|{name}[_-]\w", raw)))
 
 
-def _from_raw(raw: str, reply: Reply, served: list[Call], names: Collection[str]) -> Turn | None:
-    """Compare the raw tokens with what the server made of them. None if there is nothing to add."""
-    visible_text = f"{reply.thinking}\n{reply.text}"
-    found, visible = written.scan(raw, names), written.scan(visible_text, names)
-    # A call that the model only quoted, in its thinking or its prose, was not made.
-    made = list(found.calls)
-    for quoted in visible.calls:
-        same = (c for c in made if c.name == quoted.name and _agrees(c.arguments, quoted.arguments))
-        if (match := next(same, None)) is not None:
-            made.remove(match)
-    botched = Turn(raw.rpartition("</think>")[2].strip(), is_botched=True)
-    if found.broken > visible.broken:
-        return botched
-    if made:
-        if len(made) < len(served):
-            return botched
-        # The server also takes a call that is only quoted after a real one.
-        meant = [(at, call) for at, call in enumerate(made) if at == 0 or not call.follows_prose]
-        return Turn(reply.text, tuple(_reconcile(call, served[at : at + 1]) for at, call in meant))
-    if served:
-        # Some templates have the name outside the JSON. It must then stand as a whole word.
-        is_named = (
-            _namings(c.name, raw, found) > _namings(c.name, visible_text, visible) for c in served
-        )
-        return None if all(is_named) else botched
-    is_swallowed = found.others > visible.others or any(
-        raw.count(name) > visible_text.count(name) for name in names
-    )
-    return botched if is_swallowed else None
+def _is_same(written: TextCall, served: Call) -> bool:
+    return written.name == served.name and _agrees(written.arguments, served.arguments)
 
 
-def _reconcile(made: Written, served: list[Call]) -> Proposal:
-    if served and served[0].name == made.name and _agrees(made.arguments, served[0].arguments):
-        arguments = _with_exact_integers(served[0].arguments, made.arguments)
-        return Proposal(Call(made.name, arguments, id=served[0].id), made.flaw)
-    return _recovered(made)
+def _exact(served: Call, written: list[Found]) -> Call:
+    """With numbers as the model wrote them. Tokens that agree with the server have no gap."""
+    same = {
+        compact(each.call.arguments): each.call for each in written if _is_same(each.call, served)
+    }
+    if len(same) != 1:
+        return served
+    (call,) = same.values()
+    return Call(served.name, _with_numbers(served.arguments, call.arguments), id=served.id)
 
 
-def _recovered(call: Written) -> Proposal:
-    # A token that ends inside a character reaches us as U+FFFD.
-    is_lossy = "\ufffd" in compact(call.arguments)
+def _recovered(call: TextCall) -> Proposal:
+    is_lossy = _LOST in compact(call.arguments)
     flaw = call.flaw or ("some characters were lost on the way" if is_lossy else "")
     return Proposal(Call(call.name, call.arguments, recovered=True), flaw)
 
 
-def _agrees(made: Any, served: Any) -> bool:
+def _agrees(written: Any, served: Any) -> bool:
     """Equal, but for what either channel loses: split characters and digits past a float's."""
-    if isinstance(made, dict) and isinstance(served, dict):
-        return made.keys() == served.keys() and all(_agrees(made[k], served[k]) for k in made)
-    if isinstance(made, list) and isinstance(served, list):
-        return len(made) == len(served) and all(map(_agrees, made, served))
-    if isinstance(made, str) and isinstance(served, str) and "\ufffd" in made:
-        return made.encode("ascii", "ignore") == served.encode("ascii", "ignore")
-    if type(made) is int and type(served) in (int, float) and abs(made) < 10**300:
-        return float(made) == float(served)
-    return bool(made == served)
+    if isinstance(written, dict) and isinstance(served, dict):
+        if written.keys() == served.keys():
+            return all(_agrees(written[key], served[key]) for key in written)
+        # Keys that lost their characters can collide, and then only the server has them all.
+        is_lossy = any(_LOST in key for key in written)
+        return is_lossy and all(
+            any(_agrees(key, k) and _agrees(value, v) for k, v in served.items())
+            for key, value in written.items()
+        )
+    if isinstance(written, list) and isinstance(served, list):
+        return len(written) == len(served) and all(map(_agrees, written, served))
+    if isinstance(written, str) and isinstance(served, str) and _LOST in written:
+        return _ascii(written) == _ascii(served)
+    if type(written) is int and type(served) in (int, float) and abs(written) < 10**300:
+        return float(written) == float(served)
+    return bool(written == served)
 
 
-def _with_exact_integers(served: Any, made: Any) -> Any:
+def _with_numbers(served: Any, written: Any) -> Any:
+    """Go rounds large integers, and prints 2.0 as 2."""
     if isinstance(served, dict):
-        return {key: _with_exact_integers(value, made[key]) for key, value in served.items()}
+        return {k: _with_numbers(v, written[k]) if k in written else v for k, v in served.items()}
     if isinstance(served, list):
-        return list(map(_with_exact_integers, served, made))
-    return made if type(made) is int and abs(made) >= EXACT_INTEGERS else served
+        return list(map(_with_numbers, served, written))
+    is_lost = type(written) is float or (type(written) is int and abs(written) >= EXACT_INTEGERS)
+    return written if is_lost else served
 
 
-def _namings(name: str, text: str, found: written.Scan) -> int:
-    word = re.escape(name)
-    as_key_or_name = re.findall(
-        rf'"{word}"\s*:|"(?:name|tool|function|action)"\s*:\s*"{word}"', text
-    )
-    return len(as_key_or_name) + len(re.findall(rf"(?<![\w.-]){word}(?![\w.-])", found.rest))
+def _ascii(text: str) -> str:
+    return text.encode("ascii", "ignore").decode()
 
 
-def _id(call: dict[str, Any]) -> str:
-    return call["id"] if isinstance(call.get("id"), str) else ""
+def _is_subsequence(part: str, whole: str) -> bool:
+    rest = iter(whole)
+    return part in whole or all(character in rest for character in part)
+
+
+def _end_of_subsequence(raw: str, text: str) -> int:
+    """How much of `raw` can be `text` with gaps."""
+    rest = iter(text)
+    marks = ((at, each) for at, each in enumerate(raw) if each != _LOST and not each.isspace())
+    return next((at for at, each in marks if each not in rest), len(raw))

@@ -1,21 +1,29 @@
-"""Learn what a model's template loses by having the server render it, and make up for that."""
+"""Learn what a model's template loses by having the server render it, and work around it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
-from .._util.effects import Steps
+from .._util.effects import Effects
 from .._util.jsonio import compact, decode
 from ..results import Json
 from ..tools.schema import as_served
+from ..tools.tool import Tool
+from ..wire import messages as wire
+from ..wire.messages import Message
 
-Render = Callable[[list[Json], list[Json]], Steps[str]]
+Render = Callable[[list[Message], list[Json]], Effects[str]]
 """Messages and tools in, the prompt out."""
 
 _SYSTEM, _USER, _TEXT, _CALL = "PROBE_SYSTEM", "PROBE_USER", "PROBE_TEXT", "probe_call"
-_QUESTION = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": _USER}]
+_QUESTION = [wire.system(_SYSTEM), wire.user(_USER)]
+_TOOL: Json = {
+    "name": "probe_tool",
+    "description": "Does nothing.",
+    "parameters": {"type": "object", "properties": {"text": {"type": "string"}}},
+}
 
 
 @dataclass(frozen=True)
@@ -32,11 +40,12 @@ class Template:
     """What the model is told when we send no system message, which ours would displace."""
 
 
-def learn(render: Render, tools: list[Json]) -> Steps[Template]:
+def learn(render: Render) -> Effects[Template]:
+    tools = [{"type": "function", "function": _TOOL}]
     asking = yield from render(_QUESTION, tools)
     template = Template()
     if is_garbled(asking, tools):
-        template, tools = Template("garbled"), _packed(tools)
+        template, tools = Template("garbled"), _packed([_TOOL])
         asking = yield from render(_QUESTION, tools)
     elif not mentions(asking, tools):
         template = Template("missing")
@@ -45,7 +54,7 @@ def learn(render: Render, tools: list[Json]) -> Steps[Template]:
     if _CALL not in answering:
         template = replace(template, hides_calls=_CALL in (yield from render(_round(""), tools)))
     if mentions(answering, tools) < mentions(asking, tools):
-        template = _with_forgotten(template, _between(asking), _between(answering))
+        template = replace(template, forgets_tools=True)
 
     if template.tools == "missing" or template.forgets_tools:
         before, _, after = asking.partition(_SYSTEM)
@@ -66,21 +75,19 @@ def mentions(prompt: str, tools: list[Json]) -> int:
     return len(re.findall(rf"(?<!\w)(?:{names})(?!\w)", prompt))
 
 
-def _round(text: str) -> list[Json]:
-    call = {"id": "probe0001", "function": {"name": _CALL, "arguments": {}}}
-    return [
-        *_QUESTION,
-        {"role": "assistant", "content": text, "tool_calls": [call]},
-        {"role": "tool", "content": "PROBE_RESULT", "tool_call_id": call["id"]},
-    ]
+def _round(text: str) -> list[Message]:
+    reply = wire.assistant(text, calls=[wire.call("probe0001", _CALL, {})])
+    return [*_QUESTION, reply, wire.result("probe0001", "", "PROBE_RESULT")]
 
 
 def _between(prompt: str) -> str:
     return prompt.partition(_SYSTEM)[2].partition(_USER)[0]
 
 
-def _with_forgotten(template: Template, whole: str, rest: str) -> Template:
-    template = replace(template, forgets_tools=True)
+def with_forgotten(render: Render, template: Template, tools: list[Json]) -> Effects[Template]:
+    """`tools` are as they are sent."""
+    whole = _between((yield from render(_QUESTION, tools)))
+    rest = _between((yield from render(_round(_TEXT), tools)))
     if whole.endswith(rest):
         return replace(template, forgotten=whole.removesuffix(rest))
     if whole.startswith(rest):
@@ -88,26 +95,32 @@ def _with_forgotten(template: Template, whole: str, rest: str) -> Template:
     return template
 
 
+def tool_entries(template: Template | None, tools: Sequence[Tool[..., Any]]) -> list[Json]:
+    """A request's `tools`."""
+    if template and template.tools == "garbled":
+        return _packed([tool.definition for tool in tools])
+    return [tool.schema for tool in tools]
+
+
 def adapt(
-    template: Template, messages: list[Json], tools: list[Json], may_restore: bool
-) -> tuple[list[Json], list[Json], list[str]]:
-    """Return the messages and tools to send, and what was changed and why."""
+    template: Template, messages: list[Message], tools: Sequence[Tool[..., Any]]
+) -> tuple[list[Message], list[str]]:
+    """Return the messages to send, and what was changed and why."""
     changes = []
     if template.hides_calls and any(m.get("tool_calls") and m.get("content") for m in messages):
-        messages = [m | {"content": ""} if m.get("tool_calls") else m for m in messages]
+        messages = [wire.with_content(m, "") if m.get("tool_calls") else m for m in messages]
         changes.append("Text beside calls is left out, since this template would hide the calls.")
     if not tools:
-        return messages, tools, changes
+        return messages, changes
 
-    is_forgotten = template.forgets_tools and may_restore and messages[-1]["role"] == "tool"
+    is_forgotten = template.forgets_tools and messages[-1]["role"] == "tool"
     if template.tools == "missing" or (is_forgotten and not template.forgotten):
-        listed = "\n".join(compact(_as_shown(tool["function"])) for tool in tools)
+        listed = "\n".join(compact(_as_shown(tool.definition)) for tool in tools)
         messages = _extend_system(template, messages, f"\n\nFunction definitions:\n{listed}")
         changes.append(
             "The tools are given as JSON in the system message: this template loses them."
         )
     if template.tools == "garbled":
-        tools = _packed(tools)
         changes.append(
             "Each tool is given as JSON in its description: this template garbles the rest."
         )
@@ -116,19 +129,20 @@ def adapt(
         asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
         if template.forgotten_by == "user" and asked:
             messages, question = list(messages), messages[asked[-1]]
-            messages[asked[-1]] = question | {"content": template.forgotten + question["content"]}
+            messages[asked[-1]] = wire.with_content(
+                question, template.forgotten + question["content"]
+            )
         else:
             messages = _extend_system(template, messages, template.forgotten)
         changes.append("The tools are put back after a result: this template drops them there.")
-    return messages, tools, changes
+    return messages, changes
 
 
-def _packed(tools: list[Json]) -> list[Json]:
+def _packed(functions: list[Json]) -> list[Json]:
     """A garbling template prints descriptions intact, and the server's parser needs only names.
 
     Leaving `parameters` out keeps the garbled copy from being paid for as well.
     """
-    functions = (tool["function"] for tool in tools)
     return [
         {"type": "function", "function": {"name": f["name"], "description": compact(_as_shown(f))}}
         for f in functions
@@ -144,11 +158,23 @@ def unpacked(function: Json) -> Json:
     return function
 
 
+def offered_tools(request: Json) -> dict[str, list[str]]:
+    """The names of a recorded request's tools, each with the names of its parameters."""
+    offered = {}
+    for function in map(unpacked, wire.functions_of(request)):
+        match function:
+            case {"parameters": {"properties": dict(properties)}}:
+                offered[str(function.get("name"))] = list(properties)
+            case _:
+                offered[str(function.get("name"))] = []
+    return offered
+
+
 def _as_shown(function: Json) -> Json:
     return function | {"parameters": as_served(function["parameters"])}
 
 
-def _extend_system(template: Template, messages: list[Json], text: str) -> list[Json]:
+def _extend_system(template: Template, messages: list[Message], text: str) -> list[Message]:
     if messages[0]["role"] == "system":
-        return [messages[0] | {"content": messages[0]["content"] + text}, *messages[1:]]
-    return [{"role": "system", "content": (template.default_system + text).lstrip()}, *messages]
+        return [wire.with_content(messages[0], messages[0]["content"] + text), *messages[1:]]
+    return [wire.system((template.default_system + text).lstrip()), *messages]

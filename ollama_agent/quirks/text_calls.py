@@ -1,137 +1,165 @@
-"""Find tool calls in text that a model wrote."""
+"""Tell a reply that is a call, or an attempt at one, from an answer that quotes a call."""
 
-import json
 import re
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from .._util import jsonio
-from ..tools.coerce import literal
+from .call_syntax import TextCall, ToolNames, read_at
 
-_WRAPPERS = (
-    *("<tool_call>", "</tool_call>", "<tool_calls>", "</tool_calls>", "<|python_tag|>"),
-    *("[TOOL_CALLS]", "```tool_call", "```json", "```JSON", "```", "[", "]", ",", ";"),
+_CALL_WORD = r"(?:tool|function)s?[_\u2581]?calls?"
+_MARKER = (
+    rf"<(?![^<>]{{0,40}}end)[|\uff5c]?[\w:]{{0,12}}?{_CALL_WORD}[\w\u2581]{{0,20}}[|\uff5c]?>"
+    r"|\[TOOL_CALLS?\]|\[TOOL_REQUEST\]|<\|python_(?:tag|start)\|>|<\|START_ACTION\|>"
+    r"|<\|action_start\|>(?:<\|plugin\|>)?|<\|tools_prefix\|>|functools(?=\[)|```tool_(?:call|code)"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>(?:commentary|analysis) (?=to=)"
 )
-_WRAPPING = re.compile(rf"(?:\s|{'|'.join(map(re.escape, _WRAPPERS))})*+")
-_OBJECT = re.compile(r"""\{\s*["'}]""")
+_TOKEN = re.compile(
+    rf"(?P<marker>{_MARKER})|(?P<xml><function=|<(?:\w+:)?invoke name=)"
+    r"|(?P<close></[\w:]{1,40}>|<[|\uff5c]?[\w\u2581]{1,40}[|\uff5c]>|<end_\w+>|\[(?:/|END_)[A-Z_]+\])"
+    r"|(?P<wrapping>\s+|```(?:json)?|<tools?>|[\[\],;])|(?P<word>[\w.:/-]+|.)",
+    re.I | re.S,
+)
 _NAMED = re.compile(r"""["'](?:tool_)?name["']\s*:\s*["']([^"']*)""")
-_OPENING = re.compile(r"<[^/<>][^<>]{0,40}>|\[[A-Z_]+\]")
-_MARKUP = re.compile(r"</[^<>]{0,40}>|```\w*")
-_ARGUMENT_KEYS = ("arguments", "parameters")
+_CODE = re.compile(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
+_SENTENCE_THEN_CALL = re.compile(
+    rf"(?:\n|[.!?:\u3002])\s{{0,20}}(?={_MARKER}|<function=|<(?:\w+:)?invoke name=|<tools>)"
+    r"|[.!\u3002][ \n]{1,20}(?=\[?\{)",
+    re.I,
+)
+_LONGEST_MARKER = 48
 _MOST_BROKEN = 20
 
 
-class Written(NamedTuple):
-    name: str
-    arguments: Any
-    flaw: str = ""
-    follows_prose: bool = False
+class Found(NamedTuple):
+    call: TextCall
+    follows_prose: bool
+    """Words come right before it, and not a marker or another call."""
+    is_marked: bool
+    source: Any
+    """The JSON value that it was read from."""
 
 
 class Scan(NamedTuple):
-    calls: list[Written]
-    others: int
-    """Objects that are not calls."""
-    broken: int
-    """Places where an object starts and is not JSON."""
-    rest: str
-    """The text outside objects."""
+    calls: list[Found]
+    objects: list[Any]
+    """JSON objects that are not calls."""
+    is_broken: bool
+    """Something that sets out to be a call cannot be read."""
+    is_marked: bool
+    has_prose: bool
+    ends_in_prose: bool
 
 
-def scan(text: str, names: Collection[str]) -> Scan:
-    repeated: list[str] = []
-
-    def notice_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        last = dict(pairs)
-        repeated.extend(
-            key for key, value in pairs if value is not last[key] and value != last[key]
-        )
-        return last
-
-    decoder = json.JSONDecoder(object_pairs_hook=notice_repeats)
-    calls, others, broken, rest, at = [], 0, 0, [], 0
-    while broken < _MOST_BROKEN and (start := _OBJECT.search(text, at)):
-        rest.append(gap := text[at : start.start()])
-        repeated.clear()
-        try:
-            _, at = decoder.raw_decode(text, start.start())
-            value = jsonio.decode(text[start.start() : at])  # Stricter: no NaN, limited depth.
-        except (ValueError, RecursionError):
-            broken, at = broken + 1, start.start() + 1
-            rest.append("{")
-            continue
-        listed = value.get("tool_calls") if len(value) == 1 else None
-        for item in listed if isinstance(listed, list) else [value]:
-            if call := _as_call(item, names):
-                flaw = f"`{repeated[0]}` was given twice: give it once" if repeated else ""
-                calls.append(call._replace(flaw=flaw, follows_prose=_is_prose(gap)))
+def scan(text: str, tools: ToolNames) -> Scan:
+    calls: list[Found] = []
+    objects: list[Any] = []
+    is_broken = has_marker = has_prose = in_prose = in_marker = is_due = False
+    at = failures = 0
+    while failures < _MOST_BROKEN and (token := _TOKEN.match(text, at)):
+        kind, end = token.lastgroup, token.end()
+        if kind in ("marker", "xml"):
+            has_marker = in_marker = is_due = True
+            in_prose = False
+        elif kind == "close":
+            in_marker = False
+        if kind in ("word", "xml"):
+            is_tried = not in_prose or token[0] == "{"
+            if is_tried and (read := read_at(text, at, tools, in_marker and not in_prose)):
+                calls += (Found(call, in_prose, in_marker, read.value) for call in read.calls)
+                objects += [] if read.calls else [read.value]
+                is_broken |= is_due and not read.calls
+                end, in_prose = read.end, in_prose and not read.calls
             else:
-                others += 1
-    return Scan(calls, others, broken, "".join(rest) + text[at:])
+                failures += token[0] == "{" or kind == "xml"
+                named = _NAMED.search(text, at, at + 200) if token[0] == "{" else None
+                is_broken |= is_due or bool(not in_prose and named and named[1] in tools)
+                has_prose = in_prose = True
+            is_due = False
+        elif kind == "close" and not calls:
+            is_due = False
+        at = end
+    return Scan(calls, objects, is_broken, has_marker, has_prose or at < len(text), in_prose)
 
 
-def _is_prose(gap: str) -> bool:
-    """Whether words, and not a marker that opens a call, come right before an object."""
-    return bool(re.search(r"\w", _MARKUP.sub("", _OPENING.split(gap)[-1])))
-
-
-def _as_call(value: Any, names: Collection[str]) -> Written | None:
-    if not isinstance(value, dict):
-        return None
-    fields = {k: v for k, v in value.items() if k not in ("type", "id", "index", "tool_call_id")}
-    if fields.keys() == {"function"}:
-        return _as_call(fields["function"], names)
-    name = fields.pop("name", None) or fields.pop("tool_name", None)
-    if not isinstance(name, str):
-        return None
-    if not fields:
-        return Written(name, {}) if name in names else None
-    key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
-    # With a description, it is a tool's definition.
-    if key is None or (key == "parameters" and "description" in fields):
-        return None
-    return Written(name, as_object(fields[key]))
-
-
-def as_object(arguments: Any) -> Any:
-    """Arguments come as an object, as JSON inside a string, or not at all."""
-    if isinstance(arguments, str) and isinstance(inner := literal(arguments), dict):
-        return inner
-    return {} if arguments is None else arguments
-
-
-def only_calls(text: str, names: Collection[str]) -> list[Written]:
+def only_calls(text: str, tools: ToolNames) -> list[TextCall]:
     """The calls that make up all of `text`. Prose that quotes a call has none."""
-    if not may_be_calls(text):
+    if not may_be_calls(text, tools):
         return []
-    found = scan(text, names)
-    return (
-        [] if found.others or found.broken or not _WRAPPING.fullmatch(found.rest) else found.calls
+    found = scan(text, tools)
+    # Outside a list or a marker, `name(x=1)` may be a line of code that was asked for.
+    is_code = not found.is_marked and "{" not in text.partition("(")[0] and text.lstrip()[:1] != "["
+    if found.objects or found.is_broken or found.has_prose or is_code:
+        return []
+    return [each.call for each in found.calls]
+
+
+def is_attempt(text: str, tools: ToolNames) -> bool:
+    """Whether `text` tries to call, though `only_calls` finds nothing in it to run."""
+    if may_be_calls(text, tools) and _opens_with_attempt(text, tools):
+        return True
+    prose = _CODE.sub(lambda code: "`" * len(code[0]), text)
+    start = _SENTENCE_THEN_CALL.search(prose)
+    if not start:
+        return False
+    rest = text[start.end() :]
+    found = scan(rest, tools)
+    if found.is_broken:  # Its end cannot be found, so go by how the reply ends.
+        return _names_a_tool(rest, tools) and not rest.rstrip().endswith((".", "?", "!"))
+    return any(each.call.name in tools for each in found.calls) and not found.ends_in_prose
+
+
+def _opens_with_attempt(text: str, tools: ToolNames) -> bool:
+    found = scan(text, tools)
+    if found.is_broken:
+        is_a_sentence = found.is_marked and not re.search(r"[{(=]", text) and " " in text.strip()
+        return _names_a_tool(text, tools) if not found.is_marked else not is_a_sentence
+    if found.calls:
+        return found.calls[0].is_marked or not found.has_prose
+    return not found.has_prose and any(_is_flat_call(each, tools) for each in found.objects)
+
+
+def _is_flat_call(value: dict[str, Any], tools: ToolNames) -> bool:
+    """A tool's name with its arguments beside it, or under a key that no syntax has."""
+    name = value.get("name")
+    if not (isinstance(name, str) and name in tools) or "description" in value:
+        return False
+    rest = {key: item for key, item in value.items() if key != "name"}
+    nested = [item for item in rest.values() if isinstance(item, dict)]
+    return any(keys and set(keys) <= set(tools[name]) for keys in (rest, *nested))
+
+
+def _names_a_tool(text: str, tools: ToolNames) -> bool:
+    return not tools.keys().isdisjoint(re.findall(r"[\w-]+", text)) or any(
+        name in text for name in tools if not re.fullmatch(r"[\w-]+", name)
     )
 
 
-def is_botched_call(text: str, names: Collection[str]) -> bool:
-    """Whether `text` sets out to be a call and cannot be read as one."""
-    if text.lstrip().startswith(("<tool_call", "<|python_tag|>", "[TOOL_CALLS]")):
-        return True
-    named = _NAMED.search(text)
-    if not (named and named[1] in names and may_be_calls(text)):
-        return False
-    found = scan(text, names)
-    return bool(found.broken or (_WRAPPING.fullmatch(found.rest) and '"description"' not in text))
+def is_empty_call(text: str) -> bool:
+    """A call's markers with nothing between them, which is how some models decline to call."""
+    found = scan(text, {})
+    return bool(text.strip()) and not (found.calls or found.objects or found.has_prose)
 
 
-def is_empty_wrapping(text: str) -> bool:
-    """A call's markers around nothing, which is how some models decline to call."""
-    return bool(text.strip() and _WRAPPING.fullmatch(text))
-
-
-def may_be_calls(beginning: str) -> bool:
+def may_be_calls(beginning: str, tools: ToolNames) -> bool:
     """Whether a reply that begins this way could still turn out to be nothing but calls."""
-    wrapping = _WRAPPING.match(beginning)
-    end = wrapping.end() if wrapping else 0
-    if beginning.startswith("{", end) or end == len(beginning):
+    at = 0
+    while (token := _TOKEN.match(beginning, at)) and token.lastgroup != "word":
+        if token.lastgroup != "wrapping" and token.lastgroup != "close":
+            return True
+        at = token.end()
+    rest = beginning[at : at + 200]
+    if not rest or rest[0] == "{" or any(rest.startswith(f"{name}(") for name in tools):
         return True
-    # The text may stop inside a wrapper that begins with a shorter one, as ```js does.
-    starts = range(max(0, end - len("```")), end + 1)
-    return any(wrapper.startswith(beginning[at:]) for at in starts for wrapper in _WRAPPERS)
+    # The text may stop inside a marker or a name.
+    if len(rest) < _LONGEST_MARKER and re.fullmatch(r"<[^\s>]*|<\S*(?: n?a?m?e?| t?o?)|`+", rest):
+        return True
+    words = (
+        *tools,
+        "functools",
+        "TOOL_CALLS",
+        "TOOL_REQUEST",
+        "json",
+        "JSON",
+        "tool_call",
+        "tool_code",
+    )
+    return any(word.startswith(rest) for word in words)

@@ -9,11 +9,16 @@ _TOKENS_PER_IMAGE = 768
 _ROOM_FOR_REPLY = 512
 
 
-def grown(window: int, ceiling: int, payload: Json) -> int | None:
+def grown(window: int, ceiling: int, payload: Json, prompt_tokens: int | None = None) -> int | None:
     """The next window to try. Each change reloads the model, so skip sizes that cannot do."""
-    likely_need = sum(map(_most_tokens, payload["messages"])) // 5 + _ROOM_FOR_REPLY
-    size = min(ceiling, 1 << (max(2 * window, likely_need) - 1).bit_length())
-    return size if size > window else None
+    need = (prompt_tokens or sum(map(_most_tokens, payload["messages"])) // 5) + _ROOM_FOR_REPLY
+    size = min(ceiling, 1 << (max(2 * window, need) - 1).bit_length())
+    return size if size > window and size > (prompt_tokens or 0) else None
+
+
+def likely_tokens(payload: Json) -> int:
+    """A generous guess at the size of the prompt."""
+    return len(compact([payload["messages"], payload.get("tools")]).encode()) // 2
 
 
 def cannot_fit(payload: Json, window: int) -> bool:

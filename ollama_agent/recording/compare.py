@@ -8,9 +8,10 @@ from typing import Any, Literal, NamedTuple
 from .._util import jsonio
 from ..errors import FixtureError
 from ..results import Json
+from ..wire.messages import messages_of
 from ..wire.reply import Reply
 from .jsondiff import ABSENT, NOISE, Change, Differ, Rule
-from .store import Exchange, Fixture, load, messages_of
+from .store import Exchange, Fixture, load
 
 Cause = Literal["sent", "tool", "model", "file"]
 VERDICTS: dict[Cause, str] = {
@@ -117,7 +118,7 @@ def _response_changes(old: Exchange, new: Exchange, differ: Differ, exact: bool)
     def ending(exchange: Exchange) -> Json:
         return {
             "status": exchange.entry.status,
-            "broke": exchange.entry.broke and exchange.entry.broke.type,
+            "broke": exchange.entry.error and exchange.entry.error.type,
         }
 
     changes = list(differ.changes(ending(old), ending(new)))
@@ -163,3 +164,23 @@ def _read(file: Path) -> bytes:
             f"{jsonio.unreadable(file, error)} Give two fixtures or two JSON files."
         ) from None
     return data
+
+
+def is_equivalent(a: Fixture, b: Fixture) -> bool:
+    """Whether `a` can stand for `b`: `diff` finds nothing, and they replay alike."""
+
+    def replayed(fixture: Fixture) -> object:
+        manifest = fixture.manifest
+        return (
+            manifest.outcome,
+            [(run.outcome, run.decisions, run.remote_tools, run.format) for run in manifest.runs],
+            [(entry.run, entry.nested) for entry in manifest.exchanges],
+            [(call.status, call.content, call.refused) for call in manifest.calls],
+            [(lookup.path, lookup.request) for lookup in manifest.lookups],
+        )
+
+    calls = zip(a.manifest.calls, b.manifest.calls, strict=False)
+    is_same_kind = all(old.writes in (None, new.writes) for old, new in calls)
+    # A resume finds its fixture by the id of the pause, which is new in every run.
+    ends_in_pause = any(run.paused for run in b.manifest.runs[-1:])
+    return replayed(a) == replayed(b) and is_same_kind and not (ends_in_pause or compare(a, b))

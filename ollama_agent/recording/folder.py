@@ -1,14 +1,17 @@
 """A fixture's folder while it is written: locked, crash-safe, replaced only at the end."""
 
+import getpass
 import os
 import shutil
-import sys
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from .._util import jsonio
 from ..errors import FixtureError
+from . import attempts
+from .manifest import Outcome
 from .store import JOURNAL, MANIFEST, NUMBERED, read_manifest
 
 _PENDING_MANIFEST = f"{MANIFEST}.pending"
@@ -24,9 +27,10 @@ class Folder:
         with self._reporting(), ExitStack() as opening:
             self.target = self.path = target.resolve()
             if _claim(self.target, opening):
-                self.path = _partial(self.target)
-                for file in _claim(self.path, opening):
-                    file.unlink()
+                self.path = attempts.partial(self.target)
+                if _claim(self.path, opening):
+                    self._discard(self.path)
+                    self.path.mkdir()
             self._set_manifest(blank_manifest)
             self._journal = opening.enter_context((self.path / JOURNAL).open("xb"))
             self._open = opening.pop_all()
@@ -37,44 +41,57 @@ class Folder:
         with self._reporting():
             (self.path / name).write_bytes(data)
 
-    def log(self, line: bytes, sync: bool = False) -> None:
+    def log(self, line: bytes) -> None:
         """Append to the journal, so that the cost of a step does not grow with the run."""
         if self._journal.tell() + len(line) > jsonio.MAX_BYTES:
             raise FixtureError(f"Cannot record over {jsonio.MAX_BYTES >> 20} MiB of tool results.")
         with self._reporting():
             self._journal.write(line + b"\n")
             self._journal.flush()
-            if sync:
-                self._sync()
 
-    def finish(self, manifest: bytes, is_good: bool, has_ended: bool) -> Path:
+    def finish(
+        self, manifest: bytes, outcome: Outcome, is_same: Callable[[Path, Path], bool]
+    ) -> Path:
         """Return where the recording is. Only a good one displaces a good fixture."""
         with self._reporting(), self._open:
             self._set_manifest(manifest)
             self._journal.close()
             (self.path / JOURNAL).unlink()
-            if self.path != self.target and (is_good or (has_ended and not _is_good(self.target))):
+            if self.path == self.target:
+                return self.path
+            if outcome == "ok" and is_same(self.target, self.path):
+                shutil.rmtree(self.path)
+                self.path = self.target
+            elif outcome == "ok" or (outcome == "failed" and not _is_worth_keeping(self.target)):
                 self._replace_target()
         return self.path
 
+    def sync(self) -> None:
+        with self._reporting():
+            for file in self.path.iterdir():
+                if file.name in (JOURNAL, MANIFEST) or file.name not in self._synced:
+                    with file.open("ab") as opened:
+                        os.fsync(opened.fileno())
+                    self._synced.add(file.name)
+
+    def _discard(self, path: Path) -> None:
+        """An unfinished write's intent is never deleted."""
+        if attempts.unfinished_writes(path):
+            attempts.set_aside(path, self.target)
+        else:
+            shutil.rmtree(path)
+
     def _replace_target(self) -> None:
         _contents(self.target)  # Something else may have been put there since.
-        self._sync()
+        self.sync()
         old = self.target.with_name(f"{self.target.name}.replaced-{os.getpid()}")
         self.target.rename(old)
         self.path = self.path.rename(self.target)
-        shutil.rmtree(old)
+        self._discard(old)
 
     def _set_manifest(self, manifest: bytes) -> None:
         self.write(_PENDING_MANIFEST, manifest)
         (self.path / _PENDING_MANIFEST).replace(self.path / MANIFEST)
-
-    def _sync(self) -> None:
-        for file in self.path.iterdir():
-            if file.name in (JOURNAL, MANIFEST) or file.name not in self._synced:
-                with file.open("ab") as opened:
-                    os.fsync(opened.fileno())
-                self._synced.add(file.name)
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -87,30 +104,20 @@ class Folder:
             ) from error
 
 
-def check_is_latest(path: Path) -> None:
-    """Going on from a fixture must not pass over a later attempt, which may have made writes."""
-    if ((later := _partial(path.resolve())) / "001.request.json").exists():
-        raise FixtureError(f"{later} holds a later, unfinished recording. Use that, or delete it.")
-
-
-def _partial(target: Path) -> Path:
-    return target.with_name(f"{target.name}.partial")
-
-
 def _claim(path: Path, opening: ExitStack) -> list[Path]:
     """Lock a folder until `opening` closes or the process dies, and return its files."""
-    path.mkdir(parents=True, exist_ok=True)
-    if sys.platform != "win32":
-        import fcntl
+    import filelock
 
-        descriptor = os.open(path, os.O_RDONLY)
-        opening.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FixtureError(
-                f"Another run is recording to {path}. Choose another folder."
-            ) from None
+    # The lock lives elsewhere, so that it is never committed and never blocks a rename.
+    user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+    locks = Path(tempfile.gettempdir()) / f"ollama-agent-locks-{user}"
+    locks.mkdir(mode=0o700, exist_ok=True)
+    name = jsonio.digest(os.path.normcase(path))
+    try:
+        opening.enter_context(filelock.FileLock(locks / name, timeout=0, thread_local=False))
+    except filelock.Timeout:
+        raise FixtureError(f"Another run is recording to {path}. Choose another folder.") from None
+    path.mkdir(parents=True, exist_ok=True)
     return _contents(path)
 
 
@@ -143,8 +150,7 @@ def _contents(path: Path) -> list[Path]:
     return files
 
 
-def _is_good(path: Path) -> bool:
-    try:
-        return read_manifest(path).outcome == "ok"
-    except FixtureError:
-        return True  # Pasted by hand or made by a newer release: not ours to judge.
+def _is_worth_keeping(path: Path) -> bool:
+    manifest = attempts.manifest_at(path)
+    # Without one it was pasted by hand or made by a newer release: not ours to judge.
+    return not manifest or manifest.outcome == "ok" or bool(manifest.unfinished_writes)

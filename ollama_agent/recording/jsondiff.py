@@ -7,11 +7,13 @@ from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from .._util import jsonio
-from .._util.text import printable
+from .._util.text import printable, spell_path
 
 Path = tuple[str | int, ...]
 Rule = str | re.Pattern[str]
 """A path such as `messages[*].content`, or a pattern for the text that may vary in any string."""
+
+Rules = Rule | Iterable[Rule]
 
 CALL_IDS = ("message.tool_calls[*].id", "messages[*].tool_calls[*].id", "messages[*].tool_call_id")
 NOISE = (*CALL_IDS, "created_at", "*_duration", "logprobs", "top_logprobs", "stream")
@@ -37,7 +39,7 @@ class Change(NamedTuple):
 
     @property
     def where(self) -> str:
-        return f"{spell(self.path) or '(whole value)'}{f' ({self.note})' if self.note else ''}"
+        return f"{spell_path(self.path) or '(whole value)'}{f' ({self.note})' if self.note else ''}"
 
     def excerpts(self) -> tuple[str, str]:
         """Old and new on one line each. Of two strings, only the part that changed."""
@@ -61,9 +63,14 @@ class Change(NamedTuple):
         ]
 
 
+def as_rules(ignore: Rules) -> list[Rule]:
+    """A string is one rule, and not a rule for each character."""
+    return [ignore] if isinstance(ignore, str | re.Pattern) else list(ignore)
+
+
 class Differ:
-    def __init__(self, ignore: Iterable[Rule] = (), key_order: bool = False) -> None:
-        rules = list(ignore)
+    def __init__(self, ignore: Rules = (), key_order: bool = False) -> None:
+        rules = as_rules(ignore)
         globs = [
             re.escape(rule).replace(r"\*", r"[^.\[\]]*") for rule in rules if isinstance(rule, str)
         ]
@@ -85,7 +92,7 @@ class Differ:
         elif isinstance(old, list) and isinstance(new, list):
             yield from self._list_changes(old, new, path, note)
         elif not (
-            isinstance(old, str) and isinstance(new, str) and self._mask(old) == self._mask(new)
+            isinstance(old, str) and isinstance(new, str) and self.mask(old) == self.mask(new)
         ):
             yield Change(path, old, new, _label(old if new is ABSENT else new, path) or note)
 
@@ -98,9 +105,9 @@ class Differ:
         return isinstance(old, bool) == isinstance(new, bool)
 
     def _is_ignored(self, path: Path) -> bool:
-        return bool(self._paths and self._paths.fullmatch(spell(path)))
+        return bool(self._paths and self._paths.fullmatch(spell_path(path)))
 
-    def _mask(self, text: str) -> str:
+    def mask(self, text: str) -> str:
         for pattern in self._patterns:
             text = pattern.sub("\0", text)
         return text
@@ -142,7 +149,7 @@ class Differ:
             content = item.get("content")
             item = [
                 item["role"],
-                self._mask(content) if isinstance(content, str) else content,
+                self.mask(content) if isinstance(content, str) else content,
                 made,
             ]
         return jsonio.canonical(item)
@@ -203,12 +210,6 @@ def _label(value: Any, path: Path) -> str:
         str(value.get("role") or _tool_name(value) or "")
         if path[0] in ("messages", "tools")
         else ""
-    )
-
-
-def spell(path: Path) -> str:
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).removeprefix(
-        "."
     )
 
 

@@ -1,44 +1,51 @@
-"""Write what passes through a link into a fixture."""
+"""Write runs and exchanges into a fixture."""
 
-import dataclasses
-import functools
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from .._util import jsonio
-from .._util.effects import Steps
-from ..errors import AgentError, FixtureError, LimitReached, OllamaError, ReplayMismatch
-from ..loop.backend import Link, Post, Start
-from ..quirks.probe import Facts
-from ..tools.calls import Job
-from ..tools.executor import is_aside
+from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
+from ..results import Json
+from ..wire.messages import messages_of
 from ..wire.reply import Reply
 from .folder import Folder
-from .manifest import INTERRUPTED, CallRecord, Entry, Failure, Lookup, Manifest, Outcome, RunRecord
-from .store import Fixture, Location
+from .manifest import (
+    FORMAT,
+    CallRecord,
+    Entry,
+    Failure,
+    Lookup,
+    Manifest,
+    Outcome,
+    Record,
+    RunRecord,
+)
+from .store import Fixture, Location, load
+
+Kind = Literal["runs", "exchanges", "lookups"]
 
 
 class Recorder:
     """Records any number of runs and requests, from any thread, as one fixture.
 
-    `after` is a fixture whose steps the new one starts with.
+    Use it in a `with` block and pass it as `record=`. `after` is a fixture whose steps the new one
+    starts with. `path` is where the recording is: beside an older fixture, until it replaces that.
     """
 
     def __init__(self, path: Location, after: Fixture | None = None) -> None:
-        self._manifest = Manifest()
+        self._manifest = Manifest(format=FORMAT)
         self._lock = threading.RLock()
-        self._folder = Folder(Path(path), jsonio.encode(_plain(self._manifest)))
+        self._folder = Folder(Path(path), jsonio.encode(self._manifest.as_json()))
         self._is_closed = False
+        self._last_conversation: tuple[int, list[Any]] = 0, []
         self.path = self._folder.path
-        """Where the recording is: beside an older fixture, until it has replaced that."""
         for run in after.manifest.runs if after else ():
-            self.add_run(run)
+            self._add("runs", run.model_copy())
         for exchange in after.exchanges if after else ():
-            number = self.add_request(exchange.request_body, exchange.entry)
+            number = self.add_request(exchange.request_body, exchange.entry.model_copy())
             if exchange.is_finished:
                 self._folder.write(
                     _response_name(number, exchange.streamed), exchange.response_body
@@ -49,7 +56,7 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self.close(None if error is None else _outcome(error))
+            self.close(None if error is None else outcome_of(error))
         except FixtureError:
             if error is None:
                 raise
@@ -63,38 +70,61 @@ class Recorder:
                 return
             self._is_closed, manifest = True, self._manifest
             manifest.outcome = outcome or self._worst_outcome()
-            is_good, has_ended = manifest.outcome == "ok", manifest.outcome != "incomplete"
-            self.path = self._folder.finish(jsonio.encode(_plain(manifest)), is_good, has_ended)
+            encoded = jsonio.encode(manifest.as_json())
+            self.path = self._folder.finish(encoded, manifest.outcome, _is_same_recording)
 
     def _worst_outcome(self) -> Outcome:
-        if not self._manifest.exchanges:
-            return "incomplete"
         outcomes = {run.outcome for run in self._manifest.runs}
         outcomes |= {entry.outcome for entry in self._manifest.exchanges if entry.run is None}
-        return (
-            "incomplete" if "incomplete" in outcomes else "failed" if "failed" in outcomes else "ok"
-        )
+        is_empty = not (self._manifest.exchanges or any(run.paused for run in self._manifest.runs))
+        if is_empty or "incomplete" in outcomes:
+            return "incomplete"
+        return "failed" if "failed" in outcomes else "ok"
 
     def add_run(self, run: RunRecord) -> int:
-        return self._add("runs", run)
+        """Return the run's index. A history that an earlier run left is not stored again."""
+        with self._lock:
+            earlier, messages = self._last_conversation
+            pairs = enumerate(zip(messages, run.history, strict=False))
+            shared = next(
+                (at for at, (a, b) in pairs if a != b), min(len(messages), len(run.history))
+            )
+            if shared:
+                run.history_from, run.history = (earlier, shared), run.history[shared:]
+            return self._add("runs", run)
+
+    def end_run(self, index: int, messages: list[Any], last_request: bytes, **fields: Any) -> None:
+        """Store how a run ended, and its conversation less what its last request holds."""
+        sent = messages_of(jsonio.decode(last_request))
+        with self._lock:
+            self.update("runs", index, messages=_as_slices(messages, sent), **fields)
+            self._last_conversation = index, messages
 
     def add_lookup(self, lookup: Lookup) -> None:
+        """Store a look-up, unless it is there already."""
         with self._lock:
             if lookup not in self._manifest.lookups:
                 self._add("lookups", lookup)
 
     def add_request(self, body: bytes, entry: Entry) -> int:
+        """Write a request, and return its step's number."""
         with self._lock:
             self._check_open()
             self._folder.write(f"{len(self._manifest.exchanges) + 1:03}.request.json", body)
             return self._add("exchanges", entry) + 1
 
     def add_response(
-        self, number: int, reply: Reply, started: float | None = None, broke: Failure | None = None
+        self,
+        number: int,
+        reply: Reply,
+        started: float | None = None,
+        error: Failure | None = None,
+        inherited: bool = False,
     ) -> None:
+        """Write as much of a response as has come. `error` is what ended it early."""
         self._check_open()
-        if not (broke or reply.has_ended or reply.last.get("done")):
-            broke = INTERRUPTED
+        if not (error or reply.has_ended or reply.last.get("done")):
+            error = Failure(type="Interrupted", message="The caller stopped reading this reply.")
         self._folder.write(
             _response_name(number, reply.streamed and reply.status == 200), reply.body
         )
@@ -103,147 +133,91 @@ class Recorder:
             number - 1,
             status=reply.status,
             seconds=started and round(time.monotonic() - started, 3),
-            fault="" if broke else str(reply.fault() or ""),
-            broke=broke,
-            inherited=reply.is_replayed,
+            fault="" if error else str(reply.fault() or ""),
+            error=error,
+            inherited=inherited,
         )
 
-    def set_call(self, number: int, record: CallRecord) -> None:
+    def set_call(self, kind: Kind, index: int, record: CallRecord) -> None:
+        """Store the outcome of a call of an exchange, or of a run that resumed with it."""
         with self._lock:
-            # A write is `unknown` from just before it starts, and that must survive a power cut.
-            self._log("calls", number - 1, record, sync=record.status == "unknown")
-            calls = self._manifest.exchanges[number - 1].calls
-            calls[:] = [call for call in calls if call.index != record.index] + [record]
-            calls.sort(key=lambda call: call.index)
+            self._log("calls" if kind == "exchanges" else "run calls", index, record.as_json())
+            owner = getattr(self._manifest, kind)[index]
+            others = [call for call in owner.calls if call.index != record.index]
+            owner.calls = sorted([*others, record], key=lambda call: call.index)
 
-    def update(self, kind: str, index: int, **fields: Any) -> None:
+    def sync(self) -> None:
+        """Make all that is recorded survive a power cut."""
+        self._check_open()
+        self._folder.sync()
+
+    def update(self, kind: Kind, index: int, **fields: Any) -> None:
+        """Set fields of a run or an exchange."""
+        with self._lock:
+            item = getattr(self._manifest, kind)[index]
+            vars(item).update(fields)
+            self._log(kind, index, item.as_json(*fields))
+
+    def _add(self, kind: Kind, item: Record) -> int:
         with self._lock:
             items = getattr(self._manifest, kind)
-            items[index] = dataclasses.replace(items[index], **fields)
-            self._log(kind, index, items[index])
-
-    def _add(self, kind: str, item: object) -> int:
-        with self._lock:
-            items = getattr(self._manifest, kind)
-            self._log(kind, len(items), item)
+            self._log(kind, len(items), item.as_json())
             items.append(item)
             return len(items) - 1
 
-    def _log(self, kind: str, index: int, item: object, sync: bool = False) -> None:
+    def _log(self, kind: str, index: int, fields: Json) -> None:
         self._check_open()
-        self._folder.log(jsonio.compact([kind, index, _plain(item)]).encode(), sync)
+        self._folder.log(jsonio.compact([kind, index, fields]).encode())
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise FixtureError(f"The recording in {self.path} was closed before this run ended.")
 
 
-class Recording:
-    """A link that records what passes through another."""
-
-    def __init__(self, recorder: Recorder, inner: Link) -> None:
-        self._recorder = recorder
-        self._inner = inner
-        self._run: int | None = None
-        self._number = 0
-
-    def begin(self, start: Start) -> Steps[Facts]:
-        facts = yield from self._inner.begin(start)
-        remote = [
-            {
-                "server": t.server,
-                "name": t.name,
-                "description": t.description,
-                "parameters": t.parameters,
-                "writes": t.writes,
-            }
-            for t in start.settings.toolbox.values()
-            if t.server
-        ]
-        task, remote_tools = start.task, jsonio.compact(remote) if remote else ""
-        format = jsonio.compact(task.shape.source) if task.shape else ""
-        run = RunRecord(task.question, task.history, task.tool_choice, format, facts, remote_tools)
-        self._run = self._recorder.add_run(run)
-        return facts
-
-    def post(self, post: Post) -> Steps[None]:
-        entry = Entry(self._run, notes=list(post.notes), aside=is_aside.get())
-        self._number = self._recorder.add_request(post.body, entry)
-        started, broke = time.monotonic(), None
-        try:
-            yield from self._inner.post(post)
-        except (OllamaError, LimitReached) as error:
-            broke = _failure(error)
-            raise
-        finally:
-            # The response is written when it has ended, so the disk never delays a stream.
-            self._recorder.add_response(self._number, post.reply, started, broke)
-
-    def execute(self, jobs: Sequence[Job]) -> Steps[None]:
-        for index, job in enumerate(jobs):
-            job.watchers.append(functools.partial(self._record_call, index, not job.is_pending))
-            if not job.is_pending:
-                job.watchers[-1](job)
-        return self._inner.execute(jobs)
-
-    def _record_call(self, index: int, refused: bool, job: Job) -> None:
-        call, is_json = job.call, not isinstance(job.call.output, str)
-        record = CallRecord(
-            index,
-            call.name,
-            call.arguments,
-            call.status,
-            job.content,
-            is_json,
-            call.recovered,
-            refused,
-        )
-        self._recorder.set_call(self._number, record)
-
-    def window(self) -> Steps[int | None]:
-        window = yield from self._inner.window()
-        self._recorder.update("exchanges", self._number - 1, window=window)
-        return window
-
-    def pause(self, seconds: float) -> Steps[None]:
-        return self._inner.pause(seconds)
-
-    def keep(self, facts: Facts) -> None:
-        self._inner.keep(facts)
-
-    def end(self, error: BaseException | None) -> None:
-        self._inner.end(error)
-        if self._run is not None:
-            outcome = "ok" if error is None else _outcome(error)
-            failure = _failure(error) if error and outcome == "failed" else None
-            # A full disk must not hide the error that ended the run.
-            with suppress(*([FixtureError] if error else [])):
-                self._recorder.update("runs", self._run, outcome=outcome, error=failure)
-
-
-def _outcome(error: BaseException) -> Outcome:
+def outcome_of(error: BaseException | None) -> Outcome:
     """A run has failed if replay can fail in the same way. Anything else only cut it short."""
+    if error is None or isinstance(error, Paused):
+        return "ok"
     is_replayable = isinstance(error, AgentError) and not isinstance(
         error, FixtureError | ReplayMismatch
     )
     return "failed" if is_replayable else "incomplete"
 
 
-def _failure(error: BaseException) -> Failure:
-    return Failure(
-        type(error).__name__, str(error), isinstance(error, OllamaError) and error.transient
+def failure_of(error: BaseException) -> Failure:
+    # Another program's message may hold anything, secrets included.
+    message = (
+        str(error)
+        if isinstance(error, AgentError)
+        else f"The program raised {type(error).__name__}."
     )
+    is_transient = isinstance(error, OllamaError) and error.transient
+    return Failure(type=type(error).__name__, message=message, transient=is_transient)
+
+
+def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] | Json]:
+    parts: list[tuple[int, int] | Json] = []
+    at = 0
+    for message in messages:
+        found = next((index for index in range(at, len(sent)) if sent[index] == message), None)
+        if found is None:
+            parts.append(message)
+            continue
+        last, at = parts[-1] if parts else None, found + 1
+        if isinstance(last, tuple) and last[1] == found:
+            parts[-1] = last[0], at
+        else:
+            parts.append((found, at))
+    return parts
+
+
+def _is_same_recording(old: Path, new: Path) -> bool:
+    from .compare import is_equivalent
+
+    with suppress(FixtureError):
+        return is_equivalent(load(old), load(new))
+    return False
 
 
 def _response_name(number: int, streamed: bool) -> str:
     return f"{number:03}.response.{'ndjson' if streamed else 'json'}"
-
-
-def _plain(value: Any) -> Any:
-    """Records as JSON values, less the empty fields that reading would fill in anyway."""
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if not dataclasses.is_dataclass(value):
-        return value
-    fields = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    return {f.name: _plain(item) for f, item in fields if item or item not in (f.default, [])}

@@ -1,6 +1,5 @@
 """Read a fixture. It is only data: nothing that it names is imported or run."""
 
-import functools
 import os
 import re
 from contextlib import suppress
@@ -8,13 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
-from ..quirks.text_calls import as_object
+from ..quirks.recovery import served_calls
 from ..results import Call, Json
-from ..tools.calls import call_message, result_message
-from ..wire.reply import Reply, is_streamed
+from ..wire.messages import is_streamed, messages_of
+from ..wire.reply import Reply
 from .manifest import FORMAT, CallRecord, Entry, Manifest, Outcome, RunRecord
 
 Location = str | os.PathLike[str]
@@ -39,6 +40,10 @@ class Exchange:
     def is_finished(self) -> bool:
         return self.entry.status is not None
 
+    @property
+    def is_complete(self) -> bool:
+        return not self.entry.error and self.reply().is_complete
+
     def request(self) -> Json:
         request: Json = jsonio.decode(self.request_body)
         return request
@@ -48,7 +53,7 @@ class Exchange:
 
     def playable(self) -> bytes:
         """The response as a server would send it: a reindented stream goes back into lines."""
-        if self.streamed and not self.entry.broke:
+        if self.streamed and not self.entry.error:
             try:
                 jsonio.decode(self.response_body.partition(b"\n")[0])
             except ValueError:
@@ -63,7 +68,7 @@ class Exchange:
         if not is_streamed(request):
             whole = _as_lines([self.reply().merged()]) if self.streamed else self.response_body
             return whole, "application/json"
-        is_ready = self.streamed or self.entry.fault or self.entry.broke
+        is_ready = self.streamed or self.entry.fault or self.entry.error
         lines = self.playable() if is_ready else _as_lines(jsonio.decode_all(self.response_body))
         return lines, "application/x-ndjson"
 
@@ -79,8 +84,8 @@ class Fixture:
         return self.manifest.outcome
 
     @property
-    def without_asides(self) -> list[Exchange]:
-        return [exchange for exchange in self.exchanges if not exchange.entry.aside]
+    def top_level(self) -> list[Exchange]:
+        return [exchange for exchange in self.exchanges if not exchange.entry.nested]
 
     def step(self, number: int) -> Exchange:
         if not 1 <= number <= len(self.exchanges):
@@ -89,22 +94,65 @@ class Fixture:
             )
         return self.exchanges[number - 1]
 
+    def exchanges_of(self, run: int | None) -> list[Exchange]:
+        return [exchange for exchange in self.exchanges if exchange.entry.run == run]
+
+    def exchanges_since_question(self, run: int | None) -> list[Exchange]:
+        """A run's exchanges, after those of the paused runs that it went on from."""
+        if run is None or not (pause := self.manifest.runs[run].resumes):
+            return self.exchanges_of(run)
+        paused = (at for at, each in enumerate(self.manifest.runs[:run]) if each.paused == pause)
+        if (earlier := next(paused, None)) is None:
+            raise FixtureError(
+                f"{self.path} begins at a pause, so it cannot be forked. Resume its state instead."
+            )
+        return self.exchanges_since_question(earlier) + self.exchanges_of(run)
+
+    def run(self, index: int) -> RunRecord:
+        """A run, with its whole history."""
+        run = self.manifest.runs[index]
+        if not run.history_from:
+            return run
+        earlier, count = run.history_from
+        history = self.messages_after(earlier)[:count] + run.history
+        return run.model_copy(update={"history": history, "history_from": None})
+
+    def messages_after(self, index: int) -> list[Json]:
+        """The conversation as a run left it, if the manifest has that."""
+        sent = [m for last in self.exchanges_of(index)[-1:] for m in messages_of(last.request())]
+        parts = self.manifest.runs[index].messages
+        return [
+            m for part in parts for m in (sent[slice(*part)] if isinstance(part, tuple) else [part])
+        ]
+
     def run_at(self, step: int | None) -> RunRecord:
         """The run that a step belongs to, by default the last. Without one, its first request."""
         if not self.exchanges and self.manifest.runs:
-            return self.manifest.runs[-1]
-        own = self.without_asides
+            return self.run(len(self.manifest.runs) - 1)
+        own = self.top_level
         exchange = own[-1] if step is None and own else self.step(step or 1)
-        if exchange.entry.run is not None:
-            return self.manifest.runs[exchange.entry.run]
+        if (index := exchange.entry.run) is not None:
+            return self.run(self.exchanges_since_question(index)[0].entry.run or 0)
         *history, question = messages_of(self.exchanges[0].request()) or [{}]
-        return RunRecord(question, history)
+        return RunRecord(question=question, history=history)
 
     def results(self, exchange: Exchange) -> list[CallRecord]:
+        """The outcomes of an exchange's calls, with those that came after a pause."""
+        records = {record.index: record for record in self.recorded_calls(exchange)}
+        if exchange.entry.run is not None and any(r.status == "pending" for r in records.values()):
+            pause = self.manifest.runs[exchange.entry.run].paused
+            for run in self.manifest.runs:
+                if pause and run.resumes == pause:
+                    records |= {record.index: record for record in run.calls}
+                    is_same_round = any(r.status == "pending" for r in records.values())
+                    pause = run.paused if is_same_round else ""
+        return [records[index] for index in sorted(records)]
+
+    def recorded_calls(self, exchange: Exchange) -> list[CallRecord]:
         """What the tools returned: from the manifest, or else from the request that follows."""
         if exchange.entry.run is not None or exchange.entry.calls:
-            return sorted(exchange.entry.calls, key=lambda record: record.index)
-        if not (calls := exchange.reply().calls):
+            return exchange.entry.calls
+        if not (calls := served_calls(exchange.reply())):
             return []
         asked = messages_of(exchange.request())
         question = [message for message in asked if message.get("role") == "user"][-1:]
@@ -115,48 +163,12 @@ class Fixture:
                 return list(map(_inferred, range(len(calls)), calls, results))
         return []
 
-    def conversation(self) -> list[Json]:
-        """The messages with which the last recorded run can be continued."""
-        if not (own := self.without_asides):
-            return []
-        last = own[-1]
-        if last.entry.run is None:
-            messages, exchanges = messages_of(last.request()), [last]
-        else:
-            run = self.manifest.runs[last.entry.run]
-            messages = [*run.history, run.question]
-            exchanges = [e for e in self.exchanges if e.entry.run == last.entry.run]
-            if not run.history:
-                messages[:0] = [
-                    m for m in messages_of(exchanges[0].request()) if m.get("role") == "system"
-                ]
-        for exchange in exchanges:
-            reply, records = exchange.reply(), self.results(exchange)
-            calls = [record.as_call(f"call_{len(messages)}_{record.index}") for record in records]
-            if calls:
-                text = "" if any(call.recovered for call in calls) else reply.text
-                messages.append(call_message(text, calls))
-                messages += map(result_message, calls, (record.content for record in records))
-            elif exchange is last and reply.text and reply.is_complete:
-                messages.append({"role": "assistant", "content": reply.text})
-        # A question that led to nothing is not part of the conversation.
-        return messages[:-1] if messages and messages[-1].get("role") == "user" else messages
 
-
-def messages_of(request: Json) -> list[Json]:
-    messages = request.get("messages")
-    return [m for m in messages if isinstance(m, dict)] if isinstance(messages, list) else []
-
-
-def served_calls(reply: Reply) -> list[Call]:
-    return [
-        Call(c["function"]["name"], as_object(c["function"].get("arguments"))) for c in reply.calls
-    ]
-
-
-def _inferred(index: int, call: Json, result: Json) -> CallRecord:
-    name, arguments = call["function"]["name"], as_object(call["function"].get("arguments"))
-    return CallRecord(index, name, arguments, "ok", str(result.get("content") or ""))
+def _inferred(index: int, call: Call, result: Json) -> CallRecord:
+    content = str(result.get("content") or "")
+    return CallRecord.model_construct(
+        index=index, name=call.name, arguments=call.arguments, status="ok", content=content
+    )
 
 
 def _as_lines(chunks: list[Any]) -> bytes:
@@ -182,7 +194,9 @@ def load(location: Location) -> Fixture:
                 Entry(status=200) for n in numbers if n > len(manifest.exchanges)
             ]
     elif numbers:
-        manifest = Manifest(outcome="ok", exchanges=[Entry(status=200) for _ in numbers])
+        manifest = Manifest(
+            format=FORMAT, outcome="ok", exchanges=[Entry(status=200) for _ in numbers]
+        )
     else:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
     entries = enumerate(manifest.exchanges, start=1)
@@ -194,7 +208,7 @@ def load_response(path: Path) -> Fixture:
     entry = Entry(status=200)
     body = _read_response(path, entry, is_known_complete=False)
     exchange = Exchange(1, b"{}", body, len(jsonio.decode_all(body)) > 1, entry)
-    return Fixture(path, Manifest(outcome="ok", exchanges=[entry]), [exchange])
+    return Fixture(path, Manifest(format=FORMAT, outcome="ok", exchanges=[entry]), [exchange])
 
 
 def _exchange(
@@ -216,7 +230,7 @@ def _exchange(
 
 def _read_response(file: Path, entry: Entry, is_known_complete: bool) -> bytes:
     body = _read(file)
-    if entry.fault or entry.broke or entry.status != 200:
+    if entry.fault or entry.error or entry.status != 200:
         return body
     reply = Reply.parse(body)
     if reply.fault():
@@ -230,57 +244,40 @@ def _read_response(file: Path, entry: Entry, is_known_complete: bool) -> bytes:
 
 
 def read_manifest(path: Path) -> Manifest:
-    from pydantic import ValidationError
-
     file = path / MANIFEST
     data = _parse(file, _read(file))
-    version = data.get("format") if isinstance(data, dict) else None
-    if type(version) is not int or version < 1:
-        raise FixtureError(f"{file} names no fixture format. {_RESTORE}")
-    if version > FORMAT:
-        raise FixtureError(
-            f"{file} has format {version}, newer than this release reads ({FORMAT}). "
-            "Upgrade ollama-agent."
-        )
     try:
-        if data.get("outcome") == "incomplete" and (path / JOURNAL).exists():
+        if data["format"] > FORMAT:
+            raise FixtureError(
+                f"{file} has format {data['format']}, newer than this release reads ({FORMAT}). "
+                "Upgrade ollama-agent."
+            )
+    except (TypeError, KeyError):
+        raise FixtureError(f"{file} names no fixture format. {_RESTORE}") from None
+    try:
+        if data.get("outcome", "incomplete") == "incomplete" and (path / JOURNAL).exists():
             file = path / JOURNAL
             # The last line may have been cut short; the lines before it are whole.
             for line in _read(file).split(b"\n")[:-1]:
                 _apply(data, *_parse(file, line))
-        manifest: Manifest = _manifest_adapter().validate_python(data)
-        for entry in manifest.exchanges:
-            if entry.run is not None and not 0 <= entry.run < len(manifest.runs):
-                raise ValueError(f"there is no run {entry.run}")
-            for record in entry.calls:
-                record.as_call()
-        for run in manifest.runs:
-            run.remote_specs()
+        return Manifest.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise FixtureError(f"{file} is damaged at {where}: {problem['msg']}. {_RESTORE}") from None
+        where = " at " * bool(problem["loc"]) + ".".join(map(str, problem["loc"]))
+        raise FixtureError(f"{file} is damaged{where}: {problem['msg']}. {_RESTORE}") from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise FixtureError(f"{file} is damaged: {one_line(str(error))}. {_RESTORE}") from None
-    return manifest
 
 
-def _apply(manifest: Json, kind: str, index: int, value: Json) -> None:
-    """A journal line sets one run, exchange or lookup, or one call of an exchange."""
-    if kind == "calls":
-        entry = manifest["exchanges"][index]
-        entry["calls"] = [c for c in entry.get("calls", []) if c["index"] != value["index"]] + [
-            value
-        ]
+def _apply(manifest: Json, kind: str, index: int, fields: Json) -> None:
+    """A journal line adds or updates a run, an exchange or a look-up, or sets one call."""
+    if kind in ("calls", "run calls"):
+        owner = manifest["exchanges" if kind == "calls" else "runs"][index]
+        others = [call for call in owner.get("calls", []) if call["index"] != fields["index"]]
+        owner["calls"] = [*others, fields]
     else:
-        manifest.setdefault(kind, [])[index : index + 1] = [value]
-
-
-@functools.cache
-def _manifest_adapter() -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(Manifest)
+        items = manifest.setdefault(kind, [])
+        items[index : index + 1] = [(items[index] if index < len(items) else {}) | fields]
 
 
 def _read(file: Path) -> bytes:

@@ -1,11 +1,13 @@
-"""A fixture as a story: what was said, called and returned at each step."""
+"""A fixture as a timeline: what was said, called and returned at each step."""
 
 from dataclasses import asdict
 
 from .._util.jsonio import compact
-from ..quirks import recovery as turns
+from ..quirks import recovery
+from ..quirks.template import offered_tools
 from ..results import Call, Json, Usage
-from .store import Exchange, Fixture, messages_of, served_calls
+from ..wire.messages import messages_of, tool_names
+from .store import Exchange, Fixture
 
 
 def timeline(fixture: Fixture) -> Json:
@@ -35,19 +37,11 @@ def timeline(fixture: Fixture) -> Json:
         "path": str(fixture.path),
         "outcome": "failed" if error and fixture.outcome == "ok" else fixture.outcome,
         "error": error or None,
-        "server": next((run.facts.version for run in runs), None),
+        "server": next((run.model_info.version for run in runs), None),
         "models": list(dict.fromkeys(step["model"] for step in steps if step["model"])),
         "usage": asdict(sum((Usage(**step["usage"]) for step in steps), Usage())),
         "steps": steps,
     }
-
-
-def tool_names(request: Json) -> list[str]:
-    tools = request.get("tools")
-    functions = (
-        [t.get("function") for t in tools if isinstance(t, dict)] if isinstance(tools, list) else []
-    )
-    return [str(function.get("name")) for function in functions if isinstance(function, dict)]
 
 
 def _new_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
@@ -76,8 +70,8 @@ def _step(fixture: Fixture, exchange: Exchange, request: Json, said: list[Json])
     error = None
     if not exchange.is_finished:
         error = "The recording stops before this reply."
-    elif entry.broke:
-        error = entry.broke.message
+    elif entry.error:
+        error = entry.error.message
     elif fault := reply.fault(model):
         error = str(fault)
     elif reply.is_cut_off:
@@ -88,10 +82,10 @@ def _step(fixture: Fixture, exchange: Exchange, request: Json, said: list[Json])
     ):
         error = "The reply is empty."
 
-    text, calls = reply.text, served_calls(reply)
+    text, thinking, calls = reply.text, reply.thinking, recovery.served_calls(reply)
     if entry.run is not None and not error:
-        turn = turns.read(reply, tool_names(request))
-        text, calls = turn.text, [proposal.call for proposal in turn.proposals]
+        parsed = recovery.parse(reply, offered_tools(request))
+        text, thinking, calls = parsed.text, parsed.thinking, [call for call, _ in parsed.proposals]
     told = {index: _call(call, None) for index, call in enumerate(calls)}
     told |= {
         record.index: _call(record.as_call(), record.content)
@@ -103,7 +97,7 @@ def _step(fixture: Fixture, exchange: Exchange, request: Json, said: list[Json])
         "tools": tool_names(request),
         "said": said,
         "notes": entry.notes + ["The reply is that of an earlier recording."] * entry.inherited,
-        "thinking": reply.thinking,
+        "thinking": thinking,
         "text": text,
         "calls": [told[index] for index in sorted(told)],
         "error": error,

@@ -11,7 +11,8 @@ import yaml
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
-from ..wire.reply import Reply, is_streamed
+from ..wire.messages import is_streamed
+from ..wire.reply import Reply
 from .manifest import Entry
 from .recorder import Recorder
 

@@ -18,7 +18,7 @@ from ..agent import Agent
 from ..errors import FixtureError
 from ..results import Json
 from .guard import Policy
-from .index import Shelf
+from .index import FixtureIndex
 from .listen import Refused, read_body
 from .runs import Approvals, RunResponse
 
@@ -41,7 +41,7 @@ def create(
     fixtures: Path | None = None,
     prefix: str = "",
 ) -> ASGIApp:
-    service = _Service(agents, policy, allowed, Shelf(fixtures))
+    service = _Service(agents, policy, allowed, FixtureIndex(fixtures))
     routes = [
         Route(f"{prefix}/api/agent", service.ask, methods=["POST"]),
         Route(f"{prefix}/api/agent/stream", service.ask, methods=["POST"]),
@@ -92,7 +92,11 @@ def _error(request: Request, error: Exception) -> Response:
 
 class _Service:
     def __init__(
-        self, agents: Mapping[str, Agent], policy: Policy, allowed: Collection[str], shelf: Shelf
+        self,
+        agents: Mapping[str, Agent],
+        policy: Policy,
+        allowed: Collection[str],
+        shelf: FixtureIndex,
     ) -> None:
         self._agents = {
             name: a.replace(tool_timeout=a.tool_timeout or TOOL_SECONDS)
@@ -180,7 +184,7 @@ def _history(given: Any) -> list[Json]:
     ):
         raise Refused(400, '"history" must be the list of messages from an earlier answer.')
     # Ollama reads keys in any letter case, so an unknown key could be another `role`.
-    keys = ("role", "content", "thinking", "tool_calls", "tool_name", "tool_call_id")
+    keys = ("role", "content", "thinking", "tool_calls", "tool_name", "tool_call_id", "status")
     return [
         {k: v for k, v in message.items() if k in keys}
         for message in given

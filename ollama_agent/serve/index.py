@@ -10,7 +10,7 @@ from ..results import Json
 from .listen import Refused
 
 
-class Shelf:
+class FixtureIndex:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder and folder.resolve()
 

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive
 
-from ..errors import DefinitionError
+from ..errors import SetupError
 
 log = logging.getLogger("uvicorn.error")
 
@@ -29,7 +29,7 @@ def bound(address: str, port: int) -> socket.socket:
         listener = socket.create_server((address, port), family=family, backlog=512)
     except OSError as error:
         cause = (error.strerror or "").partition(" (")[0]
-        raise DefinitionError(
+        raise SetupError(
             f"Cannot listen on {address}:{port}: {cause}. Use --port or --bind."
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

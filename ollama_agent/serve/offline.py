@@ -15,6 +15,7 @@ from ..recording.jsondiff import CALL_IDS, Rule
 from ..recording.player import Player
 from ..results import Json
 from .listen import Refused, log, read_body
+from .lookups import recorded_answer
 
 _DETAILS = {
     "format": "gguf",
@@ -58,9 +59,8 @@ class _Offline:
             return PlainTextResponse("Ollama is running")
         if path == "/api/chat" and not payload.get("_debug_render_only"):
             return self._chat(body, payload)
-        for lookup in self._manifest.lookups:
-            if lookup.path == path and (lookup.request or {}) == payload:
-                return JSONResponse(lookup.response)
+        if (answer := recorded_answer(self._manifest, path, payload)) is not None:
+            return JSONResponse(answer)
         return JSONResponse(self._made_up(path, payload))
 
     def _chat(self, body: bytes, payload: Json) -> Response:
@@ -69,14 +69,14 @@ class _Offline:
         except AgentError as error:
             log.warning(error)
             raise Refused(400, str(error)) from None
-        if exchange.entry.broke and not exchange.response_body:
-            raise Refused(502, exchange.entry.broke.message)
+        if exchange.entry.error and not exchange.response_body:
+            raise Refused(502, exchange.entry.error.message)
         response, content_type = exchange.response_for(payload)
         return Response(response, exchange.entry.status or 200, media_type=content_type)
 
     def _made_up(self, path: str, payload: Json) -> Any:
         """What clients ask first, answered from what the fixture knows."""
-        facts = next((run.facts for run in self._manifest.runs), None)
+        facts = next((run.model_info for run in self._manifest.runs), None)
         if path == "/api/version":
             return {"version": (facts and facts.version) or "0.0.0"}
         if path in ("/api/tags", "/api/ps"):

@@ -17,7 +17,8 @@ from ..recording.recorder import Recorder
 from ..results import Json
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
-from ..wire.reply import Reply, is_streamed
+from ..wire.messages import is_streamed
+from ..wire.reply import Reply
 from .listen import Refused, log, read_body, while_connected
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
@@ -75,7 +76,7 @@ class _Relay:
         await self._pass_on(await self._forward(request, body), send, reply := Reply())
         if reply.status == 200 and reply.last:
             answer = _without_paths(reply.last) if path == "/api/show" else reply.last
-            self._recorder.add_lookup(Lookup(path, payload, answer))
+            self._recorder.add_lookup(Lookup(path=path, request=payload, response=answer))
         return None
 
     async def _record_chat(self, request: Request, body: bytes, reply: Reply, send: Send) -> None:
@@ -83,7 +84,7 @@ class _Relay:
         try:
             await self._pass_on(await self._forward(request, body), send, reply)
         except (Refused, ConnectionError) as error:
-            broke = Failure("OllamaError", str(error))
+            broke = Failure(type="OllamaError", message=str(error))
             raise
         finally:
             self._recorder.add_response(number, reply, started, broke)

@@ -16,7 +16,6 @@ from ..errors import AgentError, ContextOverflow, DefinitionError, OllamaError
 from ..events import Event, Request, Retry
 from ..events import Response as Replied
 from ..results import Call, Json, Result
-from ..wire.host import resolve
 from .listen import Refused, log, while_connected
 
 APPROVAL_SECONDS = 300
@@ -121,12 +120,11 @@ async def _emit(send: Send, event: Json) -> None:
 
 def _event(event: Event, agent: Agent) -> Json:
     fields = asdict(event)
+    del fields["run_id"]
     if isinstance(event, Request | Replied):
         is_internal = isinstance(event, Replied) and event.status != 200
         fields["body"] = "" if is_internal else event.body.decode(errors="replace")
-    elif isinstance(event, Retry) and (
-        resolve(agent.host).url in event.reason or event.reason.startswith("Ollama")
-    ):
+    elif isinstance(event, Retry) and event.is_server_error:
         fields["reason"] = f"{_UNAVAILABLE} Trying again."
     kind = type(event).__name__.replace("Tool", "tool_").lower()
     return {"type": kind, **fields}

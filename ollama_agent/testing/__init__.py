@@ -1,5 +1,6 @@
-"""Test agents with no model."""
+"""Test agents with no model: from a script, or from a fixture."""
 
 from .httpx_mock import load_fixture
+from .script import ScriptedModel, ScriptError, call, error, reply, scripted
 
-__all__ = ["load_fixture"]
+__all__ = ["ScriptError", "ScriptedModel", "call", "error", "load_fixture", "reply", "scripted"]

@@ -1,13 +1,12 @@
 """Play a fixture to code that posts with bare httpx."""
 
 import re
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import httpx
 
 from .._util import jsonio
-from ..recording.jsondiff import CALL_IDS, Rule
+from ..recording.jsondiff import CALL_IDS, Rules, as_rules
 from ..recording.player import Player
 from ..recording.store import Location
 
@@ -15,16 +14,16 @@ if TYPE_CHECKING:
     from pytest_httpx import HTTPXMock
 
 
-def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Iterable[Rule] = ()) -> None:
+def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Rules = ()) -> None:
     """Answer `/api/chat` on any host from `fixture`.
 
     A request that differs raises `ReplayMismatch`; pytest-httpx fails the test if one is missing.
     """
-    player = Player(fixture, ignore=[*CALL_IDS, *ignore])
+    player = Player(fixture, ignore=[*CALL_IDS, *as_rules(ignore)])
 
     def answer(request: httpx.Request) -> httpx.Response:
         exchange = player.take(request.content)
-        if broke := exchange.entry.broke:
+        if broke := exchange.entry.error:
             raise httpx.ReadError(broke.message, request=request)
         body, content_type = exchange.response_for(jsonio.decode(request.content))
         return httpx.Response(

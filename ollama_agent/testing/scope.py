@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..backends import select as wiring
+from ..backends import select
 from ..errors import AgentError, FixtureError, ReplayMismatch
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
@@ -17,6 +17,8 @@ class Scope:
 
     A fixture is made, or missed, only when something asks for it.
     """
+
+    transport = None
 
     def __init__(
         self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: bool
@@ -39,7 +41,7 @@ class Scope:
                 self.misses = self._player.misses
         except FixtureError as error:
             self._unusable = error
-        self._outer, wiring.ambient = wiring.ambient, self
+        self._outer, select.active_scope = select.active_scope, self
 
     @property
     def player(self) -> Player | None:
@@ -66,7 +68,7 @@ class Scope:
 
     def close(self) -> None:
         """A test may expect an error, so a recording is good exactly if its test passed."""
-        wiring.ambient = self._outer
+        select.active_scope = self._outer
         is_outdated = self._has_passed and self._path.exists()
         if recorder := self.recorder if is_outdated else self._recorder:
             recorder.close("ok" if self._has_passed else "failed")

@@ -5,10 +5,10 @@ import math
 import re
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._util import jsonio
-from .._util.text import one_line
+from .._util.text import one_line, spell_path
 from ..results import Json
 
 _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
@@ -26,36 +26,53 @@ EXACT_INTEGERS = 2**53
 """Ollama passes numbers through a float, which rounds integers from here on."""
 
 
-class Invalid(Exception):
+_PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
+
+Path = tuple[str | int, ...]
+
+
+class Problem(NamedTuple):
+    path: Path
+    text: str
+    """Follows the path in a sentence."""
+    is_missing: bool = False
+
+    def __str__(self) -> str:
+        return f"`{spell_path(self.path)}`{self.text}" if self.path else f"the value{self.text}"
+
+
+class ArgumentError(Exception):
     """Arguments that must not run. The message tells the model what to correct."""
 
-    def __init__(self, problems: Iterable[str]) -> None:
+    def __init__(self, problems: Iterable[Problem | str]) -> None:
         self.problems = list(problems)
-        super().__init__("; ".join(one_line(problem, 400) for problem in self.problems[:5]))
+        super().__init__("; ".join(one_line(str(problem), 400) for problem in self.problems[:5]))
 
 
-def located(path: Iterable[str | int], problem: str) -> str:
-    where = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
-    return f"`{where.removeprefix('.')}`{problem}" if where else f"the value{problem}"
+def is_placeholder(value: Any) -> bool:
+    """Whether `value` is a way of writing "nothing", as small models do for optional parameters."""
+    if isinstance(value, str):
+        return value.strip().lower() in _PLACEHOLDERS
+    return value is None or value in ([], {})
 
 
-def convert(value: Any, schema: Json, path: tuple[str | int, ...] = ()) -> Any:
-    """Return `value` in the shape of an inlined schema, or raise `Invalid`."""
+def convert(value: Any, schema: Json, path: Path = ()) -> Any:
+    """Return `value` in the shape of an inlined schema, or raise `ArgumentError`."""
     if "anyOf" in schema and "properties" not in schema:
         return _first_option(value, schema["anyOf"], path)
     if (types := _types(schema)) and not _has_type(value, types):
         reading = _reread(value, types, schema)
         if reading is None or not _has_type(reading, types):
             wanted = " or ".join(_TYPES[name][0] for name in types)
-            raise Invalid([located(path, f" must be {wanted}, not {_shown(value)}")])
+            raise ArgumentError([Problem(path, f" must be {wanted}, not {_shown(value)}")])
         value = reading
     if "enum" in schema and value not in schema["enum"]:
         allowed = ", ".join(map(jsonio.compact, schema["enum"]))
-        raise Invalid([located(path, f" must be one of {allowed}, not {_shown(value)}")])
+        raise ArgumentError([Problem(path, f" must be one of {allowed}, not {_shown(value)}")])
     if schema.get("format") in _TIMES and isinstance(value, str) and _NUMBER.fullmatch(value):
         # pydantic would take the digits for seconds since 1970.
-        raise Invalid(
-            [located(path, f" must be an ISO 8601 {schema['format']}, not {_shown(value)}")]
+        raise ArgumentError(
+            [Problem(path, f" must be an ISO 8601 {schema['format']}, not {_shown(value)}")]
         )
     if isinstance(value, dict):
         return _object(value, schema, path)
@@ -68,37 +85,43 @@ def convert(value: Any, schema: Json, path: tuple[str | int, ...] = ()) -> Any:
     return value
 
 
-def _object(value: Json, schema: Json, path: tuple[str | int, ...]) -> Json:
+def _object(value: Json, schema: Json, path: Path) -> Json:
     # What only a branch lists is known too; which branch holds is for the validator to say.
     branches = (option.get("properties", ()) for option in schema.get("anyOf", ()))
     properties = {name: {} for names in branches for name in names} | schema.get("properties", {})
     others = schema.get("additionalProperties", not properties)
     allows_others = others is not False or "patternProperties" in schema
-    problems, converted = [], {}
+    required = schema.get("required", ())
+    problems: list[Problem | str] = []
+    converted = {}
     for name, item in value.items():
         if name not in properties and not allows_others:
             known = f"use only {', '.join(properties)}" if properties else "it takes no arguments"
-            problems.append(located((*path, name), f" is not allowed: {known}"))
+            problems.append(Problem((*path, name), f" is not allowed: {known}"))
             continue
         try:
             converted[name] = convert(item, properties.get(name, _subschema(others)), (*path, name))
-        except Invalid as error:
-            problems += error.problems
-    missing = [name for name in schema.get("required", ()) if name not in value]
-    if problems := problems + [located((*path, name), " is required") for name in missing]:
-        raise Invalid(sorted(problems))  # The server's key order varies, and the message must not.
+        except ArgumentError as error:
+            if name in required or not is_placeholder(item):
+                problems += error.problems
+    problems += [
+        Problem((*path, name), " is required", True) for name in required if name not in value
+    ]
+    if problems:
+        # The server's key order varies, and the message must not.
+        raise ArgumentError(sorted(problems, key=str))
     return converted
 
 
-def _first_option(value: Any, options: list[Json], path: tuple[str | int, ...]) -> Any:
+def _first_option(value: Any, options: list[Json], path: Path) -> Any:
     problems = []
     # An option of the value's own type goes first, so that "7" stays a string for `int | str`.
     for option in sorted(options, key=lambda option: not _has_type(value, _types(option))):
         try:
             return convert(value, option, path)
-        except Invalid as error:
-            problems.append(error.problems[0])
-    raise Invalid([", or ".join(dict.fromkeys(problems))])
+        except ArgumentError as error:
+            problems.append(str(error.problems[0]))
+    raise ArgumentError([", or ".join(dict.fromkeys(problems))])
 
 
 def _reread(value: Any, types: list[str], schema: Json) -> Any:

@@ -3,11 +3,12 @@
 import atexit
 import contextvars
 import inspect
+import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from .._util.effects import Steps, perform
+from .._util.effects import Effects, perform
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -16,10 +17,24 @@ if TYPE_CHECKING:
 _idle_loops: list["AbstractEventLoop"] = []
 
 
+_inherited_loops: list["AbstractEventLoop"] = []
+"""Never closed, since they share their sockets with the parent process."""
+
+
+def _take_idle_loops() -> Iterator["AbstractEventLoop"]:
+    while _idle_loops:
+        yield _idle_loops.pop()
+
+
 @atexit.register
 def _close_idle_loops() -> None:
-    while _idle_loops:
-        _idle_loops.pop().close()
+    for loop in _take_idle_loops():
+        loop.close()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of the parent's threads, which a kept loop's executor would wait for.
+    os.register_at_fork(after_in_child=lambda: _inherited_loops.extend(_take_idle_loops()))
 
 
 class Invocation:
@@ -39,12 +54,22 @@ class Invocation:
         self._timeout = min(filter(None, (timeout, time_left)), default=None)
         self._thread: Future[Any] | None = None
 
-    @property
-    def is_running(self) -> bool:
-        """A thread cannot be stopped, so a function may outlive its timeout."""
-        return self._thread is not None and not self._thread.done()
+    def when_ended(self, report: Callable[[bool, BaseException | None], None]) -> None:
+        """Report whether the function returned, or what it raised, once it has really ended.
 
-    def steps(self) -> Steps[Any]:
+        A thread cannot be stopped, so that may be long after its timeout.
+        """
+
+        def ended(thread: "Future[Any]") -> None:
+            error = thread.exception()
+            report(error is None and not inspect.isawaitable(thread.result()), error)
+
+        if self._thread:
+            self._thread.add_done_callback(ended)
+        else:
+            report(False, None)
+
+    def call(self) -> Effects[Any]:
         return perform(self._run, self._arun)
 
     def _run(self) -> Any:

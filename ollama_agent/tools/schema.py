@@ -14,6 +14,14 @@ KEPT = ("type", "description", "enum", "items", "anyOf", "properties", "required
 """The keywords of a property that Ollama passes to the template."""
 
 _NOISE = ("title", "$defs", "definitions", "$schema", "$id", "$comment", "discriminator")
+_JSON_TYPES = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+}
 _WORDING = {
     "default": "default {}",
     "minimum": "at least {}",
@@ -167,3 +175,27 @@ def dropped_keywords(schema: Any, path: str) -> Iterator[tuple[str, str, bool]]:
         yield from dropped_keywords(child, f"{path}.{name}")
     for option in schema.get("anyOf") or ():
         yield from dropped_keywords(option, path)
+
+
+def with_types(schema: Json) -> Json:
+    """Give every property a type, since some templates index it and fail without one."""
+    typed = map_children(schema, lambda child: with_types(child) if child else child)
+    if isinstance(properties := typed.get("properties"), dict):
+        typed["properties"] = {
+            name: each if "type" in each else {"type": _implied_type(each), **each}
+            for name, each in properties.items()
+        }
+    return typed
+
+
+def _implied_type(schema: Json) -> str | list[str]:
+    if "type" in schema:
+        kinds = [schema["type"]]
+    elif schema.get("anyOf"):
+        kinds = [_implied_type(option) for option in schema["anyOf"]]
+    elif schema.get("enum"):
+        kinds = [_JSON_TYPES.get(type(value), "null") for value in schema["enum"]]
+    else:
+        kinds = ["object"] if "properties" in schema else list(_JSON_TYPES.values())
+    names = dict.fromkeys(n for kind in kinds for n in ([kind] if isinstance(kind, str) else kind))
+    return next(iter(names)) if len(names) == 1 else list(names)

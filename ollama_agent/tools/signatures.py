@@ -7,9 +7,13 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
+from pydantic import Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+
 from ..results import Json
-from . import docstrings
-from .coerce import Invalid, located
+from . import docstrings, wrappers
+from .coerce import ArgumentError, Problem
+from .injection import injected_parameters
 
 _EMPTY = inspect.Parameter.empty
 
@@ -37,22 +41,26 @@ class Parameter(NamedTuple):
 
 
 def of_function(function: Callable[..., Any]) -> Signature:
-    inner, listed = _parameters(function)
-    description, described = docstrings.parse(inspect.getdoc(inner) or "", listed)
-    parameters = {
-        name: Parameter(_hint(inner, p), p.default, described.get(name))
-        for name, p in listed.items()
-    }
-    schema, validate = from_model(parameters)
+    listed = _parameters(function)
+    description, described = docstrings.parse(_docstring(function), listed)
+    injected, scope = injected_parameters(function), wrappers.namespace(function)
+    schema, validate = _from_model(
+        {
+            name: Parameter(_hint(p, scope), p.default, described.get(name))
+            for name, p in listed.items()
+            if name not in injected
+        }
+    )
     positional = tuple(p.name for p in listed.values() if p.kind is p.POSITIONAL_ONLY)
     return Signature(description, schema, validate, positional)
 
 
-def from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
-    """One pydantic model gives both the schema and the validator."""
-    from pydantic import Field, ValidationError
-    from pydantic.fields import FieldInfo
+def argument_error(error: ValidationError) -> ArgumentError:
+    return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
 
+
+def _from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
+    """One pydantic model gives both the schema and the validator."""
     # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
     keys = {name: f"p{index}" for index, name in enumerate(parameters)}
     fields: dict[str, Any] = {}
@@ -74,7 +82,7 @@ def from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
         try:
             checked = model.model_validate(arguments, strict=False)
         except ValidationError as error:
-            raise Invalid(located(e["loc"], f": {e['msg']}") for e in error.errors()) from None
+            raise argument_error(error) from None
         as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
         if any(isinstance(value, Iterator) for _, value in checked):
             checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
@@ -88,8 +96,6 @@ def from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
 
 
 def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
-    from pydantic import PydanticUserError, create_model
-
     try:
         model = create_model("Arguments", **{keys[name]: field for name, field in fields.items()})
         return model, model.model_json_schema()
@@ -102,29 +108,38 @@ def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
         ) from None
 
 
-def _parameters(function: Callable[..., Any]) -> tuple[Any, dict[str, inspect.Parameter]]:
-    inner, bound = function, {"self"}
-    while isinstance(inner, functools.partial):
-        # What a partial has fixed is the program's decision, so the model is not offered it.
-        bound |= inner.keywords.keys()
-        inner = inner.func
-    method = inspect.getattr_static(type(inner), "__call__", None)
-    if inspect.isfunction(method) and method.__doc__:
-        inner = method
-    return inner, {
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    # What a partial has fixed is the program's decision, so the model is not offered it.
+    bound = {"self", *wrappers.bound_arguments(function)}
+    listed = inspect.signature(function).parameters
+    if "." in getattr(function, "__qualname__", "").rpartition("<locals>.")[2]:
+        bound |= {"cls"} & set(list(listed)[:1])
+    return {
         name: parameter
-        for name, parameter in inspect.signature(function).parameters.items()
+        for name, parameter in listed.items()
         if name not in bound
         and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
 
 
-def _hint(function: Any, parameter: inspect.Parameter) -> Any:
+def _docstring(function: Callable[..., Any]) -> str:
+    """The outermost one, except that `__call__`'s goes before its class's."""
+    of_class = ""
+    for layer in wrappers.layers(function):
+        text = inspect.getdoc(layer) or ""
+        if isinstance(layer, functools.partial) or text == inspect.getdoc(functools.partial):
+            continue
+        if wrappers.is_callable_object(layer) and not hasattr(layer, "__wrapped__"):
+            of_class = text
+        elif text and (layer.__doc__ or not of_class):
+            return text
+    return of_class
+
+
+def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
     """Each hint is resolved alone, so the return type need not exist at run time."""
     if parameter.annotation is parameter.empty:
         return Any
-    function = inspect.unwrap(function)
-    scope = getattr(function, "__globals__", None) or vars(inspect.getmodule(function) or typing)
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
     try:
         hint = typing.get_type_hints(holder, scope, include_extras=True)["hint"]
@@ -151,7 +166,7 @@ def of_schema(parameters: Json) -> Signature:
 
 
 def schema_checker(schema: Json) -> Callable[[Any], None]:
-    """Return a function that raises `Invalid` for a value outside `schema`."""
+    """Return a function that raises `ArgumentError` for a value outside `schema`."""
     import jsonschema
     from referencing import Registry
 
@@ -165,6 +180,6 @@ def schema_checker(schema: Json) -> Callable[[Any], None]:
 
     def check(value: Any) -> None:
         if errors := list(validator.iter_errors(value)):
-            raise Invalid(located(error.absolute_path, f": {error.message}") for error in errors)
+            raise ArgumentError(Problem(tuple(e.absolute_path), f": {e.message}") for e in errors)
 
     return check

@@ -4,34 +4,49 @@ import copy
 import functools
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from ..errors import DefinitionError
 from ..results import Json
-from . import schema, signatures
-from .coerce import Invalid, convert, literal
+from ..wire.options import misplaced_schema
+from . import schema, signatures, wrappers
+from .coerce import ArgumentError, Problem, convert, is_placeholder, literal
+from .injection import injected_parameters, values_for
 from .signatures import Signature, Validated
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_GUARDS = ("state", "reconcile")
 
 
 class ToolOptions(TypedDict, total=False):
+    """The keywords of `tool`, `Tool` and `Tool.from_schema`."""
+
     name: str
     description: str
     writes: bool
     """Run only when the agent's `approve` says yes."""
+    repeatable: bool
+    """The same call may be made again in one run: to poll, or to make one write twice."""
     timeout: float | None
-    state: Callable[..., Any]
+    max_result: int | None
+    """Characters of the result that the model gets, in place of the agent's limit."""
+    state: Callable[..., Any] | None
     """Given a write's arguments, reads what it depends on. A change since approval stops it."""
-    reconcile: Callable[..., Any]
+    reconcile: Callable[..., Any] | None
     """Given the arguments of a write whose outcome is unknown, says whether it was applied."""
 
 
 class Tool(Generic[P, R]):
+    """A function with the schema that describes it to the model and checks each call.
+
+    It stays callable, and `schema` is its entry in a request's `tools`. See `tool` for the options.
+    """
+
     def __init__(
         self,
         function: Callable[P, R],
@@ -44,30 +59,37 @@ class Tool(Generic[P, R]):
         self.function = function
         self.name: str = options.get("name") or _name_of(function)
         self.writes = options.get("writes", False)
+        self.repeatable = options.get("repeatable", False)
         self.timeout = options.get("timeout")
+        self.max_result = options.get("max_result")
         self.state = options.get("state")
         self.reconcile = options.get("reconcile")
         self.server = ""
         """The server that supplied the schema, if one did. A recording must then keep it."""
+        if isinstance(function, Tool) and not signature:
+            signature, self.server = function._make_signature, function.server
+        self._make_signature: Callable[[], Signature] | None = signature
         try:
-            if signature or not isinstance(function, Tool):
-                self._signature: Signature = (
-                    signature() if signature else signatures.of_function(function)
-                )
-            else:
-                self._signature = function._signature
+            unbound = function.__func__ if isinstance(function, classmethod) else function
+            self._signature = signature() if signature else signatures.of_function(unbound)
+            self.injected = injected_parameters(unbound)
             self.description = options.get("description") or self._signature.description
-            self._check_definition(options)
             self.parameters = self._signature.parameters
+            self._check_definition(options)
             inlined = schema.inline(self.parameters)
         except (ValueError, TypeError) as error:
             raise DefinitionError(f"Cannot use the tool {self.name!r}: {error}.") from None
         # Unlike JSON Schema, a tool takes only the arguments that it lists.
         self.inlined: Json = {"properties": {}, "additionalProperties": False} | inlined
-        described = {"name": self.name, "description": self.description}
+        shown = schema.for_model(inlined)
+        self.definition: Json = {
+            "name": self.name,
+            "description": self.description,
+            "parameters": shown,
+        }
         self.schema: Json = {
             "type": "function",
-            "function": described | {"parameters": schema.for_model(inlined)},
+            "function": self.definition | {"parameters": schema.with_types(shown)},
         }
 
     @staticmethod
@@ -75,11 +97,13 @@ class Tool(Generic[P, R]):
         definition: Mapping[str, Any], handler: Callable[..., R], **options: Unpack[ToolOptions]
     ) -> "Tool[..., R]":
         """A tool with a hand-written schema. `handler` gets the arguments by keyword."""
+        if problem := misplaced_schema(definition):
+            raise DefinitionError(f"Cannot use this tool definition. {problem}")
         described = copy.deepcopy(definition.get("function", definition))
         parameters = described.get("parameters") or {"type": "object", "properties": {}}
         options.setdefault("description", described.get("description", ""))
         options.setdefault("name", described.get("name") or "(a schema with no name)")
-        return Tool(handler, lambda: signatures.of_schema(parameters), **options)
+        return Tool(handler, functools.partial(signatures.of_schema, parameters), **options)
 
     def _check_definition(self, options: ToolOptions) -> None:
         if unknown := options.keys() - ToolOptions.__annotations__.keys():
@@ -88,25 +112,40 @@ class Tool(Generic[P, R]):
             raise ValueError("give it a name of letters, digits, _ and -")
         if not isinstance(self.description, str) or not self.description.strip():
             raise ValueError("it has no description; write a docstring that says what it does")
-        if self._signature.parameters.get("type", "object") != "object":
+        if self.parameters.get("type", "object") != "object":
             raise ValueError('its parameters must have the type "object"')
+        if both := self.injected.keys() & self.parameters.get("properties", {}).keys():
+            raise ValueError(f"its schema offers {min(both)!r}, which the program fills in")
         inner = inspect.unwrap(self.function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise ValueError("it is a generator, which does nothing when called; return a list")
         if (self.state or self.reconcile) and not self.writes:
             raise ValueError("`state` and `reconcile` need writes=True")
-        if self.timeout is not None and self.timeout <= 0:
-            raise ValueError("its timeout must be above zero")
+        for name in ("timeout", "max_result"):
+            if (limit := getattr(self, name)) is not None and limit <= 0:
+                raise ValueError(f"its {name} must be above zero")
 
     def validate(self, arguments: Any) -> Validated:
-        """Convert and check a model's arguments, or raise `Invalid`."""
+        """Convert and check a model's arguments, or raise `ArgumentError`."""
         arguments = convert(self._unwrap(arguments), self.inlined | {"type": "object"})
         try:
+            return self._check(arguments)
+        except ArgumentError as error:
+            # A placeholder can have the right type and still break a constraint.
+            refused = {p.path[0] for p in error.problems if isinstance(p, Problem) and p.path}
+            optional = refused - set(self.inlined.get("required", ()))
+            kept = {k: v for k, v in arguments.items() if not (k in optional and is_placeholder(v))}
+            if len(kept) == len(arguments):
+                raise
+        return self._check(kept)
+
+    def _check(self, arguments: Json) -> Validated:
+        try:
             return self._signature.validate(arguments)
-        except Invalid:
+        except ArgumentError:
             raise
         except Exception as error:  # A user's validator may raise anything on unforeseen input.
-            raise Invalid([f"{type(error).__name__}: {error}"]) from error
+            raise ArgumentError([f"{type(error).__name__}: {error}"]) from error
 
     def _unwrap(self, arguments: Any) -> Any:
         """Small models sometimes put the whole call where only its arguments belong."""
@@ -117,9 +156,13 @@ class Tool(Generic[P, R]):
                     return literal(inner) if isinstance(inner, str) else inner
         return arguments
 
-    def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-        keywords = dict(arguments)
-        positional = [keywords.pop(name) for name in self._signature.positional]
+    def bind(
+        self, arguments: Mapping[str, Any], context: Any = None, key: str = ""
+    ) -> Callable[[], Any]:
+        """The function, ready to call. `key` is the idempotency key."""
+        keywords = {name: value for name, value in arguments.items() if name not in self.injected}
+        keywords |= values_for(self.injected, context, key)
+        positional = [keywords.pop(name) for name in self._signature.positional if name in keywords]
         return functools.partial(self.function, *positional, **keywords)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -131,15 +174,33 @@ class Tool(Generic[P, R]):
     def __get__(self, instance: object, owner: type) -> "Tool[..., R]": ...
     def __get__(self, instance: object, owner: type) -> "Tool[..., R]":
         """Bind a decorated method, with any `state` and `reconcile` from the same class."""
-        if instance is None:
+        if instance is None and not isinstance(self.function, classmethod):
             return self
-        bound = copy.copy(self)
+        bound = object.__new__(type(self))
+        vars(bound).update(vars(self))
         members = [member for cls in owner.__mro__ for member in vars(cls).values()]
-        for role in ("function", "state", "reconcile"):
+        for role in ("function", *_GUARDS):
             function = getattr(self, role)
             if function and (role == "function" or any(function is member for member in members)):
-                setattr(bound, role, functools.partial(function, instance))
+                is_descriptor = hasattr(function, "__get__") and not isinstance(
+                    function, functools.partial
+                )
+                method = (
+                    function.__get__(instance, owner)
+                    if is_descriptor
+                    else functools.partial(function, instance)
+                )
+                setattr(bound, role, method)
+        vars(bound)["__wrapped__"] = bound.function
         return bound
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # A decorated function has given its name to its tool, so pickle finds only the tool.
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        rebuild = functools.partial(Tool, **_inherited(self))
+        return rebuild, (self.function, self._make_signature), {"server": self.server}
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}{' (writes)' if self.writes else ''}>"
@@ -150,20 +211,35 @@ def tool(function: Callable[P, R], /, **options: Unpack[ToolOptions]) -> Tool[P,
 @overload
 def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
-    """Make a tool of a function, which stays callable. Use it bare or with options."""
+    """Make a tool of a function, which stays callable. Use it bare or with options.
+
+    Args:
+        name, description: In place of the function's name and docstring.
+        writes: The tool changes something, so it runs only when approved.
+        repeatable: The same call may be made again in a run, to poll or to write twice.
+        timeout: Seconds after which the run stops waiting for it.
+        max_result: Characters of its result that the model gets.
+        state: Reads what a write depends on. A change since approval stops the write.
+        reconcile: Says whether a write whose outcome is unknown was applied.
+    """
     return Tool(function, **options) if function else functools.partial(Tool, **options)
 
 
 def _inherited(function: Any) -> ToolOptions:
-    """A partial or a decorator around a tool is still that tool: a write stays a write."""
-    if isinstance(function, Tool):
-        options: Any = {name: getattr(function, name) for name in ToolOptions.__annotations__}
-    elif isinstance(function, functools.partial):
-        options = _inherited(function.func)
-        for guard in filter(options.get, ("state", "reconcile")):
-            options[guard] = functools.partial(options[guard], *function.args, **function.keywords)
+    """The options of a tool inside `function`: a write stays a write, however it is wrapped."""
+    outer: list[Any] = []
+    for layer in wrappers.layers(function):
+        if isinstance(layer, Tool):
+            break
+        outer.insert(0, layer)
     else:
-        options = _inherited(function.__wrapped__) if hasattr(function, "__wrapped__") else {}
+        return {}
+    options: Any = {name: getattr(layer, name) for name in ToolOptions.__annotations__}
+    for partial in (each for each in outer if isinstance(each, functools.partial)):
+        for guard in filter(options.get, _GUARDS):
+            options[guard] = functools.partial(options[guard], *partial.args, **partial.keywords)
+    if options["name"] == "__call__":
+        del options["name"]
     return cast(ToolOptions, options)
 
 

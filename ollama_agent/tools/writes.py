@@ -1,74 +1,111 @@
-"""The writes that may or may not have been applied."""
+"""The writes that may or may not have been applied, and those that resumed runs have made."""
 
 import threading
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .._util import jsonio
 from ..results import Json
-from .calls import UNKNOWN
-from .coerce import Invalid
-from .invoke import Invocation
+from ..wire.messages import Message, answered_calls
+from .callers import Caller, compare
+from .calls import Outcome, Toolbox
+from .coerce import ArgumentError
 from .tool import Tool
 
-_CHANGING = threading.Lock()
+SETTLED_SECONDS = 3600
+"""For how long the same write counts as a retry of one that has been settled."""
+
+resumed: dict[str, Outcome] = {}
+"""What resumed runs have written in this process, so that a second resume does not write again."""
 
 
 @dataclass(eq=False)
-class Doubt:
-    attempt: Invocation | None = None
+class UnknownWrite:
+    """A write that timed out, lost its connection or was interrupted.
+
+    `context` and `bound`, the arguments that a partial or a method had fixed, say whose it was.
+    While `is_running`, its thread has not ended, and may yet settle it.
+    """
+
+    name: str
+    arguments: Json
+    context: Any = field(repr=False)
+    bound: dict[str, Any] = field(repr=False)
+    caller: Caller = field(repr=False)
+    is_running: bool = False
+    applied: bool | None = None
+    retries: int = field(default=0, repr=False)
+    expires: float = field(default=float("inf"), repr=False)
+
+    def settle(self, applied: bool) -> None:
+        """Say what happened. A retry is then told that it was applied, or may run if it was not."""
+        self.applied, self.expires = applied, time.monotonic() + SETTLED_SECONDS
 
 
-class Doubts:
-    """Those of an agent, which all its runs share, and those that only this run knows of."""
+class Attempts(NamedTuple):
+    """The earlier attempts at one write that concern one caller."""
 
-    def __init__(self, shared: dict[str, Doubt]) -> None:
-        self._shared = shared
-        self._own: dict[str, Doubt] = {}
+    own: list[UnknownWrite]
+    unsure: list[UnknownWrite]
+    """Made for a caller who cannot be told from this one."""
+    retries: int
 
-    def learn(self, history: Iterable[Json], toolbox: Mapping[str, Tool[..., Any]]) -> None:
-        """Take over a conversation's doubts, for this run only: anyone may have written it."""
-        waiting: list[Json] = []
-        for message in history:
-            if message["role"] != "tool":
-                waiting = [call["function"] for call in message.get("tool_calls") or ()]
-            elif (
-                waiting and (tool := toolbox.get((call := waiting.pop(0))["name"])) and tool.writes
-            ):
-                with suppress(Invalid):
-                    key = identity(tool, tool.validate(call.get("arguments", {})).as_json)
-                    if message["content"].startswith(UNKNOWN):
-                        self._own[key] = Doubt()
-                    elif not message["content"].startswith(("Not run", "Error")):
-                        self._own.pop(key, None)
 
-    def get(self, key: str) -> Doubt | None:
-        return self._shared.get(key) or self._own.get(key)
+class UnknownWrites:
+    """Those of an agent and of all that are derived from it, by `identity`."""
 
-    def add(self, key: str, attempt: Invocation | None = None) -> None:
-        with _CHANGING:
-            if attempt or key not in self._shared:
-                self._shared[key] = Doubt(attempt)
+    def __init__(self) -> None:
+        self._writes: dict[str, list[UnknownWrite]] = {}
+        self._lock = threading.RLock()
 
-    def claim(self, key: str, reconciled: Doubt | None) -> bool:
-        """Clear the way for a write, unless another run has tried it since it was reconciled."""
-        with _CHANGING:
-            if self.get(key) is not reconciled:
+    def unsettled(self) -> list[UnknownWrite]:
+        with self._lock:
+            return [w for writes in self._writes.values() for w in writes if w.applied is None]
+
+    def add(self, key: str, write: UnknownWrite) -> None:
+        with self._lock:
+            self._writes[key] = [*self._current(key), write]
+
+    def find(self, key: str, caller: Caller) -> Attempts:
+        with self._lock:
+            found = [(write, compare(write.caller, caller)) for write in self._current(key)]
+            own = [write for write, likeness in found if likeness == "same"]
+            unsure = [write for write, likeness in found if likeness == "unsure"]
+            return Attempts(own, unsure, sum(write.retries for write in unsure))
+
+    def claim(self, key: str, caller: Caller, seen: Attempts) -> bool:
+        """Close the caller's earlier attempts, unless another run has acted on them since."""
+        with self._lock:
+            if self.find(key, caller) != seen:
                 return False
-            self._shared.pop(key, None)
-            self._own.pop(key, None)
+            for write in seen.unsure:  # They may be someone else's, so they stay open.
+                write.retries += 1
+            self._writes[key] = [write for write in self._current(key) if write not in seen.own]
+            if not self._writes[key]:
+                del self._writes[key]
             return True
 
-    def confirm(self, key: str, reconciled: Doubt) -> None:
-        """It was applied. This run still must not repeat it; to a later one it is a new write."""
-        if self.claim(key, reconciled):
-            self._own[key] = reconciled
+    def _current(self, key: str) -> list[UnknownWrite]:
+        return [write for write in self._writes.get(key, ()) if write.expires > time.monotonic()]
 
 
 def identity(tool: Tool[..., Any], arguments: Json) -> str:
     # Spelling out a default does not make it another write.
     properties = tool.inlined["properties"].items()
     defaults = {name: schema["default"] for name, schema in properties if "default" in schema}
-    return jsonio.canonical([tool.name, defaults | arguments])
+    return jsonio.digest([tool.name, defaults | arguments])
+
+
+def unknown_in(history: Iterable[Message], toolbox: Toolbox) -> set[str]:
+    """The writes that a conversation has left unknown."""
+    keys: set[str] = set()
+    for function, result in answered_calls(history):
+        tool, status = toolbox.get(function["name"]), result.get("status")
+        if tool and tool.writes and status in ("unknown", "ok"):
+            with suppress(ArgumentError):
+                key = identity(tool, tool.validate(function.get("arguments", {})).as_json)
+                (keys.add if status == "unknown" else keys.discard)(key)
+    return keys

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .messages import ROLES, messages_of, objects
+
 _FIELDS = {
     *("model", "messages", "tools", "stream", "format", "options", "keep_alive", "think"),
     *("truncate", "shift", "logprobs", "top_logprobs", "_debug_render_only"),
@@ -26,7 +28,29 @@ def ignored_settings(payload: Mapping[str, Any]) -> list[str]:
     ignored = [("field", name) for name in payload if name not in _FIELDS]
     if isinstance(options, Mapping):
         ignored += [("option", name) for name in options if name not in _OPTIONS]
-    return [
+    misplaced = [
+        found for tool in objects(payload.get("tools")) if (found := misplaced_schema(tool))
+    ]
+    roles = {str(message.get("role")).lower() for message in messages_of(payload)}
+    return [*misplaced, *map(skipped_role, sorted(roles - set(ROLES)))] + [
         f"Ollama ignores the {kind} {name!r}: {_INSTEAD.get(name, 'check its spelling')}."
         for kind, name in ignored
     ]
+
+
+def misplaced_schema(tool: Mapping[str, Any]) -> str | None:
+    """Why the model would get this tool without its description or parameters, if it would."""
+    function = tool.get("function", tool)
+    if not isinstance(function, Mapping):
+        return "A tool's `function` must be an object."
+    for key in ("parameters", "description", "required"):
+        if key in tool and function is not tool and key not in function:
+            return f"Ollama ignores `{key}` beside `function`: move it inside."
+    for key in ("input_schema", "inputSchema", "properties", "arguments", "params"):
+        if key in function and "parameters" not in function:
+            return f"Ollama ignores a tool's `{key}`: give its JSON Schema as `parameters`."
+    return None
+
+
+def skipped_role(role: str) -> str:
+    return f"Most chat templates skip the role {role!r}: use one of {', '.join(ROLES)}."

@@ -1,34 +1,18 @@
 """Ollama's `/api/chat` reply: bytes in, one checked message out."""
 
+import logging
 import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._util import jsonio
+from .._util.effects import Effects
+from .._util.log import log
 from .._util.text import one_line
-from ..errors import AgentError, ContextOverflow, IncompleteReply, OllamaError
+from ..errors import AgentError, IncompleteReply
 from ..results import Json, Usage
-
-_OVERFLOW = re.compile(r"(exceeds|longer than) the (available )?context|exceed_context_size")
-_BUSY = (429, 502, 503)
-_ADVICE_BY_MESSAGE = {
-    r"model .*not found": "Download it with: ollama pull {model}",
-    r"does not support tools": "Choose a model that does, such as qwen2.5:7b or llama3.2.",
-    r"does not support thinking": "Leave out `think`, or choose a thinking model.",
-    r"must be of type": "Correct that value in `options`.",
-    r"cloud is disabled": "Choose a local model.",
-    r"runner|running the model": "The model's runner failed: see the server's log.",
-}
-_ADVICE_BY_STATUS = {
-    400: "Correct the request.",
-    401: "Sign in with `ollama signin`, or pass the credentials in `headers`.",
-    403: "The server refuses this Host, Origin or credential: check the host and headers.",
-    404: "Check that the host is an Ollama server and that its path is right.",
-    429: "Wait for the rate limit to pass.",
-    499: "The request was cancelled while the model loaded: try again.",
-    502: "A gateway could not reach Ollama: check that it is running.",
-    503: "Try again later, or raise OLLAMA_MAX_QUEUE on the server.",
-    504: "A gateway stopped waiting for Ollama: raise its read timeout.",
-}
+from .http import ResponseStream
+from .refusals import refusal
 
 
 class Reply:
@@ -40,10 +24,7 @@ class Reply:
     def __init__(self, status: int = 0, streamed: bool = False) -> None:
         self.status = status
         self.streamed = streamed
-        self.retry_after = 0.0
-        self.size = 0
         self.has_ended = False
-        self.is_replayed = False
         self.calls: list[Json] = []
         self.logprobs: list[Json] = []
         self.last: Json = {}
@@ -55,14 +36,22 @@ class Reply:
 
     @classmethod
     def parse(cls, body: bytes, status: int = 200, streamed: bool = False) -> "Reply":
+        """Read a response body that has arrived whole."""
         reply = cls(status, streamed)
         reply.feed(body)
         reply.end()
         return reply
 
+    def receive(
+        self, response: ResponseStream, relay: Callable[[list[Json]], Iterable[object]]
+    ) -> Effects[None]:
+        """Read `response` to its end, and yield what `relay` makes of the chunks."""
+        while data := (yield from response.read()):
+            yield from relay(self.feed(data))
+        yield from relay(self.end())
+
     def feed(self, data: bytes) -> list[Json]:
         """Take more bytes, and return the chunks that they complete."""
-        self.size += len(data)
         self.parts.append(data)
         self._undecoded.append(data)
         if not self.streamed or self.status != 200 or b"\n" not in data:
@@ -120,30 +109,37 @@ class Reply:
 
     @property
     def body(self) -> bytes:
+        """The exact bytes received."""
         return b"".join(self.parts)
 
     @property
     def text(self) -> str:
+        """The message's content."""
         return "".join(self._text)
 
     @property
     def thinking(self) -> str:
+        """The reasoning, as far as the server told it from the content."""
         return "".join(self._thinking)
 
     @property
     def is_cut_off(self) -> bool:
+        """Whether `num_predict` or a full window ended the reply."""
         return self.last.get("done_reason") == "length"
 
     @property
     def is_complete(self) -> bool:
+        """Whether the model finished its reply."""
         return not (self.fault() or self.is_cut_off)
 
     def metric(self, name: str) -> int:
+        """A count or duration from the last chunk, such as `eval_count`. Zero if it is absent."""
         value = self.last.get(name)
         return value if isinstance(value, int) else 0
 
     @property
     def usage(self) -> Usage:
+        """Tokens and time, as the server reports them."""
         prompt, output = self.metric("prompt_eval_count"), self.metric("eval_count")
         return Usage(1, prompt, output, self.metric("total_duration") / 1e9)
 
@@ -163,7 +159,7 @@ class Reply:
     def fault(self, model: str = "MODEL") -> AgentError | None:
         """Why this is not a complete reply, if it is not."""
         if self._error is not None or self.status != 200:
-            return _refusal(self.status, self._error or "", model)
+            return refusal(self.status, self._error or "", model)
         if self.last.get("done") is not True and "_debug_info" not in self.last:
             return IncompleteReply(
                 "The reply ended before the model was done. Ollama does this when a model keeps "
@@ -178,24 +174,11 @@ def _string(value: object) -> str:
     return value
 
 
-def _refusal(status: int, message: str, model: str) -> AgentError:
-    if _OVERFLOW.search(message):
-        return ContextOverflow(f"Ollama refused the request: {one_line(message)}.")
-    advice = _ADVICE_BY_STATUS.get(status, "See the server's log.")
-    if 300 <= status < 400:
-        advice = "Redirects are not followed: give the final address as the host."
-    advice = next(
-        (fix for text, fix in _ADVICE_BY_MESSAGE.items() if re.search(text, message)), advice
+def log_exchange(model: object, request: bytes, reply: Reply, seconds: float) -> None:
+    usage = reply.usage
+    log.info(
+        "request to %r: status %s, %d tokens in, %d out, %.3f s",
+        *(model, reply.status or "none", usage.prompt_tokens, usage.output_tokens, seconds),
     )
-    what = "Ollama's reply failed" if status == 200 else f"Ollama answered {status}"
-    cause = one_line(message).rstrip(".") or "no reason given"
-    return OllamaError(
-        f"{what}: {cause}. {advice.format(model=one_line(model))}",
-        status,
-        transient=status in _BUSY or message.startswith("server busy"),
-    )
-
-
-def is_streamed(payload: Any) -> bool:
-    """Ollama streams unless it is told not to."""
-    return not isinstance(payload, dict) or payload.get("stream") is not False
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("sent %r, received %r", request, reply.body)

@@ -177,4 +177,4 @@ def test_a_model_that_was_absent_is_asked_about_again(server, make):
         agent.run("go")
     server.shown = shown
     agent.run("go")
-    assert agent.facts.trained_length == 16384
+    assert agent.model_info.trained_length == 16384

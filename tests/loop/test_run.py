@@ -19,7 +19,7 @@ from tests.support.helpers import plus, returning
 
 
 def test_a_direct_answer_takes_one_request(server, make, run):
-    server.script(Say("Hello", thinking="Hmm"))
+    server.script(Say("Hello", thinking="Hmm", end={"eval_count": 5}))
     result = run(
         make(plus, system="Be brief.", options={"seed": 1}, think=True, keep_alive=0),
         "Hi",
@@ -129,7 +129,7 @@ def test_single_round_runs_no_second_round(server, make, run):
     server.script(call("plus", x=1, y=1), call("plus", x=2, y=2), "2")
     result = run(make(plus, single_round=True))
     assert [c.status for c in result.calls] == ["ok", "denied"]
-    assert ["tools" in request for request in server.requests] == [True, False, False]
+    assert ["tools" in request for request in server.requests] == [True, True, False]
 
 
 def test_an_agent_is_immutable():
@@ -264,7 +264,7 @@ print({start}.calls[0].output)"""
     ("settings", "requests", "said"),
     [
         ({"max_steps": 3}, 3, "max_steps"),
-        ({"max_total_tokens": 50}, 2, "max_total_tokens"),
+        ({"max_total_tokens": 60}, 2, "max_total_tokens"),
         ({}, 5, "repeats one call: plus"),
     ],
 )
@@ -331,7 +331,7 @@ def test_a_typed_answer_is_formatted_only_at_the_end(server, make, run):
     server.script(call("plus", x=4, y=5), "It is 9 degrees.", *answers)
     assert run(make(plus), output=Weather).output == Weather(city="Oslo", degrees=9)
     assert [("tools" in r, "format" in r) for r in server.requests] == [(True, False)] * 2 + [
-        (False, True)
+        (True, True)
     ] * 2
     assert server.requests[2]["format"]["properties"]["code"] == {"type": "string"}
     assert (

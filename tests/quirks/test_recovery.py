@@ -6,16 +6,11 @@ from hypothesis import strategies as st
 
 from ollama_agent import IncompleteReply, tool
 from ollama_agent.quirks import text_calls as written
-from tests.support.fake import Say, call, capture, error
+from tests.support.fake import Say, call, capture, error, tagged
 from tests.support.helpers import plus
 
 CALL = '{"name":"plus","arguments":{"x":2,"y":9}}'
 ECHO = tool(lambda x: x, name="delete_file", description="Delete.")
-
-
-def tagged(name, /, **arguments):
-    text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-    return f"<tool_call>{text}</tool_call>"
 
 
 def ran(result):
@@ -126,7 +121,7 @@ def test_a_call_that_was_only_thought_of_does_not_run(server, make, run):
         (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), "could not be read"),
         (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), "could not be read"),
         (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), "could not be read"),
-        (Say(end={"eval_count": 35}), "could not be read"),
+        (Say(end={"eval_count": 35}, has_logprobs=False), "could not be read"),
         (Say('{"name": "plus", "x": 2, "y": 9}'), "could not be read"),
     ],
 )
@@ -138,7 +133,8 @@ def test_a_swallowed_call_is_explained_and_tried_again(server, make, run, swallo
 
 
 @pytest.mark.parametrize(
-    "reply", [Say(), Say(" \n"), Say(end={"eval_count": 35}), Say(raw=tagged("other"))]
+    "reply",
+    [Say(), Say(" \n"), Say(end={"eval_count": 35}, has_logprobs=False), Say(raw=tagged("other"))],
 )
 def test_a_reply_that_stays_empty_is_never_an_answer(server, make, run, reply):
     server.respond = lambda request: reply
@@ -205,20 +201,22 @@ def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, w
     text = wrapping % ", ".join(
         json.dumps({"name": "f", "arguments": each}) for each in argument_sets
     )
-    assert [each.arguments for each in written.only_calls(text, ["f"])] == argument_sets
-    assert all(written.may_be_calls(text[:end]) for end in range(len(text)))
+    assert [each.arguments for each in written.only_calls(text, {"f": ()})] == argument_sets
+    assert all(written.may_be_calls(text[:end], {"f": ()}) for end in range(len(text)))
     assert (
-        written.only_calls(f"Try {text}", ["f"]) == written.only_calls(f"{text} works", ["f"]) == []
+        written.only_calls(f"Try {text}", {"f": ()})
+        == written.only_calls(f"{text} works", {"f": ()})
+        == []
     )
 
 
 @given(st.integers(1, len(CALL) - 1))
 def test_a_cut_call_is_never_completed(end):
-    assert written.scan(CALL[:end], ["plus"]).calls == []
+    assert written.scan(CALL[:end], {"plus": ()}).calls == []
 
 
 def test_deep_nesting_is_not_a_call():
-    assert written.only_calls('{"a":' * 100_000, ["f"]) == []
+    assert written.only_calls('{"a":' * 100_000, {"f": ()}) == []
 
 
 def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):

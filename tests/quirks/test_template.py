@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from ollama_agent import tool
 from ollama_agent._util.effects import drive, ready
 from ollama_agent.events import Adjusted
 from ollama_agent.quirks.template import Template, adapt, learn
@@ -95,18 +96,16 @@ def test_what_was_learned_replays_without_a_server_and_shows(
 
 
 def test_tools_that_vanish_from_elsewhere_are_restated():
-    tools = [{"type": "function", "function": {"name": "plus", "parameters": {}}}]
-
     def tools_first(messages, tools):
         listed = json.dumps(tools) if messages[-1]["role"] == "user" else ""
         return ready(listed + json.dumps(messages))
 
     def learning():
-        yield (yield from learn(tools_first, tools))
+        yield (yield from learn(tools_first))
 
     (found,) = drive(learning())
     assert found == Template(forgets_tools=True)
-    messages, _, _ = adapt(found, [{"role": "tool", "content": "3"}], tools, may_restore=True)
+    messages, _ = adapt(found, [{"role": "tool", "content": "3"}], [tool(plus)])
     assert '"name":"plus"' in messages[0]["content"]
 
 
@@ -131,7 +130,9 @@ def test_explain_names_each_loss(server, make, cli, tmp_path, one_round):
 def test_explain_for_an_agent_shows_the_adjusted_prompt(server, cli):
     assert "Nothing is lost" in cli("explain", "--agent", "shop", "--host", server.url).stdout
     server.faults = {"garbled"}
-    shown = cli("explain", "Shoes?", "--agent", "shop", "--host", server.url).stdout
+    shown = cli(
+        "explain", "Shoes?", "--agent", "shop", "--model", "other", "--host", server.url
+    ).stdout
     assert all(
         part in shown for part in ('{get_price {"name":"get_price"', "<user>Shoes?", "makes up for")
     )

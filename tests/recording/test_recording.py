@@ -381,7 +381,7 @@ def test_a_damaged_file_is_named(make, recorded, folder, cli, name, damage):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"format": 2}, "Upgrade ollama-agent"),
+        ({"format": 99}, "Upgrade ollama-agent"),
         ({"exchanges": [{"run": 7}]}, "no run 7"),
         ({"exchanges": [{"status": "fine"}]}, "damaged at exchanges.0.status"),
     ],

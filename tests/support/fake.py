@@ -14,13 +14,17 @@ CAPTURES = Path(__file__).parents[1] / "captures"
 
 @dataclass
 class Say:
-    """A reply, sent whole or in chunks as the request asks. `raw` is what logprobs reveal."""
+    """A reply, sent whole or in chunks as the request asks.
+
+    Its logprobs spell `raw`, by default the reply as a model writes it, less the tokens in `gaps`.
+    """
 
     text: str = ""
     calls: list = field(default_factory=list)
     thinking: str = ""
     raw: str | None = None
-    first_logprob: float = -0.001
+    gaps: tuple = ()
+    has_logprobs: bool = True
     end: dict = field(default_factory=dict)
 
     def chunks(self, request):
@@ -35,32 +39,36 @@ class Say:
             {"id": f"id{index}", "function": {"index": index, "name": name, "arguments": arguments}}
             for index, (name, arguments) in enumerate(self.calls)
         ]
-        metrics = {
-            "prompt_eval_count": 20,
-            "eval_count": 5,
-            "total_duration": 10**9,
-            "eval_duration": 10**8,
-        }
-        last = chunk() | {"done": True, "done_reason": "stop", **metrics, **self.end}
-        if self.raw is not None and request.get("logprobs"):
-            last["logprobs"] = [{"token": token, "logprob": -0.001} for token in pieces(self.raw)]
-            last["logprobs"][0]["logprob"] = self.first_logprob
+        thought, said = pieces(self.thinking), pieces(self.text)
+        written = self.raw if self.raw is not None else self.text + tagged_calls(self.calls)
+        tokens = pieces(written) if self.raw is not None else thought + pieces(written)
+        # As in Ollama, the count includes the end token and the thinking tags, which have no entry.
+        count = len(tokens) + 1 + (2 if self.thinking and self.raw is None else 0)
+        metrics = {"prompt_eval_count": 20, "eval_count": count, "total_duration": 10**9}
+        last = chunk() | {"done": True, "done_reason": "stop", **metrics}
+        last |= {"eval_duration": 10**8, **self.end}
+        if request.get("logprobs") and self.has_logprobs:
+            kept = (token for at, token in enumerate(tokens) if at not in self.gaps)
+            last["logprobs"] = [{"token": token, "logprob": -0.001} for token in kept]
         if request.get("stream") is False:
             extras = {"thinking": self.thinking, "tool_calls": calls}
-            return [
-                last
-                | {
-                    "message": chunk(content=self.text, **{k: v for k, v in extras.items() if v})[
-                        "message"
-                    ]
-                }
-            ]
+            whole = chunk(content=self.text, **{k: v for k, v in extras.items() if v})
+            return [last | {"message": whole["message"]}]
         return [
-            *(chunk(thinking=piece) for piece in pieces(self.thinking)),
-            *(chunk(content=piece) for piece in pieces(self.text)),
+            *(chunk(thinking=piece) for piece in thought),
+            *(chunk(content=piece) for piece in said),
             *(chunk(tool_calls=[call]) for call in calls),
             last,
         ]
+
+
+def tagged(name, /, **arguments):
+    return tagged_calls([(name, arguments)])
+
+
+def tagged_calls(calls):
+    objects = (json.dumps({"name": n, "arguments": a}, ensure_ascii=False) for n, a in calls)
+    return "".join(f"<tool_call>{each}</tool_call>" for each in objects)
 
 
 @dataclass

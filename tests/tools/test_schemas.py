@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, Tool, tool
 from ollama_agent.tools import docstrings
-from ollama_agent.tools.coerce import Invalid
+from ollama_agent.tools.coerce import ArgumentError
 from ollama_agent.tools.schema import as_served
 from tests.support.helpers import JSON
 
@@ -136,7 +136,7 @@ def test_any_callable_is_a_tool():
     assert invoke(Shop(), {"json": "j", "_x": 5}) == ("j", 1, 5)
     fixed = functools.partial(greet, user="me")
     assert (tool(fixed).name, list(seen(fixed)["properties"])) == ("greet", ["text"])
-    with pytest.raises(Invalid, match="`user` is not allowed"):
+    with pytest.raises(ArgumentError, match="`user` is not allowed"):
         invoke(fixed, {"user": "root", "text": "hi"})
 
 
@@ -201,11 +201,11 @@ def test_a_hand_written_schema_is_sent_and_enforced():
     )
     assert seen(made)["properties"] == {
         "n": {"type": "integer", "description": "(at least 3)"},
-        "any": {},
+        "any": {"type": ["string", "integer", "number", "boolean", "array", "object"]},
     }
     assert invoke(made, {"n": "4"}) == {"n": 4}
     for arguments, said in [({"n": 2}, "minimum of 3"), ({"force": True}, "not allowed")]:
-        with pytest.raises(Invalid, match=said):
+        with pytest.raises(ArgumentError, match=said):
             invoke(made, arguments)
 
 
@@ -250,7 +250,7 @@ def test_plain_meanings_are_converted(hint, given, expected):
     ],
 )
 def test_nothing_is_guessed(hint, given):
-    with pytest.raises(Invalid, match="`value"):
+    with pytest.raises(ArgumentError, match="`value"):
         invoke(typed(hint), {"value": given})
 
 
@@ -274,7 +274,7 @@ INTEGERS = typed(list[int])
 def test_a_tool_gets_its_declared_type_or_does_not_run(value):
     try:
         result = invoke(INTEGERS, {"value": value})
-    except Invalid as error:
+    except ArgumentError as error:
         assert str(error).isprintable() or len(str(error)) < 2100
     else:
         assert type(result) is list
@@ -389,5 +389,5 @@ def test_branches_do_not_open_a_schema_to_extra_arguments():
         {"properties": {"a": {}}, "anyOf": [{"required": ["a"]}, {"properties": {"b": {}}}]}
     )
     assert invoke(made, {"b": 1}) == {"b": 1}
-    with pytest.raises(Invalid, match="`force` is not allowed"):
+    with pytest.raises(ArgumentError, match="`force` is not allowed"):
         invoke(made, {"a": 1, "force": True})

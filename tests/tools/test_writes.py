@@ -126,8 +126,8 @@ def test_a_cancelled_write_is_unknown(server, make):
         await asyncio.wait([task])
 
     asyncio.run(cancel())
-    release.set()
     assert (statuses(agent.run("again")), bank.paid) == (["unknown"], [5])
+    release.set()
 
 
 def test_a_write_that_raises_has_failed_and_may_be_tried_again(server, make, run):

@@ -79,7 +79,7 @@ def test_ignored_settings_are_named(server, extra, advice):
         (capture("parse_builtin_bad_stream"), OllamaError, "reply failed: invalid character"),
         (capture("queue_full"), OllamaError, "OLLAMA_MAX_QUEUE"),
         (capture("midstream_error"), OllamaError, "unexpected EOF"),
-        (capture("overflow_truncate_false"), ContextOverflow, "exceeds the context length"),
+        (capture("overflow_truncate_false"), ContextOverflow, "exceeds the context window"),
         (capture("repeat_abort"), IncompleteReply, "ended before the model was done"),
         (capture("repeat_abort_stream"), IncompleteReply, "ended before the model was done"),
         (error(401, "unauthorized"), OllamaError, "ollama signin"),

@@ -1,0 +1,43 @@
+"""Report a run to its `on_event` function."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from .._util.effects import Effect, Effects
+from .._util.log import log
+from ..events import HookEvent, RunEnded, RunStarted
+from ..results import Result
+from .config import EventHook
+
+
+def reporting(
+    effects: Effects[None], hook: EventHook, run_id: str, model: str, result: Callable[[], Result]
+) -> Effects[None]:
+    def report(event: HookEvent) -> None:
+        try:
+            hook(replace(event, run_id=run_id))
+        except Exception:  # A broken log or trace must not stop a run between two writes.
+            log.exception("on_event raised")
+
+    report(RunStarted(model))
+    resume: Callable[[Any], Any] = effects.send
+    sent: Any = None
+    try:
+        with closing(effects):
+            while True:
+                item = resume(sent)
+                if type(item) is not Effect:
+                    report(item)
+                try:
+                    resume, sent = effects.send, (yield item)
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    resume, sent = effects.throw, error
+    except StopIteration:
+        report(RunEnded(result()))
+    except BaseException as error:
+        report(RunEnded(result(), error))
+        raise

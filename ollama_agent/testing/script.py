@@ -1,0 +1,148 @@
+"""A model that says what a test tells it to, behind the real wire code."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import httpx
+
+from .._util import jsonio
+from .._util.text import one_line
+from ..backends import select
+from ..results import Json
+from ..wire.messages import is_streamed, messages_of
+
+_LOOKUPS: dict[str, Json] = {
+    "version": {"version": "0.24.0"},
+    "show": {"capabilities": ["completion", "tools", "thinking"]},
+    "ps": {"models": []},
+}
+
+
+class ScriptError(AssertionError):
+    """A script ran out of replies, or had some left over."""
+
+
+@dataclass(frozen=True)
+class ScriptedReply:
+    text: str = ""
+    calls: tuple[Json, ...] = ()
+    thinking: str = ""
+    cut_off: bool = False
+    status: int = 200
+
+
+Line = str | ScriptedReply | Sequence[str | ScriptedReply]
+
+
+def call(name: str, /, **arguments: object) -> ScriptedReply:
+    """A reply with one call. A list of them is one reply with several."""
+    return ScriptedReply(calls=({"name": name, "arguments": arguments},))
+
+
+def reply(*parts: str | ScriptedReply, thinking: str = "", cut_off: bool = False) -> ScriptedReply:
+    """A reply made of text and calls. With `cut_off`, it ends as if at `num_predict`."""
+    replies = [ScriptedReply(part) if isinstance(part, str) else part for part in parts]
+    return ScriptedReply(
+        "".join(each.text for each in replies),
+        tuple(made for each in replies for made in each.calls),
+        thinking + "".join(each.thinking for each in replies),
+        cut_off or any(each.cut_off for each in replies),
+        max((each.status for each in replies), default=200),
+    )
+
+
+def error(status: int, message: str = "a scripted failure") -> ScriptedReply:
+    """An HTTP error, in the form that Ollama gives it."""
+    return ScriptedReply(message, status=status)
+
+
+class ScriptedModel:
+    """What `scripted` yields. `requests` has the chat payloads, parsed, without look-ups."""
+
+    recorder = player = None
+
+    def __init__(self, lines: Sequence[Line | Callable[[Json], Line]]) -> None:
+        self.requests: list[Json] = []
+        self.transport = httpx.MockTransport(self._answer)
+        self._lines = list(lines)
+        self._lock = threading.Lock()
+        self._ran_out: ScriptError | None = None
+
+    def check(self) -> None:
+        """Raise `ScriptError` if the script ran out, even unnoticed, or was not used up."""
+        if self._ran_out:
+            raise self._ran_out
+        if left := self._lines[len(self.requests) :]:
+            raise ScriptError(
+                f"The script has {len(left)} of its {len(self._lines)} replies left over. "
+                f"The next would be: {one_line(repr(left[0]))}"
+            )
+
+    def _answer(self, request: httpx.Request) -> httpx.Response:
+        if (path := request.url.path.rpartition("/")[2]) in _LOOKUPS:
+            return httpx.Response(200, json=_LOOKUPS[path])
+        payload = jsonio.decode(request.content)
+        if payload.get("_debug_render_only"):
+            return httpx.Response(501, json={"error": "a scripted model has no template"})
+        with self._lock:
+            self.requests.append(payload)
+            number = len(self.requests)
+        line = self._line(number, payload)
+        said = reply(line) if isinstance(line, str | ScriptedReply) else reply(*line)
+        if said.status != 200:
+            return httpx.Response(said.status, json={"error": said.text})
+        lines = (f"{jsonio.compact(chunk)}\n" for chunk in _chunks(said, payload, number))
+        return httpx.Response(200, text="".join(lines))
+
+    def _line(self, number: int, payload: Json) -> Line:
+        if number > len(self._lines) and not (self._lines and callable(self._lines[-1])):
+            last = jsonio.compact(messages_of(payload)[-1:])
+            self._ran_out = ScriptError(
+                f"The script has no reply for request {number}, which ends in: {one_line(last)}"
+            )
+            raise self._ran_out
+        line = self._lines[min(number, len(self._lines)) - 1]
+        return line(payload) if callable(line) else line
+
+
+@contextmanager
+def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]:
+    """Answer every agent and client in the block with these replies, in order, with no server.
+
+    A reply is text, a `call`, a list of calls, a `reply`, an `error`, or a function that gets the
+    request and returns one of those. A function that comes last answers all further requests.
+    Tools and approvers run for real.
+    """
+    model = ScriptedModel(replies)
+    outer, select.active_scope = select.active_scope, model
+    try:
+        yield model
+    finally:
+        select.active_scope = outer
+    model.check()
+
+
+def _chunks(said: ScriptedReply, request: Json, number: int) -> list[Json]:
+    def chunk(**message: object) -> Json:
+        message = {"role": "assistant", "content": "", **{k: v for k, v in message.items() if v}}
+        return {"model": request.get("model"), "message": message, "done": False}
+
+    calls = [{"id": f"call_{number}_{at}", "function": each} for at, each in enumerate(said.calls)]
+    thoughts, words = (re.findall(r"\s*\S+|\s+", text) for text in (said.thinking, said.text))
+    ending = {
+        "done": True,
+        "done_reason": "length" if said.cut_off else "stop",
+        "prompt_eval_count": len(messages_of(request)),
+        "eval_count": len(thoughts) + len(words) + len(calls),
+    }
+    if not is_streamed(request):
+        return [chunk(content=said.text, thinking=said.thinking, tool_calls=calls) | ending]
+    return [
+        *(chunk(thinking=word) for word in thoughts),
+        *(chunk(content=word) for word in words),
+        *(chunk(tool_calls=[each]) for each in calls),
+        chunk() | ending,
+    ]

@@ -1,0 +1,85 @@
+"""Tell whether two writes were made for the same caller.
+
+A caller is what the program gave the tool: its bound arguments and the run's context. Calling two
+callers different lets a write be repeated, so that needs evidence, and the rest is "unsure".
+"""
+
+import dataclasses
+import datetime
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel
+
+from . import wrappers
+from .injection import Source
+from .tool import Tool
+
+Likeness = Literal["same", "different", "unsure"]
+
+_MAX_DEPTH = 5
+_MAX_PARTS = 100
+_ID_FIELDS = ("id", "pk", "user", "user_id")
+# One caller's amounts, times and collections change from one request to the next.
+_CHANGING = (bool, float, Decimal, datetime.date, datetime.time, list, set, type(None))
+
+
+class Caller(NamedTuple):
+    """A value, with its parts as they were when the write was made."""
+
+    value: Any
+    parts: "dict[Any, Caller] | None" = None
+
+
+def caller_of(tool: Tool[..., Any], context: Any) -> Caller:
+    *_, function = wrappers.layers(tool.function)
+    # A tool that is not given the context does the same for everyone.
+    takes_context = any(each.source is Source.CONTEXT for each in tool.injected.values())
+    bound = wrappers.bound_arguments(tool.function).values()
+    return _snapshot((function, tuple(bound), context if takes_context else None))
+
+
+def compare(a: Caller, b: Caller) -> Likeness:
+    if a.parts is None or b.parts is None:
+        return _compare_values(a.value, b.value)
+    parts = {key: compare(part, b.parts[key]) for key, part in a.parts.items() if key in b.parts}
+    likeness = _combined([*parts.values(), *["unsure"] * (a.parts.keys() != b.parts.keys())])
+    ids = [parts[name] for name in _ID_FIELDS if name in parts]
+    is_one_record = a.value is b.value or (ids and "different" not in ids)
+    return "unsure" if likeness == "different" and is_one_record else likeness
+
+
+def _combined(likenesses: Iterable[Any]) -> Likeness:
+    found = set(likenesses)
+    return "different" if "different" in found else "unsure" if "unsure" in found else "same"
+
+
+def _compare_values(a: Any, b: Any) -> Likeness:
+    try:
+        if a is b or (a == b) is True:
+            return "same"
+    except Exception:
+        return "unsure"
+    has_equality = type(a) is type(b) and type(a).__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
+    return "different" if has_equality and not isinstance(a, (*_CHANGING, Mapping)) else "unsure"
+
+
+def _snapshot(value: Any, depth: int = 0) -> Caller:
+    parts = _parts(value) if depth < _MAX_DEPTH else None
+    if parts is None or len(parts) > _MAX_PARTS:
+        return Caller(value)
+    return Caller(value, {key: _snapshot(part, depth + 1) for key, part in parts.items()})
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {
+            f.name: getattr(value, f.name, None) for f in dataclasses.fields(value) if f.compare
+        }
+    if isinstance(value, tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if isinstance(value, BaseModel | SimpleNamespace):
+        return vars(value)
+    return value if isinstance(value, dict) else None

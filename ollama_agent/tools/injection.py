@@ -1,0 +1,81 @@
+"""Parameters that the program fills in, and the model can neither see nor set."""
+
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from enum import Enum
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+from .wrappers import bound_arguments, namespace
+
+T = TypeVar("T")
+
+
+class Source(Enum):
+    CONTEXT = "context"
+    IDEMPOTENCY_KEY = "idempotency key"
+
+
+Context = Annotated[T, Source.CONTEXT]
+"""A parameter annotated `Context[User]` gets the object given as `run(..., context=user)`."""
+
+IdempotencyKey = Annotated[str, Source.IDEMPOTENCY_KEY]
+"""A parameter of this type gets an id for this write, the same in every resume of its run."""
+
+
+class Injected(NamedTuple):
+    source: Source
+    is_required: bool
+
+
+def injected_parameters(function: Callable[..., Any] | None) -> dict[str, Injected]:
+    if function is None:
+        return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some built-ins have no signature.
+        return {}
+    scope, bound = namespace(function), bound_arguments(function)
+    return {
+        name: Injected(source, parameter.default is parameter.empty)
+        for name, parameter in parameters.items()
+        if name not in bound and (source := _source(parameter.annotation, scope))
+    }
+
+
+def needs_context(function: Callable[..., Any] | None) -> bool:
+    return Injected(Source.CONTEXT, True) in injected_parameters(function).values()
+
+
+def values_for(parameters: Mapping[str, Injected], context: Any, key: str = "") -> dict[str, Any]:
+    given = {Source.CONTEXT: context, Source.IDEMPOTENCY_KEY: key}
+    return {name: given[p.source] for name, p in parameters.items() if given[p.source] is not None}
+
+
+def _source(annotation: Any, scope: dict[str, Any]) -> Source | None:
+    if isinstance(annotation, typing.ForwardRef):
+        annotation = annotation.__forward_arg__
+    if isinstance(annotation, str):
+        # Names are looked up one by one, since `User` in `Context[User]` may exist only for mypy.
+        parts = [_look_up(name, scope) for name in re.findall(r"[\w.]+", annotation)]
+    elif typing.get_origin(annotation) is typing.Literal:
+        return None
+    else:
+        parts = [getattr(annotation, "__value__", None), *typing.get_args(annotation)]
+    for part in filter(lambda part: part is not None, parts):
+        is_note = isinstance(part, str)
+        if source := part if isinstance(part, Source) else not is_note and _source(part, scope):
+            return source
+    return None
+
+
+def _look_up(dotted: str, scope: dict[str, Any]) -> Any:
+    first, *rest = dotted.split(".")
+    with suppress(KeyError, AttributeError):
+        value = ({"Context": Context, "IdempotencyKey": IdempotencyKey} | scope)[first]
+        for name in rest:
+            value = getattr(value, name)
+        return value
+    return None

@@ -1,0 +1,107 @@
+"""The shape of `/api/chat` messages and tools: how to build them, and how to read anyone's."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
+
+ROLES = ("system", "user", "assistant", "tool")
+
+
+class Function(TypedDict):
+    """The tool that a call names, and its arguments."""
+
+    name: str
+    arguments: NotRequired[dict[str, Any]]
+
+
+class WireCall(TypedDict):
+    """An entry of a message's `tool_calls`."""
+
+    id: NotRequired[str]
+    function: Function
+
+
+class Message(TypedDict):
+    """One message of a conversation. It is a plain dict."""
+
+    role: str
+    content: str
+    thinking: NotRequired[str]
+    images: NotRequired[list[str]]
+    tool_calls: NotRequired[list[WireCall]]
+    tool_name: NotRequired[str]
+    tool_call_id: NotRequired[str]
+    status: NotRequired[str]
+    """A result's status, from the first `unknown` one on. It is ours, and is never sent."""
+
+
+def system(text: str) -> Message:
+    return {"role": "system", "content": text}
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str, thinking: str = "", calls: Iterable[WireCall] = ()) -> Message:
+    message: Message = {"role": "assistant", "content": text}
+    if listed := list(calls):
+        message["tool_calls"] = listed
+    if thinking:
+        message["thinking"] = thinking
+    return message
+
+
+def call(id: str, name: str, arguments: Any) -> WireCall:
+    # The server refuses a conversation in which arguments are not an object.
+    checked = arguments if isinstance(arguments, dict) else {}
+    return {"id": id, "function": {"name": name, "arguments": checked}}
+
+
+def result(id: str, name: str, text: str) -> Message:
+    return {"role": "tool", "content": text, "tool_name": name, "tool_call_id": id}
+
+
+def with_content(message: Message, text: str) -> Message:
+    return {**message, "content": text}
+
+
+def as_sent(message: Message) -> Message:
+    if "status" in message:
+        message = message.copy()
+        del message["status"]
+    return message
+
+
+def answered_calls(messages: Iterable[Message]) -> Iterator[tuple[Function, Message]]:
+    """Each call with its result. They are paired by position, as Ollama pairs them."""
+    waiting: Iterator[WireCall] = iter(())
+    for message in messages:
+        if message["role"] != "tool":
+            waiting = iter(message.get("tool_calls") or ())
+        elif made := next(waiting, None):
+            yield made["function"], message
+
+
+def messages_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The messages of any client's request, which may be malformed."""
+    return objects(request.get("messages"))
+
+
+def functions_of(holder: Mapping[str, Any], key: str = "tools") -> list[dict[str, Any]]:
+    """The `function` objects of a request's `tools`, or of a message's `tool_calls`."""
+    return objects([entry.get("function") for entry in objects(holder.get(key))])
+
+
+def tool_names(request: Mapping[str, Any]) -> list[str]:
+    return [str(function.get("name")) for function in functions_of(request)]
+
+
+def is_streamed(request: Any) -> bool:
+    """Ollama streams unless it is told not to."""
+    return not isinstance(request, dict) or request.get("stream") is not False
+
+
+def objects(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
