@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from . import fixtures, models, running, serving
+from . import fixtures, models, proxy, running, serving
 from .terminal import note
 
 
@@ -35,7 +35,13 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*running.COMMANDS, *fixtures.COMMANDS, *models.COMMANDS, *serving.COMMANDS],
+    commands=[
+        *running.COMMANDS,
+        *fixtures.COMMANDS,
+        *models.COMMANDS,
+        *serving.COMMANDS,
+        *proxy.COMMANDS,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ollama-agent")

@@ -1,4 +1,4 @@
-"""Commands that need no server: replay, show, diff, import and demo."""
+"""Commands that need no server: replay, show, diff and demo."""
 
 import re
 import sys
@@ -7,7 +7,6 @@ from typing import Unpack
 
 import click
 
-from .._util.text import plural
 from ..errors import AgentError, DefinitionError, ReplayMismatch
 from . import options
 from .options import PATH, AgentFlags
@@ -149,21 +148,6 @@ def diff(
     sys.exit(1 if sections else 0)
 
 
-@click.command("import")
-@click.argument("cassette", type=PATH)
-@click.argument("fixture", type=PATH)
-def import_(cassette: Path, fixture: Path) -> None:
-    """Turn a vcrpy or Ruby VCR cassette into a fixture."""
-    from .._util import extras
-
-    extras.require("import")
-    from ..recording.vcr import import_cassette
-
-    imported, skipped = import_cassette(cassette, fixture)
-    left_out = f", leaving out {plural(skipped, 'request')} to other paths" if skipped else ""
-    note(f"Imported {plural(imported, 'exchange')} into {fixture}{left_out}.")
-
-
 @click.command()
 def demo() -> None:
     """Replay a real recording and show a diff, with no Ollama."""
@@ -189,4 +173,4 @@ def demo() -> None:
     out(f'\nWith Ollama running: ollama-agent run --agent shop "{question}"')
 
 
-COMMANDS = [replay, show, diff, import_, demo]
+COMMANDS = [replay, show, diff, demo]

@@ -1,1 +1,1 @@
-"""The web service and the proxy. They need the extra `serve`."""
+"""The web service. It needs the extra `serve`."""

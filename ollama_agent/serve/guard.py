@@ -1,28 +1,20 @@
 """Decide who may reach our servers, and how often."""
 
-import fnmatch
 import hmac
-import ipaddress
 import math
-import os
 import re
-import socket
 import time
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from starlette.datastructures import Headers
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.requests import Request
 
 from ..errors import DefinitionError
 from ..wire.host import is_loopback
-from .listen import Refused
+from .listen import Refused, host_name
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
-_LOCAL_ORIGIN = re.compile(
-    r"https?://(localhost|127\.0\.0\.1|0\.0\.0\.0)(:\d+)?|(app|file|tauri|vscode-webview|vscode-file)://.*"
-)
 
 
 class RateLimit:
@@ -65,8 +57,8 @@ class Policy(NamedTuple):
         host, public = headers.get("host", "").lower(), (self.origin or "").rstrip("/").lower()
         if (
             self.is_local
-            and not is_loopback(_name(host))
-            and _name(host) != _name(public.partition("://")[2] or "localhost")
+            and not is_loopback(host_name(host))
+            and host_name(host) != host_name(public.partition("://")[2] or "localhost")
         ):
             raise Refused(403, "This Host is not allowed. Behind a reverse proxy, set --origin.")
         origin = headers.get("origin")
@@ -86,37 +78,3 @@ class Policy(NamedTuple):
     def check_rate(self, request: Request) -> None:
         if self.rate:
             self.rate.spend(request.client.host if request.client else "")
-
-
-def like_ollama(app: ASGIApp, is_local: bool) -> ASGIApp:
-    """Ollama's own rules for Host and Origin, which it cannot apply from behind a proxy."""
-    extra_origins = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",")]
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        host, origin = headers.get("host", ""), headers.get("origin")
-        try:
-            if is_local and not _is_nearby(_name(host.lower())):
-                raise Refused(403, "This Host is not allowed.")
-            is_own = not origin or origin == f"http://{host}" or _LOCAL_ORIGIN.fullmatch(origin)
-            if not (is_own or any(fnmatch.fnmatchcase(origin or "", o) for o in extra_origins)):
-                raise Refused(403, "This Origin is not allowed. List it in OLLAMA_ORIGINS.")
-            await app(scope, receive, send)
-        except Refused as refused:
-            await refused.response(scope, receive, send)
-        except ClientDisconnect:
-            pass
-
-    return guarded
-
-
-def _name(host: str) -> str:
-    return re.sub(r":\d*$", "", host).strip("[]")
-
-
-def _is_nearby(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_private
-    except ValueError:
-        is_own = name in ("", "localhost", socket.gethostname().lower())
-        return is_own or name.endswith((".localhost", ".local", ".internal"))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import signal
 import socket
 from collections.abc import Awaitable
@@ -39,6 +40,11 @@ def bound(address: str, port: int) -> socket.socket:
 def url(listener: socket.socket) -> str:
     address, port = listener.getsockname()[:2]
     return f"http://{f'[{address}]' if ':' in address else address}:{port}"
+
+
+def host_name(host: str) -> str:
+    """A `Host` header without its port."""
+    return re.sub(r":\d*$", "", host).strip("[]")
 
 
 def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None:

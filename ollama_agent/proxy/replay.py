@@ -14,7 +14,7 @@ from ..errors import AgentError
 from ..recording.jsondiff import CALL_IDS, Rule
 from ..recording.player import Player
 from ..results import Json
-from .listen import Refused, log, read_body
+from ..serve.listen import Refused, log, read_body
 from .lookups import recorded_answer
 
 _DETAILS = {

@@ -15,11 +15,11 @@ from ..errors import FixtureError
 from ..recording.manifest import Entry, Failure, Lookup
 from ..recording.recorder import Recorder
 from ..results import Json
+from ..serve.listen import Refused, log, read_body, while_connected
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
 from ..wire.messages import is_streamed
 from ..wire.reply import Reply
-from .listen import Refused, log, read_body, while_connected
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_FORWARDED = {*_HOP_BY_HOP, b"host", b"accept-encoding"}

@@ -1,0 +1,1 @@
+"""The proxy, which records and replays any client. It needs the extra `serve`."""
