@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from . import fixtures, models, proxy, running, serving
+from . import doctor, fixtures, models, proxy, running, serving
 from .terminal import note
 
 
@@ -39,6 +39,7 @@ class _Commands(click.Group):
         *running.COMMANDS,
         *fixtures.COMMANDS,
         *models.COMMANDS,
+        *doctor.COMMANDS,
         *serving.COMMANDS,
         *proxy.COMMANDS,
     ],
