@@ -66,6 +66,9 @@ def read(path: Path) -> bytes:
         raise ValueError(error.strerror) from None
 
 
+def cause(error: ValueError) -> str:
+    return str(error).replace("recursion limit exceeded", "it is nested more than 200 levels deep")
+
+
 def unreadable(path: Path | str, error: ValueError) -> str:
-    cause = str(error).replace("recursion limit exceeded", "it is nested more than 200 levels deep")
-    return f"Cannot read {path} as UTF-8 JSON: {cause}."
+    return f"Cannot read {path} as UTF-8 JSON: {cause(error)}."

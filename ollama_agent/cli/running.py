@@ -181,20 +181,23 @@ def send(
     record: Path | None,
     as_json: bool,
 ) -> None:
-    """Post a payload file as it is, and print the response.
+    """Post a payload as it is, and print the response.
 
-    PAYLOAD may be - for standard input. With --json, a streamed response is merged into one object.
+    PAYLOAD is a file, or - for standard input, with JSON, a curl command, a log line or a Python
+    dict. With --json, a streamed response is merged into one object.
     """
     from .._util import jsonio
+    from ..payloads.load import load_payload
     from .loading import build_client
 
-    try:
-        body = jsonio.read(Path("/dev/stdin") if str(payload) == "-" else payload)
-        parsed = jsonio.decode(body)
-    except ValueError as error:
-        raise DefinitionError(f"{jsonio.unreadable(payload, error)} Give a JSON payload.") from None
-    if model and isinstance(parsed, dict):
-        body = jsonio.encode(parsed | {"model": model})
+    given = load_payload(payload)
+    if given.endpoint not in ("", "/api/chat"):
+        raise DefinitionError(
+            f"{given.name} is a request to {given.endpoint}, and `send` posts only to /api/chat."
+        )
+    if given.form:
+        note(f"Sending the JSON from {given.form}. No address or header in it is used.")
+    body = jsonio.encode(given.request() | {"model": model}) if model else given.body
     chunks = build_client(host, header, timeout).stream(body, record=record)
     printed = 0
     try:
