@@ -28,7 +28,7 @@ _XML_PARAMETER = re.compile(
 )
 _XML_END = re.compile(r"\s*</(?:function|(?:\w+:)?invoke)>")
 _PYTHON_CALL = re.compile(rf"{_NAME}\(")
-_PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""", re.S)
+_PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
 _NAME_KEYS = ("name", "tool_name", "function", "tool", "action")
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "tool_input", "action_input", "input")
 

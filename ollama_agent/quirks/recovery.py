@@ -110,8 +110,9 @@ def _after(raw: str, text: str) -> str:
 
 def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply | None:
     """What the model wrote, with the server's help. None if that adds nothing, or is in doubt."""
-    is_attempted = served or not text.strip() or written.is_marked
-    if written.is_broken and is_attempted:
+    is_attempted = bool(served) or not text.strip() or written.is_marked
+    # If only the server can read a call, it is in a syntax that we do not know.
+    if written.is_broken and is_attempted and (written.calls or not served):
         return ParsedReply("", is_malformed=True)
     # An object that the server took for arguments is not a call, whatever it looks like.
     made = [

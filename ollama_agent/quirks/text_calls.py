@@ -1,6 +1,7 @@
 """Tell a reply that is a call, or an attempt at one, from an answer that quotes a call."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .call_syntax import TextCall, ToolNames, read_at
@@ -14,7 +15,7 @@ _MARKER = (
 )
 _TOKEN = re.compile(
     rf"(?P<marker>{_MARKER})|(?P<xml><function=|<(?:\w+:)?invoke name=)"
-    r"|(?P<close></[\w:]{1,40}>|<[|\uff5c]?[\w\u2581]{1,40}[|\uff5c]>|<end_\w+>|\[(?:/|END_)[A-Z_]+\])"
+    r"|(?P<close></[\w:]{1,40}>|<[|\uff5c]?/?[\w\u2581]{1,40}[|\uff5c]>|<end_\w+>|\[(?:/|END_)[A-Z_]+\])"
     r"|(?P<wrapping>\s+|```(?:json)?|<tools?>|[\[\],;])|(?P<word>[\w.:/-]+|.)",
     re.I | re.S,
 )
@@ -38,46 +39,76 @@ class Found(NamedTuple):
     """The JSON value that it was read from."""
 
 
-class Scan(NamedTuple):
-    calls: list[Found]
-    objects: list[Any]
+@dataclass
+class Scan:
+    calls: list[Found] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
     """JSON objects that are not calls."""
-    is_broken: bool
+    is_broken: bool = False
     """Something that sets out to be a call cannot be read."""
-    is_marked: bool
-    has_prose: bool
-    ends_in_prose: bool
+    is_marked: bool = False
+    has_prose: bool = False
+    ends_in_prose: bool = False
 
 
 def scan(text: str, tools: ToolNames) -> Scan:
-    calls: list[Found] = []
-    objects: list[Any] = []
-    is_broken = has_marker = has_prose = in_prose = in_marker = is_due = False
-    at = failures = 0
-    while failures < _MOST_BROKEN and (token := _TOKEN.match(text, at)):
-        kind, end = token.lastgroup, token.end()
-        if kind in ("marker", "xml"):
-            has_marker = in_marker = is_due = True
-            in_prose = False
-        elif kind == "close":
-            in_marker = False
-        if kind in ("word", "xml"):
-            is_tried = not in_prose or token[0] == "{"
-            if is_tried and (read := read_at(text, at, tools, in_marker and not in_prose)):
-                calls += (Found(call, in_prose, in_marker, read.value) for call in read.calls)
-                objects += [] if read.calls else [read.value]
-                is_broken |= is_due and not read.calls
-                end, in_prose = read.end, in_prose and not read.calls
-            else:
-                failures += token[0] == "{" or kind == "xml"
-                named = _NAMED.search(text, at, at + 200) if token[0] == "{" else None
-                is_broken |= is_due or bool(not in_prose and named and named[1] in tools)
-                has_prose = in_prose = True
-            is_due = False
-        elif kind == "close" and not calls:
-            is_due = False
-        at = end
-    return Scan(calls, objects, is_broken, has_marker, has_prose or at < len(text), in_prose)
+    """Read `text` from left to right, as markers, calls, other JSON and prose."""
+    scanner = _Scanner(text, tools)
+    at = 0
+    while scanner.failures < _MOST_BROKEN and (token := _TOKEN.match(text, at)):
+        at = scanner.take(token)
+    scanner.found.has_prose |= at < len(text)
+    return scanner.found
+
+
+class _Scanner:
+    def __init__(self, text: str, tools: ToolNames) -> None:
+        self.found = Scan()
+        self.failures = 0
+        self._text = text
+        self._tools = tools
+        self._in_marker = False
+        self._is_call_due = False
+        """A marker has opened, and nothing has followed it yet."""
+
+    def take(self, token: re.Match[str]) -> int:
+        """Return where the next token starts."""
+        if token.lastgroup in ("marker", "xml"):
+            self.found.is_marked = self._in_marker = self._is_call_due = True
+        elif token.lastgroup == "close" and self.found.calls:
+            self._in_marker = self._is_call_due = False
+        if token.lastgroup not in ("word", "xml"):
+            return token.end()
+
+        found, is_due, self._is_call_due = self.found, self._is_call_due, False
+        is_quoted = found.ends_in_prose and not is_due
+        is_marked = self._in_marker and not is_quoted
+        read = None
+        if not is_quoted or token[0] == "{":
+            read = read_at(self._text, token.start(), self._tools, is_marked)
+        if read is None:
+            self._take_prose(token, is_due)
+            return token.end()
+        found.calls += (Found(call, is_quoted, is_marked, read.value) for call in read.calls)
+        if read.calls:
+            found.ends_in_prose = False
+        else:
+            found.objects.append(read.value)
+            found.is_broken |= is_due
+        return read.end
+
+    def _take_prose(self, token: re.Match[str], is_due: bool) -> None:
+        found = self.found
+        is_syntax = token[0] == "{" or token.lastgroup == "xml"
+        self.failures += is_syntax
+        if is_due:
+            # Or else the marker was a word in a sentence.
+            is_word = token[0].isalpha() and token[0] not in self._tools
+            found.is_broken |= not (is_word and self._text[token.start() - 1] == " ")
+        elif is_syntax and not found.ends_in_prose:
+            named = _NAMED.search(self._text, token.start(), token.start() + 200)
+            found.is_broken |= bool(named and named[1] in self._tools)
+        found.has_prose = found.ends_in_prose = True
 
 
 def only_calls(text: str, tools: ToolNames) -> list[TextCall]:
@@ -110,10 +141,11 @@ def is_attempt(text: str, tools: ToolNames) -> bool:
 def _opens_with_attempt(text: str, tools: ToolNames) -> bool:
     found = scan(text, tools)
     if found.is_broken:
-        is_a_sentence = found.is_marked and not re.search(r"[{(=]", text) and " " in text.strip()
-        return _names_a_tool(text, tools) if not found.is_marked else not is_a_sentence
+        return found.is_marked or _names_a_tool(text, tools)
     if found.calls:
         return found.calls[0].is_marked or not found.has_prose
+    if any(text.lstrip().startswith(f"[{name}(") for name in tools):
+        return True
     return not found.has_prose and any(_is_flat_call(each, tools) for each in found.objects)
 
 
@@ -143,7 +175,7 @@ def may_be_calls(beginning: str, tools: ToolNames) -> bool:
     """Whether a reply that begins this way could still turn out to be nothing but calls."""
     at = 0
     while (token := _TOKEN.match(beginning, at)) and token.lastgroup != "word":
-        if token.lastgroup != "wrapping" and token.lastgroup != "close":
+        if token.lastgroup in ("marker", "xml") or token[0] == "<|channel|>":
             return True
         at = token.end()
     rest = beginning[at : at + 200]

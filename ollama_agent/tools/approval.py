@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Concatenate
+from typing import Any
 
 from ..results import Call
 
@@ -27,7 +27,7 @@ class Defer:
 
 
 Decision = bool | Deny | Defer
-Approver = Callable[Concatenate[Call, ...], Decision | Awaitable[Decision]]
+Approver = Callable[..., Decision | Awaitable[Decision]]
 """Gets a write's validated call, and the run's context if it has a `Context[T]` parameter."""
 
 

@@ -102,7 +102,9 @@ def _object(value: Json, schema: Json, path: Path) -> Json:
         try:
             converted[name] = convert(item, properties.get(name, _subschema(others)), (*path, name))
         except ArgumentError as error:
-            if name in required or not is_placeholder(item):
+            # A schema may use a value of another type, such as "any", as its default.
+            is_unset = is_placeholder(item) or item == properties.get(name, {}).get("default")
+            if name in required or not is_unset:
                 problems += error.problems
     problems += [
         Problem((*path, name), " is required", True) for name in required if name not in value

@@ -1,12 +1,14 @@
 import json
+from typing import Annotated
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from pydantic import Field
 
-from ollama_agent import IncompleteReply, tool
-from ollama_agent.quirks import text_calls as written
-from tests.support.fake import Say, call, capture, error, tagged
+from ollama_agent import IncompleteReply, Reply, tool
+from ollama_agent.quirks import recovery, text_calls
+from tests.support.fake import Say, call, capture, error, line, pieces, tagged, tagged_calls
 from tests.support.helpers import plus
 
 CALL = '{"name":"plus","arguments":{"x":2,"y":9}}'
@@ -201,22 +203,22 @@ def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, w
     text = wrapping % ", ".join(
         json.dumps({"name": "f", "arguments": each}) for each in argument_sets
     )
-    assert [each.arguments for each in written.only_calls(text, {"f": ()})] == argument_sets
-    assert all(written.may_be_calls(text[:end], {"f": ()}) for end in range(len(text)))
+    assert [each.arguments for each in text_calls.only_calls(text, {"f": ()})] == argument_sets
+    assert all(text_calls.may_be_calls(text[:end], {"f": ()}) for end in range(len(text)))
     assert (
-        written.only_calls(f"Try {text}", {"f": ()})
-        == written.only_calls(f"{text} works", {"f": ()})
+        text_calls.only_calls(f"Try {text}", {"f": ()})
+        == text_calls.only_calls(f"{text} works", {"f": ()})
         == []
     )
 
 
 @given(st.integers(1, len(CALL) - 1))
 def test_a_cut_call_is_never_completed(end):
-    assert written.scan(CALL[:end], {"plus": ()}).calls == []
+    assert text_calls.scan(CALL[:end], {"plus": ()}).calls == []
 
 
 def test_deep_nesting_is_not_a_call():
-    assert written.only_calls('{"a":' * 100_000, {"f": ()}) == []
+    assert text_calls.only_calls('{"a":' * 100_000, {"f": ()}) == []
 
 
 def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):
@@ -237,3 +239,166 @@ def test_a_mention_in_prose_does_not_vouch_for_a_renamed_call(server, make, run,
     text = "Before delete_file I will look."
     server.script(Say(text, [("delete_file", {"x": 1})], raw=f"{text}<tool_call>{written}"), "ok")
     assert ran(run(make(ECHO))) == []
+
+
+def test_a_call_that_was_only_drafted_in_thinking_does_not_run(server, make, run):
+    save = tool(lambda text: text, name="save", description="Save.")
+    server.script(capture("thinking_quotes_call_stream"))
+    result = run(make(save))
+    assert (result.calls, result.text) == ([], "Shall I save it?")
+
+
+@pytest.mark.parametrize("counted", [True, False], ids=["by the count", "by the server's call"])
+def test_a_gap_in_the_tokens_changes_no_argument(server, make, run, counted):
+    whole = tagged("delete_file", x="/srv/app/cache")
+    count = {"eval_count": len(pieces(whole)) + 1} if counted else {}
+    raw = whole.replace("/cache", "")
+    server.script(Say(calls=[("delete_file", {"x": "/srv/app/cache"})], raw=raw, end=count), "ok")
+    assert ran(run(make(ECHO))) == [("delete_file", "/srv/app/cache")]
+
+
+@pytest.mark.parametrize("text", ["", "Let me see."])
+def test_a_swallowed_call_with_a_gap_is_asked_for_again(server, make, run, text):
+    raw = text + tagged("delete_file", x="/srv/app/cache")
+    server.script(Say(text, raw=raw, gaps=(len(pieces(raw)) - 7,)), "ok")
+    assert run(make(ECHO)).calls == []
+    assert "could not be read" in server.requests[1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("thinking", ["", "Is it <safe>? I will preview it."])
+@pytest.mark.parametrize(
+    "raw",
+    [
+        tagged("delete_file_preview", x="A"),
+        tagged("other", x="A") + tagged("delete_file", x="B"),
+        tagged("help", x="delete_file"),
+        '[TOOL_CALLS]preview_delete_file[ARGS]{"x": "A"}',
+    ],
+)
+def test_a_renamed_call_is_stopped_even_by_tokens_with_gaps(server, make, run, raw, thinking):
+    served, raw = [("delete_file", {"x": "A"})], thinking.replace("<", "") + raw
+    server.script(Say(calls=served, thinking=thinking, raw=raw, end={"eval_count": 99}), "ok")
+    assert ran(run(make(ECHO))) == []
+
+
+@pytest.mark.parametrize(
+    "opening", ["[TOOL_CALLS]describe[ARGS]", "<function=describe>", "describe\n"]
+)
+def test_arguments_that_look_like_a_call_are_not_one(server, make, run, opening):
+    describe = tool(lambda name: name, name="describe", description="Describe.")
+    reboot = tool(lambda: "rebooted", name="reboot", description="Reboot.")
+    raw = opening + '{"name": "reboot"}'
+    server.script(Say(calls=[("describe", {"name": "reboot"})], raw=raw), "ok")
+    assert ran(run(make(describe, reboot))) == [("describe", "reboot")]
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        'This returns {"price": <number>}',
+        '\n{"price": <number>}',
+        'Next I may use {"name": "plus", "arguments": {...}}.',
+        "The <tool_call> tag above calls plus.",
+        "I called plus(x, y) for you.",
+        '{"sum": 2}',
+    ],
+)
+def test_prose_after_a_good_call_never_cancels_it(server, make, run, prose):
+    server.script(
+        Say(calls=[("plus", {"x": 1, "y": 1})], raw=tagged("plus", x=1, y=1) + prose), "ok"
+    )
+    assert [(each.status, each.output) for each in run(make(plus)).calls] == [("ok", 2)]
+
+
+@pytest.mark.parametrize("served", [1, 2])
+def test_a_second_call_after_a_stray_word_is_not_dropped_in_silence(server, make, run, served):
+    calls = [("plus", {"x": 1, "y": 1}), ("plus", {"x": 2, "y": 9})]
+    server.script(
+        Say(calls=calls[:served], raw=f"{tagged_calls(calls[:1])}\nronics\n{CALL}\n</tool_call>"),
+        "ok",
+    )
+    assert [each.status for each in run(make(plus)).calls] == ["ok", "invalid"]
+
+
+def test_a_key_that_is_split_over_tokens_is_the_servers(server, make, run):
+    raw = tagged("delete_file", x={"\ufffd\ufffd\ufffd丼": 2})
+    server.script(Say(calls=[("delete_file", {"x": {"鰻丼": 2}})], raw=raw), "ok")
+    assert ran(run(make(ECHO))) == [("delete_file", {"鰻丼": 2})]
+
+
+def test_a_version_is_not_shortened_to_an_integer(server, make, run):
+    def install(version: str, copies: int) -> str:
+        """Install."""
+
+    raw = tagged("install", version=2.0, copies=1.0)
+    server.script(Say(calls=[("install", {"version": 2, "copies": 1})], raw=raw), "ok")
+    (made,) = run(make(install)).calls
+    assert (made.status, "version" in made.output, "copies" in made.output) == (
+        "invalid",
+        True,
+        False,
+    )
+
+
+def search(
+    limit: int = 10,
+    tags: list[str] | None = None,
+    text: str = "all",
+    page: int | None = 1,
+    code: Annotated[str, Field(min_length=5)] = "00000",
+) -> list:
+    """Search."""
+    return [limit, tags, text, page, code]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "received"),
+    [
+        ({"limit": None, "tags": "null", "text": None}, [10, None, "all", 1, "00000"]),
+        ({"limit": "", "tags": "None", "code": "N/A"}, [10, None, "all", 1, "00000"]),
+        ({"limit": 0, "tags": [], "text": "null", "page": None}, [0, [], "null", None, "00000"]),
+    ],
+)
+def test_nothing_in_an_optional_argument_is_left_out(server, make, run, arguments, received):
+    server.script(call("search", **arguments), call("plus", x=None, y=1), "ok")
+    optional, required = run(make(search, plus)).calls
+    assert (optional.output, required.status) == (received, "invalid")
+
+
+NAMES = ["rm", "rm_all", "ls"]
+CALLS = st.tuples(
+    st.sampled_from([*NAMES, "rm_preview", "other"]),
+    st.dictionaries(
+        st.sampled_from(["path", "name"]),
+        st.sampled_from(["/a/b/cache", "ls", 120, 2**53 + 1, [1, 22]]),
+    ),
+)
+
+
+def generic_parser(calls):
+    """As Ollama's: the longest known name inside each, and an unknown call lends its arguments."""
+    lent = None
+    for name, arguments in calls:
+        known = max((each for each in NAMES if each in name), key=len, default=None)
+        arguments, lent = lent if lent is not None else arguments, None
+        if known:
+            yield known, json.loads(json.dumps(arguments), parse_int=lambda text: int(float(text)))
+        else:
+            lent = arguments
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(CALLS, max_size=3),
+    st.lists(CALLS, max_size=1),
+    st.sets(st.integers(0, 70), max_size=6),
+)
+def test_whichever_tokens_are_lost_nothing_else_runs(made, drafted, gaps):
+    served, thinking = list(generic_parser(made)), tagged_calls(drafted)
+    said = Say(calls=served, thinking=thinking, raw=thinking + tagged_calls(made), gaps=gaps)
+    reply = Reply.parse(b"".join(map(line, said.chunks({"model": "m", "logprobs": True}))))
+    proposals = recovery.parse(reply, dict.fromkeys(NAMES, ())).proposals
+    runnable = [(each.name, each.arguments) for each, flaw in proposals if not flaw]
+    assert all(each in made or each in served for each in runnable)
+    if not gaps:
+        assert runnable == made

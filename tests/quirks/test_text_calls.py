@@ -1,0 +1,209 @@
+"""A call is told from an answer by its kind, in whichever syntax it comes."""
+
+# Each syntax is easiest to read on one line.
+# ruff: noqa: E501
+
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ollama_agent import tool
+from ollama_agent.events import Retry, Text, Thinking
+from ollama_agent.quirks import reasoning, text_calls
+from tests.support.fake import Say, call
+
+STOCK = tool(lambda item: "3", name="stock", description="Count.")
+TOOLS = {"stock": ["item"]}
+ARGS = '{"item": "mugs"}'
+CALL = f'{{"name": "stock", "arguments": {ARGS}}}'
+XML = "<function=stock>\n<parameter=item>\nmugs\n</parameter>\n</function>"
+
+
+def deepseek(text):
+    return text.replace("|", "\uff5c").replace("_", "\u2581")
+
+
+READABLE = {
+    "qwen3-coder": f"<tool_call>\n{XML}\n</tool_call>",
+    "qwen3-coder, unopened": f"{XML}\n</tool_call>",
+    "seed": f"<seed:tool_call>{XML}</seed:tool_call>",
+    "invoke": '<minimax:tool_call>\n<invoke name="stock">\n<parameter name="item">mugs</parameter>\n</invoke>\n</minimax:tool_call>',
+    "phi": f"functools[{CALL}]",
+    "phi4-mini": f"<|tool_call|>[{CALL}]<|/tool_call|>",
+    "granite": f"<|tool_call|>{CALL}",
+    "granite-20b": f"<function_call> {CALL}",
+    "qwen2.5-coder": f"<tools>\n{CALL}\n</tools>",
+    "nemotron": f"<TOOLCALL>[{CALL}]</TOOLCALL>",
+    "mistral": f"[TOOL_CALLS][{CALL}]",
+    "ministral": f"[TOOL_CALLS]stock[ARGS]{ARGS}",
+    "llama3.1": f"<function=stock>{ARGS}</function>",
+    "llama3.2": '[stock(item="mugs")]',
+    "lfm2": "<|tool_call_start|>[stock(item='mugs')]<|tool_call_end|>",
+    "olmo": '<function_calls>stock(item="mugs")</function_calls>',
+    "gemma3": '```tool_code\nstock(item="mugs")\n```',
+    "command": f'<|START_ACTION|>[{{"tool_call_id": "0", "tool_name": "stock", "parameters": {ARGS}}}]<|END_ACTION|>',
+    "deepseek": deepseek(
+        f"<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>stock\n```json\n{ARGS}\n```<|tool_call_end|><|tool_calls_end|>"
+    ),
+    "deepseek 3.1": deepseek(
+        f"<|tool_calls_begin|><|tool_call_begin|>stock<|tool_sep|>{ARGS}<|tool_call_end|><|tool_calls_end|>"
+    ),
+    "kimi": f"<|tool_calls_section_begin|><|tool_call_begin|>functions.stock:0<|tool_call_argument_begin|>{ARGS}<|tool_call_end|><|tool_calls_section_end|>",
+    "gpt-oss": f"<|channel|>commentary to=functions.stock <|constrain|>json<|message|>{ARGS}<|call|>",
+    "apertus": f'<|tools_prefix|>[{{"stock": {ARGS}}}]<|tools_suffix|>',
+    "openai": json.dumps({"function_call": {"name": "stock", "arguments": ARGS}}),
+    "react": f'```json\n{{"action": "stock", "action_input": {ARGS}}}\n```',
+}
+UNREADABLE = {
+    "glm": "<tool_call>stock\n<arg_key>item</arg_key>\n<arg_value>mugs</arg_value>\n</tool_call>",
+    "gemma4": '<|tool_call>call:stock{item:<|"|>mugs<|"|>}<tool_call|>',
+    "functiongemma": "<start_function_call>call:stock{item:<escape>mugs<escape>}<end_function_call>",
+    "unclosed": "<function=stock>\n<parameter=item>\nmugs",
+    "positional": '[stock("mugs")]',
+    "bare": 'stock(item="mugs")',
+    "python dict": "{'name': 'stock', 'arguments': {'item': 'mugs'}}",
+    "flat": '{"name": "stock", "item": "mugs"}',
+    "then prose": f"<tool_call>{CALL}</tool_call>\nThere are 12 mugs.",
+    "after a sentence": f"Let me check.\n{CALL}",
+}
+MARKED = {k: v for k, v in (READABLE | UNREADABLE).items() if v[0] == "<" and k != "then prose"}
+
+
+@pytest.mark.parametrize("text", READABLE.values(), ids=READABLE)
+def test_a_call_in_any_syntax_is_recovered_and_never_shown(server, make, run, text):
+    server.script(text, "Three")
+    (made,) = run(make(STOCK)).calls
+    assert (made.arguments, made.status, made.recovered) == ({"item": "mugs"}, "ok", True)
+    assert run.shown == "Three" * run.streams
+
+
+@pytest.mark.parametrize("text", UNREADABLE.values(), ids=UNREADABLE)
+def test_an_attempt_that_cannot_be_read_is_asked_for_again(server, make, run, text):
+    server.script(text, call("stock", item="cups"), "Three")
+    assert [made.arguments for made in run(make(STOCK)).calls] == [{"item": "cups"}]
+    assert "could not be read" in server.requests[1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize("lead", ["Let me check. ", "I will look it up:\n\n", "好的。"])
+@pytest.mark.parametrize("text", MARKED.values(), ids=MARKED)
+def test_a_call_after_a_sentence_is_an_attempt(lead, text):
+    assert text_calls.only_calls(lead + text, TOOLS) == []
+    assert text_calls.is_attempt(lead + text, TOOLS)
+
+
+@pytest.mark.parametrize("text", READABLE.values(), ids=READABLE)
+def test_a_call_is_held_back_and_never_completed_when_cut(text):
+    for end in range(len(text)):
+        assert text_calls.may_be_calls(text[:end], TOOLS), text[:end]
+        assert all(
+            c.arguments == {"item": "mugs"} for c in text_calls.only_calls(text[:end], TOOLS)
+        )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "ResNet-50", "parameters": 25600000, "year": 2015}',
+        '{"name": "ResNet-50", "parameters": {"layers": 50}, "year": 2015}',
+        '[{"name": "ls", "arguments": ["-l"]}]',
+        '{"name": "stock", "ticker": "ACME", "price": 12}',
+        '{"stock": {"mugs": 3}}',
+        '{"tool": "stock"}',
+        f"Qwen writes <tool_call>{CALL}</tool_call> to call a tool.",
+        f"It looks like this:\n<tool_call>{CALL}</tool_call>\nThat is all there is to it.",
+        f"It looks like this:\n```xml\n{XML}\n```",
+        f"Send this:\n```json\n{CALL}\n```",
+        f"The request would be:\n{CALL}",
+        f"Write `functools[{CALL}]`",
+        '```python\nstock(item="mugs")\n```',
+        'stock(item="mugs") counts the mugs.',
+        "<tool_call> is the tag that Qwen uses.",
+        "<tools> holds the list, stock included.",
+        "functools is a module.",
+        "stock is low.",
+        "[stock](https://example.com) is low.",
+        "<div>stock</div>",
+        "Use <think> and </think> around it.",
+        "<think> and </think> wrap the reasoning.",
+        "<think>...</think> tags hold the reasoning.",
+        "It ends with </think>.",
+        "End it with `</think>`\nand go on.",
+        "The closing tag is:\n</think>",
+        "Like so\n```\nhmm\n</think>\n```\nDone.",
+    ],
+)
+def test_an_answer_stays_whole(server, make, run, text):
+    server.script(text)
+    result = run(make(STOCK))
+    assert (result.text, result.thinking, result.calls) == (text, "", [])
+    assert run.shown == text * run.streams
+
+
+@pytest.mark.parametrize("tools", [(), (STOCK,)])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "They want a sum.\n</think>\n\nFour.",
+        "They want a sum.</think>Four.",
+        "<think>\nThey want a sum.\n</think>\n\nFour.",
+        "\n<think>They want a sum.</think> Four.",
+        "[THINK]They want a sum.[/THINK]Four.",
+        "<|channel|>analysis<|message|>They want a sum.<|end|><|start|>assistant<|channel|>final<|message|>Four.",
+    ],
+)
+def test_leaked_reasoning_is_thinking(server, make, run, text, tools):
+    server.script(text)
+    result = run(make(*tools))
+    assert (result.text, result.thinking) == ("Four.", "They want a sum.")
+    assert result.messages[-1] == {
+        "role": "assistant",
+        "content": "Four.",
+        "thinking": "They want a sum.",
+    }
+    if run.streams:
+        retries = [at for at, event in enumerate(run.events) if isinstance(event, Retry)]
+        standing = run.events[max(retries, default=0) :]
+        assert [e for e in standing if isinstance(e, Text | Thinking)] == [
+            Thinking("They want a sum."),
+            Text("Four."),
+        ]
+
+
+@pytest.mark.parametrize("opening", ["", "<think>\n"])
+def test_a_call_in_leaked_reasoning_does_not_run(server, make, run, opening):
+    server.script(f"{opening}Maybe <tool_call>{CALL}</tool_call>\n</think>\n\nShall I look?")
+    result = run(make(STOCK))
+    assert (result.text, result.calls) == ("Shall I look?", [])
+
+
+def test_a_call_after_leaked_reasoning_runs(server, make, run):
+    server.script(f"<think>\nLook it up.\n</think>\n\n{CALL}", "Three")
+    assert [made.status for made in run(make(STOCK)).calls] == ["ok"]
+
+
+def test_reasoning_alone_is_no_answer(server, make, run):
+    server.script("<think>\nHmm, so", Say(thinking="Hmm"), "Four.")
+    assert run(make(STOCK)).text == "Four."
+
+
+PARTS = [
+    *"<>[]{}()|`\"' \n=:.",
+    "stock",
+    "tool_call",
+    "function",
+    "think",
+    "/",
+    CALL,
+    XML,
+    "<tool_call>",
+]
+
+
+@given(st.lists(st.sampled_from(PARTS), max_size=30).map("".join))
+def test_any_text_is_read_without_error(text):
+    thinking, answer = reasoning.split(text)
+    assert answer in text and thinking in text
+    if text_calls.only_calls(text, TOOLS) or text_calls.is_attempt(text, TOOLS):
+        assert any(word in text for word in ("stock", "tool_call", "function"))
