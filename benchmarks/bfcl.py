@@ -1,78 +1,80 @@
-"""Read and score cases in the Berkeley Function Calling Leaderboard's format."""
+"""Read the Berkeley Function Calling Leaderboard's cases as cases for `evaluate`."""
 
-import itertools
 import json
-import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ollama_agent.evals import Case, ExpectedCall
+
 _TYPES = {"dict": "object", "float": "number", "tuple": "array"}
+RESULT = "done"
 
 
-class Case(NamedTuple):
-    id: str
-    messages: list[dict[str, Any]]
+class Toolbox(NamedTuple):
     tools: list[dict[str, Any]]
-    expected: list[tuple[str, dict[str, list[Any]]]]
+    cases: list[Case]
+    examples: list[list[dict[str, Any]]]
 
 
-def read_cases(path: Path) -> list[Case]:
-    rows = [json.loads(line) for line in path.read_text("utf-8-sig").splitlines() if line.strip()]
-    return [
-        Case(
-            row["id"],
-            row["question"][0],
+def read(path: Path) -> Iterator[Toolbox]:
+    """A line is one case with its own tools, or a set of tools with `examples` and `cases`."""
+    for line in filter(str.strip, path.read_text("utf-8-sig").splitlines()):
+        row = json.loads(line)
+        yield Toolbox(
             [_tool(function) for function in row["function"]],
-            [
-                (_name(name), allowed)
-                for call in row["ground_truth"]
-                for name, allowed in call.items()
-            ],
+            [_case(each) for each in row.get("cases", [row])],
+            [_example(each) for each in row.get("examples", ())],
         )
-        for row in rows
+
+
+def _case(row: dict[str, Any]) -> Case:
+    asked = row["question"]
+    *history, question = [{"content": asked}] if isinstance(asked, str) else asked[0]
+    calls = [ExpectedCall(name=name, arguments=_choices(allowed)) for name, allowed in _calls(row)]
+    return Case(
+        id=row["id"],
+        prompt=question["content"],
+        history=history,
+        calls=calls,
+        first_round=True,
+        match="bfcl",
+    )
+
+
+def _calls(row: dict[str, Any]) -> list[tuple[str, dict[str, list[Any]]]]:
+    return [(_name(name), each) for call in row["ground_truth"] for name, each in call.items()]
+
+
+def _choices(value: Any) -> Any:
+    """An object lists each key's allowed values. An empty string allows leaving the key out."""
+    if isinstance(value, dict):
+        return {
+            key: {"any_of": _choices(each), "optional": "" in each} for key, each in value.items()
+        }
+    return list(map(_choices, value)) if isinstance(value, list) else value
+
+
+def _example(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """A run with the first allowed value of each needed argument. The data has no results."""
+    calls = [
+        {
+            "function": {
+                "name": name,
+                "arguments": {k: v[0] for k, v in allowed.items() if "" not in v},
+            }
+        }
+        for name, allowed in _calls(row)
     ]
-
-
-def is_right(case: Case, calls: list[tuple[str, dict[str, Any]]]) -> bool:
-    return len(calls) == len(case.expected) and any(
-        all(
-            name == wanted and _fits(arguments, allowed)
-            for (name, arguments), (wanted, allowed) in zip(order, case.expected, strict=True)
-        )
-        for order in itertools.permutations(calls)
-    )
-
-
-def _fits(arguments: Any, allowed: dict[str, list[Any]]) -> bool:
-    """An empty string among the allowed values means that the argument may be left out."""
-    return (
-        isinstance(arguments, dict)
-        and arguments.keys() <= allowed.keys()
-        and all(
-            any(_equals(arguments[name], value) for value in values)
-            if name in arguments
-            else "" in values
-            for name, values in allowed.items()
-        )
-    )
-
-
-def _equals(given: Any, wanted: Any) -> bool:
-    if isinstance(wanted, dict):
-        return _fits(given, wanted)
-    if isinstance(wanted, list):
-        return (
-            isinstance(given, list)
-            and len(given) == len(wanted)
-            and all(map(_equals, given, wanted))
-        )
-    if isinstance(wanted, str) and isinstance(given, str):
-        return _plain(given) == _plain(wanted)
-    return given == wanted and isinstance(given, bool) == isinstance(wanted, bool)
-
-
-def _plain(text: str) -> str:
-    return re.sub(r"[ ,./\-_*^]", "", text).lower()
+    question = {"role": "user", "content": row["question"]}
+    if not calls:
+        return [question, {"role": "assistant", "content": "I cannot do that with these tools."}]
+    return [
+        question,
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        *({"role": "tool", "content": RESULT} for _ in calls),
+        {"role": "assistant", "content": "Done."},
+    ]
 
 
 def _name(name: str) -> str:

@@ -1,16 +1,15 @@
 """Tasks in which a second call needs the first one's result. The tasks are model-labelled."""
 
 import argparse
-import functools
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
-from harness import print_table
-from recordings import OPTIONS, replay_or_record
+from harness import OPTIONS
 
-from ollama_agent import Agent, IncompleteReply, LimitReached, Tool
+from ollama_agent import Agent, Call, Tool
+from ollama_agent.evals import Case, ExpectedCall, evaluate, scoring, tables
 
 TASKS = json.loads(Path(__file__).with_name("chains.json").read_text())["tasks"]
 
@@ -36,14 +35,14 @@ def make_tool(step: dict[str, str], result: str, advice: str) -> Tool[..., str]:
     )
 
 
-def attempt(task: dict[str, Any], model: str, adapt: bool, **fixture: Any) -> tuple[bool, bool]:
-    """Whether the second call got the first one's result, and whether an answer came."""
-    agent = Agent(model, make_tools(*task["steps"]), options=OPTIONS, adapt=adapt, max_steps=4)
-    try:
-        result, has_answered = agent.run(task["prompt"], **fixture), True
-    except (IncompleteReply, LimitReached) as error:
-        result, has_answered = error.result, False
-    return any(call.output == task["steps"][1]["returns"] for call in result.calls), has_answered
+def attempt(task: dict[str, Any], agent: Agent, folder: Path) -> tuple[bool, bool, int]:
+    """Whether the second call was right, whether an answer came, and the number of requests."""
+    second = task["steps"][1]
+    wanted = ExpectedCall(name=second["name"], arguments={second["parameter"]: second["takes"]})
+    agent = agent.replace(tools=make_tools(*task["steps"]))
+    (trial,) = evaluate(agent, [Case(prompt=task["prompt"])], record=folder).models[0].trials
+    is_right = any(scoring.call_fits(wanted, Call(**call)) for call in trial.calls)
+    return is_right, trial.error is None, trial.requests
 
 
 def main() -> None:
@@ -53,16 +52,16 @@ def main() -> None:
     parser.add_argument("--fixtures", type=Path, default=Path(".cache/chains"))
     args = parser.parse_args()
 
-    rows = []
+    rows = [("model", "adapt", "both calls right", "ended in an answer", "requests")]
     for model, adapt in [(args.sound, True), (args.forgetful, False), (args.forgetful, True)]:
-        outcomes = []
+        agent, outcomes = Agent(model, options=OPTIONS, adapt=adapt), []
         for number, task in enumerate(TASKS, start=1):
-            path = args.fixtures / model.replace(":", "_") / f"adapt-{adapt}" / str(number)
-            outcomes.append(replay_or_record(path, functools.partial(attempt, task, model, adapt)))
+            outcomes.append(attempt(task, agent, args.fixtures / f"adapt-{adapt}" / str(number)))
             print(f"{model}, adapt={adapt}: {number}/{len(TASKS)}", file=sys.stderr)
-        counts = (f"{sum(marks)}/{len(TASKS)}" for marks in zip(*outcomes, strict=True))
-        rows.append([f"`{model}`", "on" if adapt else "off", *counts])
-    print_table(["Model", "`adapt`", "Both calls right", "Ended in an answer"], rows)
+        right, answered, requests = map(sum, zip(*outcomes, strict=True))
+        counts = (tables.share((count, len(TASKS))) for count in (right, answered))
+        rows.append((model, "on" if adapt else "off", *counts, requests / len(TASKS)))
+    print(tables.table(rows))
 
 
 if __name__ == "__main__":

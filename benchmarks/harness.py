@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+OPTIONS = {"temperature": 0, "num_predict": 400}
+
 
 @contextmanager
 def scripted_server() -> Iterator[str]:

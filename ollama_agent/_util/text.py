@@ -1,5 +1,6 @@
 """Make text from models, tools and servers fit to print."""
 
+import json
 import re
 from collections.abc import Iterable
 
@@ -32,3 +33,14 @@ def without_url_secrets(text: str) -> str:
     """Leave out the credentials and queries of URLs, which often hold API keys."""
     text = re.sub(r"(?<=://)[^/\s]{1,500}@", "", text)
     return re.sub(r"(?<=[\w/])(?:\?[^\s\"'?]|[&#][\w.-]+=)(?:'?[^\s\"'])*", "", text)
+
+
+def call_text(name: str, arguments: object, limit: int = 300) -> str:
+    if not isinstance(arguments, dict):
+        return one_line(f"{name}({_json(arguments)})", limit)
+    listed = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+    return one_line(f"{name}({listed})", limit)
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))

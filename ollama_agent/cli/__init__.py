@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from . import doctor, fixtures, models, proxy, running, serving
+from . import doctor, evaluating, fixtures, proxy, running, serving
 from .terminal import note
 
 
@@ -38,7 +38,7 @@ class _Commands(click.Group):
     commands=[
         *running.COMMANDS,
         *fixtures.COMMANDS,
-        *models.COMMANDS,
+        *evaluating.COMMANDS,
         *doctor.COMMANDS,
         *serving.COMMANDS,
         *proxy.COMMANDS,

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 
 from .._util import jsonio
-from .._util.text import one_line
+from .._util.text import call_text, one_line
 from ..errors import AgentError
 from ..events import Adjusted, Event, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Result
@@ -13,13 +13,6 @@ from ..streams import Stream
 from .terminal import Spinner, note, out, out_json
 
 STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}
-
-
-def call_text(name: str, arguments: object, limit: int = 300) -> str:
-    if not isinstance(arguments, dict):
-        return one_line(f"{name}({jsonio.compact(arguments)})", limit)
-    listed = ", ".join(f"{key}={jsonio.compact(value)}" for key, value in arguments.items())
-    return one_line(f"{name}({listed})", limit)
 
 
 def follow(events: Stream[Event, Result], model: str, as_json: bool = False) -> Result:

@@ -1,12 +1,12 @@
 """Print timelines, diffs and tables."""
 
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from .._util.text import one_line, plural
+from .._util.text import call_text, one_line, plural
 from ..recording.compare import Section, verdict
 from ..results import Json
-from .progress import STATUS_COLORS, call_text
+from .progress import STATUS_COLORS
 from .terminal import out
 
 Printer = Callable[[str, str | None], None]
@@ -61,26 +61,6 @@ def print_diff(sections: list[Section]) -> None:
         for change in section.changes:
             for line, color in zip(change.lines(), (None, "red", "green"), strict=True):
                 out(f"  {line}", color)
-
-
-def print_reruns(summaries: Sequence[Json]) -> None:
-    def calls(listed: list[Json]) -> str:
-        return ", ".join(call_text(call["name"], call["arguments"]) for call in listed) or "no call"
-
-    rows = [("model", "agreement", "invalid calls", "tokens/s", "median latency")]
-    for summary in summaries:
-        for difference in summary["differences"]:
-            out(f"{summary['model']}: {difference['fixture']} step {difference['step']}")
-            out(f"  - {calls(difference['recorded'])}", "red")
-            out(f"  + {difference['error'] or calls(difference['calls'])}\n", "green")
-        agreed, total = summary["agreed"], summary["requests"]
-        speed, latency = summary["tokens_per_second"], summary["median_seconds"]
-        measured = f"{speed:.1f}" if speed else "-", f"{latency:.1f} s" if latency else "-"
-        agreement = f"{agreed}/{total} ({agreed / total:.0%})"
-        rows.append((summary["model"], agreement, str(summary["invalid_calls"]), *measured))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        out("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def _usage(usage: Json) -> str:

@@ -7,20 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .._util import jsonio
 from ..client import Client
-from ..errors import AgentError, DefinitionError, OllamaError
-from ..quirks import recovery as turns
+from ..errors import AgentError, DefinitionError, LogprobsRefused
+from ..quirks import recovery
 from ..quirks.template import offered_tools, unpacked
 from ..recording.store import Exchange, Fixture
-from ..results import Json
+from ..results import Call, Json
 from ..tools.calls import PendingCall, validate
 from ..tools.tool import Tool
 from ..wire.messages import tool_names
 from ..wire.reply import Reply
+from . import scoring, tables
+from .cases import ExpectedCall
+from .trial import ends_evaluation
 
 
-class Trial(NamedTuple):
+class Rerun(NamedTuple):
     fixture: str
     step: int
     model: str
@@ -40,20 +42,20 @@ def comparable(fixtures: Sequence[Fixture]) -> list[tuple[Fixture, Exchange]]:
         (fixture, exchange)
         for fixture in fixtures
         for exchange in fixture.exchanges
-        if exchange.reply().is_complete
+        if exchange.is_complete
     ]
 
 
-def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> Trial:
+def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> Rerun:
     request = exchange.request()
     recorded, _ = _calls(exchange.reply(), request)
-    failed = Trial(str(fixture.path), exchange.number, model, False, recorded, [])
+    failed = Rerun(str(fixture.path), exchange.number, model, False, recorded, [])
     started = time.monotonic()
     try:
         reply = _send(client, request | {"model": model, "stream": False})
     except AgentError as error:
-        if isinstance(error, OllamaError) and error.status in (None, 401, 403, 404):
-            raise  # No server, access or model: every other step would fail alike.
+        if ends_evaluation(error):
+            raise
         return failed._replace(error=str(error))
     calls, invalid = _calls(reply, request)
     error_text = None
@@ -61,8 +63,8 @@ def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> T
         error_text = "The reply was cut off."
     elif not _is_usable(reply, request) and _is_usable(exchange.reply(), request):
         error_text = "The reply holds neither a readable call nor an answer."
-    # Calls of one turn do not depend on each other, so their order is not compared.
-    is_same = sorted(map(jsonio.canonical, calls)) == sorted(map(jsonio.canonical, recorded))
+    expected = [ExpectedCall.model_construct(**call) for call in recorded]
+    is_same = scoring.calls_match(expected, [Call(**call) for call in calls])
     return failed._replace(
         agrees=is_same and not error_text,
         calls=calls,
@@ -74,7 +76,7 @@ def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> T
     )
 
 
-def summary(model: str, trials: Sequence[Trial]) -> Json:
+def summary(model: str, trials: Sequence[Rerun]) -> Json:
     generating = sum(each.generating_seconds for each in trials)
     latencies = [each.seconds for each in trials if each.seconds]
     keys = ("fixture", "step", "recorded", "calls", "error")
@@ -91,25 +93,42 @@ def summary(model: str, trials: Sequence[Trial]) -> Json:
     }
 
 
+def as_text(summaries: Sequence[Json]) -> str:
+    lines = []
+    rows = [("model", "agreement", "invalid calls", "tokens/s", "median latency")]
+    for each in summaries:
+        for difference in each["differences"]:
+            lines += [
+                f"{each['model']}: {difference['fixture']} step {difference['step']}",
+                f"  - {tables.calls_text(difference['recorded'])}",
+                f"  + {difference['error'] or tables.calls_text(difference['calls'])}\n",
+            ]
+        speed, latency = each["tokens_per_second"], each["median_seconds"]
+        measured = f"{speed:.1f}" if speed else "-", f"{latency:.1f} s" if latency else "-"
+        agreement = tables.share((each["agreed"], each["requests"]))
+        rows.append((each["model"], agreement, each["invalid_calls"], *measured))
+    return "\n".join([*lines, tables.table(rows)])
+
+
 def _send(client: Client, payload: Json) -> Reply:
     with warnings.catch_warnings(action="ignore"):  # Another client's fields are not our user's.
         try:
             return client.stream(payload).finish()
-        except OllamaError as error:
-            if "logprobs" not in str(error) or not payload.pop("logprobs", None):
+        except LogprobsRefused:
+            if not payload.pop("logprobs", None):
                 raise
             return client.stream(payload).finish()
 
 
 def _is_usable(reply: Reply, request: Json) -> bool:
-    turn = turns.parse(reply, offered_tools(request))
+    turn = recovery.parse(reply, offered_tools(request))
     return bool(turn.proposals or (turn.text.strip() and not turn.is_malformed))
 
 
 def _calls(reply: Reply, request: Json) -> tuple[list[Json], int]:
     """The calls as they would run, and how many would not."""
     toolbox = {tool.name: tool for tool in _tools(request)}
-    proposals = turns.parse(reply, offered_tools(request)).proposals
+    proposals = recovery.parse(reply, offered_tools(request)).proposals
     checked = [validate(0, call, toolbox, flaw) for call, flaw in proposals]
     made = [
         c.call if isinstance(c, PendingCall) else p.call

@@ -29,6 +29,8 @@ RECORDINGS = {
 RECORDED_MODEL = "smollm2-tools"
 
 _HERE = Path(__file__).parent
+CASES = _HERE / "shop_cases.jsonl"
+"""Cases for the shop agent. They are model-labelled."""
 # A wheel carries the repository's `fixtures` folder inside this package.
 FIXTURES = _HERE / "fixtures" if (_HERE / "fixtures").is_dir() else _HERE.parents[1] / "fixtures"
 

@@ -1,0 +1,147 @@
+"""What an agent is asked in an evaluation, and what counts as right."""
+
+import base64
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+
+from .._util import jsonio
+from .._util.text import one_line, spell_path
+from ..errors import DefinitionError
+from ..loop import history
+from ..recording.store import Fixture, load
+from ..results import Json
+
+
+class _Strict(BaseModel):
+    # A misspelt key must not leave a case that checks nothing.
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class ExpectedCall(_Strict):
+    """A call that the model should make. Without `arguments`, any are right.
+
+    In place of a value, `{"any_of": [...]}` allows several, and `"optional": true` there allows
+    none. If `result` is given, this call gets it and the tool does not run.
+    """
+
+    name: str
+    arguments: Json | None = None
+    result: Any = None
+
+
+class Case(_Strict):
+    """One line of a case file. Only `prompt` is required."""
+
+    id: str = ""
+    prompt: str = Field(pattern=r"\S")
+    history: list[Json] = []
+    calls: list[ExpectedCall] | None = None
+    """All that should run, in any order. An empty list means that no call is right."""
+    answer_contains: Annotated[
+        list[str], BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts)
+    ] = []
+    """Texts that the answer must hold, in any letter case."""
+    results: Json = {}
+    """By tool, what it returns in place of running."""
+    first_round: bool = False
+    """Stop when the first calls have run, and do not wait for an answer."""
+    match: Literal["exact", "bfcl"] = "exact"
+    """With "bfcl", arguments are compared as the Berkeley leaderboard compares them."""
+    tool_choice: str | None = None
+    format: Json | str | None = None
+    images: list[str] = []
+    """In base64."""
+
+    @field_validator("history")
+    @classmethod
+    def _is_history(cls, messages: list[Json]) -> list[Json]:
+        history.checked(messages)
+        return messages
+
+    @field_validator("images")
+    @classmethod
+    def _is_base64(cls, images: list[str]) -> list[str]:
+        for image in images:
+            base64.b64decode(image, validate=True)
+        return images
+
+
+def load_cases(source: str | os.PathLike[str]) -> list[Case]:
+    """The cases of a file with one JSON object a line, or of a fixture or a tree of fixtures."""
+    path = Path(source)
+    cases = list(_from_fixtures(path) if path.is_dir() else _from_file(path))
+    if not cases:
+        raise DefinitionError(f"{path} holds no case. Give a case file, or good fixtures.")
+    return cases
+
+
+def _from_file(path: Path) -> Iterator[Case]:
+    try:
+        data = jsonio.read(path)
+    except ValueError as error:
+        raise DefinitionError(f"Cannot read {path}: {error}. Check the path.") from None
+    for number, value in _values(path, data):
+        try:
+            case = Case.model_validate(value)
+        except ValidationError as error:
+            problem = max(error.errors(), key=lambda each: each["type"] == "extra_forbidden")
+            where = f"`{one_line(spell_path(problem['loc']))}`" if problem["loc"] else "it"
+            text = (
+                "is not a key of a case"
+                if problem["type"] == "extra_forbidden"
+                else f"is wrong: {one_line(problem['msg']).rstrip('.')}"
+            )
+            raise DefinitionError(f"{path}, line {number}: {where} {text}. Correct it.") from None
+        yield case if case.id else case.model_copy(update={"id": f"line-{number}"})
+
+
+def _values(path: Path, data: bytes) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(data.splitlines(), start=1):
+        try:
+            yield from [(number, jsonio.decode(line))] if line.strip() else ()
+        except ValueError as error:
+            cause = str(error).replace("line 1 ", "")
+            raise DefinitionError(
+                f"{path}, line {number}: it is not UTF-8 JSON ({cause}). "
+                "Write each case as one object on one line."
+            ) from None
+
+
+def _from_fixtures(root: Path) -> Iterator[Case]:
+    for first in sorted(root.glob("**/001.request.json")):
+        fixture = load(first.parent)
+        name = first.parent.relative_to(root if first.parent != root else root.parent).as_posix()
+        if fixture.outcome == "ok":
+            runs = list(_runs(fixture))
+            for number, case in enumerate(runs, start=1):
+                yield case.model_copy(update={"id": f"{name}#{number}" if runs[1:] else name})
+
+
+def _runs(fixture: Fixture) -> Iterator[Case]:
+    """Each run that reached an answer, with its calls as the expected ones."""
+    lasts = {exchange.entry.run: exchange for exchange in fixture.top_level}
+    for index, last in lasts.items():
+        recorded = None if index is None else fixture.manifest.runs[index]
+        run = fixture.run_at(last.number)
+        if (recorded and (recorded.outcome != "ok" or recorded.paused)) or not run.question.get(
+            "content"
+        ):
+            continue
+        exchanges = fixture.exchanges_since_question(index)
+        records = [record for each in exchanges for record in fixture.results(each)]
+        yield Case.model_construct(
+            prompt=run.question["content"],
+            history=run.history,
+            calls=[
+                ExpectedCall(name=record.name, arguments=record.arguments, result=record.output)
+                for record in records
+                if not record.refused
+            ],
+            tool_choice=run.tool_choice,
+            format=jsonio.decode(run.format) if run.format else None,
+            images=run.question.get("images") or [],
+        )

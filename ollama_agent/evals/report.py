@@ -1,0 +1,160 @@
+"""The outcome of an evaluation, as it is returned, printed and kept in `evaluation.json`."""
+
+import os
+import statistics
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field, ValidationError
+
+from .._util import jsonio
+from .._util.text import spell_path
+from ..errors import FixtureError
+from ..results import Json
+from . import scoring
+
+EVALUATION = "evaluation.json"
+Count = tuple[int, int]
+"""How many were right, and of how many."""
+
+
+class Trial(BaseModel):
+    """One run of one case. Paths are relative to the evaluation's folder."""
+
+    case: str
+    repeat: int = 1
+    prompt: str = ""
+    passed: bool
+    expected: list[Json] | None = None
+    calls: list[Json] = []
+    """Those that ran, or for a write would have run."""
+    calls_right: bool | None = None
+    answer: str = ""
+    answer_right: bool | None = None
+    problems: list[str] = []
+    error: str | None = None
+    requests: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    """As the server reports them."""
+    replayed: bool = False
+    fixture: str | None = None
+    change: Literal["fixed", "broken"] | None = None
+    baseline_fixture: str | None = None
+
+
+class Comparison(BaseModel):
+    """The cases that do better or worse than in the baseline."""
+
+    model: str
+    cases: int
+    """How many the two evaluations share."""
+    fixed: list[str]
+    broken: list[str]
+    p_value: float
+    """Below 0.05, chance is an unlikely cause of the difference."""
+
+
+class ModelScore(BaseModel):
+    """How one model did. `interval` is the 95% confidence interval of `share`."""
+
+    model: str
+    passed: int
+    total: int
+    share: float
+    interval: tuple[float, float]
+    with_call: Count
+    without_call: Count
+    answers: Count
+    errors: int
+    tokens: int
+    seconds: float
+    comparison: Comparison | None = None
+    trials: list[Trial]
+
+    @classmethod
+    def of(cls, model: str, trials: Sequence[Trial]) -> Self:
+        """Add up trials."""
+        passed = sum(trial.passed for trial in trials)
+        return cls(
+            model=model,
+            passed=passed,
+            total=len(trials),
+            share=passed / len(trials),
+            # Repeats of one case are not independent, so only cases narrow the interval.
+            interval=scoring.interval(passed / len(trials), len({trial.case for trial in trials})),
+            with_call=_count(trial.calls_right for trial in trials if trial.expected),
+            without_call=_count(trial.calls_right for trial in trials if not trial.expected),
+            answers=_count(trial.answer_right for trial in trials),
+            errors=sum(trial.error is not None for trial in trials),
+            tokens=sum(trial.tokens for trial in trials),
+            seconds=sum(trial.seconds for trial in trials),
+            trials=list(trials),
+        )
+
+    @property
+    def failed(self) -> list[str]:
+        """The ids of the cases that failed at least once."""
+        return list(dict.fromkeys(trial.case for trial in self.trials if not trial.passed))
+
+    def compare_with(self, baseline: "ModelScore", folder: str = ".") -> None:
+        """Set `comparison` and each trial's `change`. `folder` leads to the baseline's fixtures."""
+        before, now = baseline._shares(), self._shares()
+        shared = [case for case in now if case in before]
+        fixed = [case for case in shared if now[case] > before[case]]
+        broken = [case for case in shared if now[case] < before[case]]
+        p_value = scoring.p_value(len(fixed), len(broken))
+        self.comparison = Comparison(
+            model=baseline.model, cases=len(shared), fixed=fixed, broken=broken, p_value=p_value
+        )
+        fixtures = {(trial.case, trial.repeat): trial.fixture for trial in baseline.trials}
+        for trial in (trial for trial in self.trials if trial.case in before):
+            if now[trial.case] != before[trial.case]:
+                trial.change = "fixed" if now[trial.case] > before[trial.case] else "broken"
+            fixture = fixtures.get((trial.case, trial.repeat)) or fixtures.get((trial.case, 1))
+            trial.baseline_fixture = fixture and f"{folder}/{fixture}"
+
+    def _shares(self) -> dict[str, float]:
+        outcomes: dict[str, list[bool]] = {}
+        for trial in self.trials:
+            outcomes.setdefault(trial.case, []).append(trial.passed)
+        return {case: statistics.fmean(passed) for case, passed in outcomes.items()}
+
+
+class Evaluation(BaseModel):
+    """What `evaluate` returns: a score for each model."""
+
+    format: Literal[1] = 1
+    baseline: str | None = None
+    models: list[ModelScore] = Field(min_length=1)
+
+    def passes(self, share: float = 1.0) -> bool:
+        """Whether every model got at least this share right."""
+        return all(score.share >= share for score in self.models)
+
+
+def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
+    """The evaluation that was recorded into `folder`."""
+    file, advice = Path(folder) / EVALUATION, "Give a folder that `eval --record` has finished."
+    try:
+        return Evaluation.model_validate(jsonio.decode(jsonio.read(file)))
+    except ValidationError as error:
+        where = spell_path(error.errors()[0]["loc"]) or "its top"
+        raise FixtureError(f"{file} is damaged at {where}, or is too new. {advice}") from None
+    except ValueError as error:
+        raise FixtureError(f"{jsonio.unreadable(file, error)} {advice}") from None
+
+
+def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
+    pending = folder / f"{EVALUATION}.pending"
+    try:
+        pending.write_bytes(jsonio.encode(evaluation))
+        pending.replace(folder / EVALUATION)
+    except OSError as error:
+        raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None
+
+
+def _count(marks: Iterable[bool | None]) -> Count:
+    checked = [mark for mark in marks if mark is not None]
+    return sum(checked), len(checked)

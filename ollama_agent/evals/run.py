@@ -1,0 +1,130 @@
+"""Run an agent over cases, for one model or several."""
+
+import os
+import re
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..agent import Agent
+from ..errors import DefinitionError
+from .cases import Case, load_cases
+from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
+from .trial import for_case, run_options, run_trial
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+
+def evaluate(
+    agent: Agent,
+    cases: Location | Iterable[Case],
+    *,
+    models: Sequence[str] = (),
+    repeat: int = 1,
+    record: Location | None = None,
+    baseline: Location | None = None,
+    jobs: int = 1,
+    context: Any = None,
+    on_trial: Callable[[str, Trial], object] | None = None,
+) -> Evaluation:
+    """Run the real agent on each case, and score it. Reads run for real, and writes never do.
+
+    Args:
+        cases: A case file, a fixture or a tree of them, or `Case` objects.
+        models: The models to try, by default the agent's own.
+        repeat: How often each case runs.
+        record: A folder that keeps every run. Runs that it holds already are replayed.
+        baseline: The folder of an earlier evaluation, to compare with.
+        jobs: How many cases run at once.
+        context: Given to every run.
+        on_trial: Called with the model and each trial, as it ends.
+    """
+    listed = _with_ids(load_cases(cases) if isinstance(cases, str | os.PathLike) else list(cases))
+    if not listed or repeat < 1 or jobs < 1:
+        raise DefinitionError("An evaluation needs a case, and `repeat` and `jobs` of at least 1.")
+    names = list(dict.fromkeys([models] if isinstance(models, str) else models)) or [agent.model]
+    before = _baselines(baseline, record, names) if baseline else {}
+    agents = [_checked(agent, case, context) for case in listed]
+
+    def trials(model: str) -> Iterator[Trial]:
+        def attempt(task: tuple[int, int]) -> Trial:
+            number, at = task
+            name = (
+                f"{_folder_name(model)}/{_folder_name(listed[at].id)}{f'+{number}' * (number > 1)}"
+            )
+            fixture = Path(record) / name if record else None
+            trial = run_trial(agents[at].replace(model=model), listed[at], context, fixture)
+            trial.repeat, trial.fixture = number, name if record else None
+            return trial
+
+        tasks = [(number, at) for number in range(1, repeat + 1) for at in range(len(listed))]
+        for trial in _map(attempt, tasks, jobs):
+            if on_trial:
+                on_trial(model, trial)
+            yield trial
+
+    evaluation = Evaluation(models=[ModelScore.of(model, list(trials(model))) for model in names])
+    if baseline:
+        evaluation.baseline = Path(os.path.relpath(baseline, record or ".")).as_posix()
+        for score in evaluation.models:
+            score.compare_with(before[score.model], evaluation.baseline)
+    if record:
+        save_evaluation(evaluation, Path(record))
+    return evaluation
+
+
+def _with_ids(cases: list[Case]) -> list[Case]:
+    named = [
+        case if case.id else case.model_copy(update={"id": f"case-{number}"})
+        for number, case in enumerate(cases, start=1)
+    ]
+    for id, count in Counter(case.id for case in named).most_common(1):
+        if count > 1:
+            raise DefinitionError(f"{count} cases have the id {id!r}. Give each its own.")
+    return named
+
+
+def _checked(agent: Agent, case: Case, context: Any) -> Agent:
+    """The case's agent. A case that cannot run is found out here, before any does."""
+    prepared = for_case(agent, case)
+    try:
+        with prepared.events(case.prompt, **run_options(case, context)):
+            return prepared
+    except DefinitionError as error:
+        raise DefinitionError(f"The case {case.id} cannot run. {error}") from None
+
+
+def _baselines(
+    folder: Location, record: Location | None, models: list[str]
+) -> dict[str, ModelScore]:
+    if record and Path(record).resolve() == Path(folder).resolve():
+        raise DefinitionError("The baseline would be recorded over. Record into another folder.")
+    scores = {score.model: score for score in load_evaluation(folder).models}
+    if len(scores) == 1:
+        return dict.fromkeys(models, *scores.values())
+    if missing := [model for model in models if model not in scores]:
+        raise DefinitionError(
+            f"The baseline has {', '.join(scores)}, and not {missing[0]}. Use one of those."
+        )
+    return scores
+
+
+def _map(function: Callable[[T], Trial], tasks: list[T], jobs: int) -> Iterator[Trial]:
+    if jobs == 1:  # On the caller's thread, which tools such as sqlite's may need.
+        yield from map(function, tasks)
+        return
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        yield from pool.map(function, tasks)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _folder_name(name: str) -> str:
+    """Names must stay apart after cleaning, and on file systems that ignore case."""
+    safe = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:80]
+    return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"
