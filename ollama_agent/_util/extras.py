@@ -9,7 +9,11 @@ from urllib.request import url2pathname
 
 from ..errors import SetupError
 
-_MODULES = {"serve": ("starlette", "uvicorn"), "mcp": ("mcp", "mcp_types"), "import": ("yaml",)}
+_MODULES = {
+    "serve": ("starlette", "uvicorn"),
+    "mcp": ("mcp", "mcp_types", "dotenv", "regex"),
+    "import": ("yaml",),
+}
 
 
 def require(extra: str) -> None:

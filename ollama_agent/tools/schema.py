@@ -155,6 +155,11 @@ def _without_null(schema: Json) -> Json:
     return plain | {"anyOf": options} if options else plain
 
 
+def without_formats(schema: Json) -> Json:
+    """An inlined schema, for a tool whose `format`s are only hints."""
+    return map_children({k: v for k, v in schema.items() if k != "format"}, without_formats)
+
+
 def as_served(schema: Json) -> Json:
     """What is left of a schema once Ollama has decoded it. `items` passes unfiltered."""
     kept = {key: schema[key] for key in KEPT if key in schema and key != "items"}

@@ -32,6 +32,7 @@ class Signature(NamedTuple):
     parameters: Json
     validate: Validator
     positional: tuple[str, ...] = ()
+    checks_formats: bool = True
 
 
 class Parameter(NamedTuple):
@@ -155,28 +156,38 @@ def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
     return hint | None
 
 
-def of_schema(parameters: Json) -> Signature:
-    check = schema_checker(parameters)
+def of_schema(parameters: Json, dialect: Any = None, checks_formats: bool = True) -> Signature:
+    check = schema_checker(parameters, dialect, checks_formats)
 
     def validate(arguments: Json) -> Validated:
         check(arguments)
         return Validated(arguments, arguments)
 
-    return Signature("", parameters, validate)
+    return Signature("", parameters, validate, checks_formats=checks_formats)
 
 
-def schema_checker(schema: Json) -> Callable[[Any], None]:
+def dialect_of(schema: Json) -> Any:
+    """The jsonschema validator class that `schema` asks for."""
+    import jsonschema
+
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+
+
+def schema_checker(
+    schema: Json, dialect: Any = None, checks_formats: bool = True
+) -> Callable[[Any], None]:
     """Return a function that raises `ArgumentError` for a value outside `schema`."""
     import jsonschema
     from referencing import Registry
 
-    dialect = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    dialect = dialect or dialect_of(schema)
+    formats = dialect.FORMAT_CHECKER if checks_formats else None
     try:
-        dialect.check_schema(schema)
+        dialect.check_schema(schema, format_checker=formats)
     except jsonschema.SchemaError as error:
         raise ValueError(f"its schema is wrong at {error.json_path}: {error.message}") from None
     # An empty registry, so that no reference is ever fetched.
-    validator = dialect(schema, registry=Registry(), format_checker=dialect.FORMAT_CHECKER)
+    validator = dialect(schema, registry=Registry(), format_checker=formats)
 
     def check(value: Any) -> None:
         if errors := list(validator.iter_errors(value)):

@@ -19,7 +19,7 @@ from .signatures import Signature, Validated
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+NAME = re.compile(r"[\w.:/-]{1,128}")
 _GUARDS = ("state", "reconcile")
 
 
@@ -108,7 +108,7 @@ class Tool(Generic[P, R]):
     def _check_definition(self, options: ToolOptions) -> None:
         if unknown := options.keys() - ToolOptions.__annotations__.keys():
             raise ValueError(f"there is no option {min(unknown)!r}")
-        if not _NAME.fullmatch(self.name):
+        if not NAME.fullmatch(self.name):
             raise ValueError("give it a name of letters, digits, _ and -")
         if not isinstance(self.description, str) or not self.description.strip():
             raise ValueError("it has no description; write a docstring that says what it does")
@@ -127,7 +127,10 @@ class Tool(Generic[P, R]):
 
     def validate(self, arguments: Any) -> Validated:
         """Convert and check a model's arguments, or raise `ArgumentError`."""
-        arguments = convert(self._unwrap(arguments), self.inlined | {"type": "object"})
+        shape = self.inlined | {"type": "object"}
+        if not self._signature.checks_formats:
+            shape = schema.without_formats(shape)
+        arguments = convert(self._unwrap(arguments), shape)
         try:
             return self._check(arguments)
         except ArgumentError as error:

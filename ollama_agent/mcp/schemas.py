@@ -1,0 +1,175 @@
+"""Validate calls against schemas that any generator, in any language, may have written."""
+
+import functools
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from .._util import jsonio
+from ..results import Json
+from ..tools import signatures
+from ..tools.signatures import Signature
+
+_MATCH_SECONDS = 2
+_ONE = (
+    *("items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"),
+    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+)
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_NUMBERS = re.compile(r"(min|max)(imum|Length|Items|Properties)|exclusiveM..imum|multipleOf")
+_ANNOTATIONS: dict[str, type] = {
+    **dict.fromkeys(("title", "description", "format", "$comment"), str),
+    **dict.fromkeys(("deprecated", "readOnly", "writeOnly"), bool),
+    "examples": list,
+}
+_TYPE_NAMES = {
+    **dict.fromkeys(("str", "text", "file"), "string"),
+    **dict.fromkeys(("int", "long"), "integer"),
+    **dict.fromkeys(("float", "double"), "number"),
+    **dict.fromkeys(("dict", "map"), "object"),
+    "bool": "boolean",
+    "list": "array",
+}
+
+
+def signature(parameters: Json) -> Signature:
+    """As in JSON Schema itself, `format` is a hint: the server decides what it accepts."""
+    from jsonschema import validators
+
+    dialect = validators.extend(signatures.dialect_of(parameters), {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
+    return signatures.of_schema(parameters, dialect, checks_formats=False)
+
+
+def modernised(parameters: Any) -> Json:
+    """The same schema in JSON Schema 2020-12. Raises ValueError if it cannot be validated."""
+    root = _modern(parameters or {"type": "object", "properties": {}})
+    if not isinstance(root, dict):
+        raise ValueError("Its schema is not an object.")
+    return root
+
+
+def _modern(schema: Any) -> Any:
+    if schema in (None, []):  # PHP writes an empty object as [].
+        return {}
+    if isinstance(schema, str):
+        schema = {"type": schema}
+    if not isinstance(schema, dict):
+        return schema
+    node = {key: _as_meant(key, value) for key, value in schema.items() if _counts(key, value)}
+    for update in (_types, _bounds, _tuples, _required, _dependencies, _patterns):
+        update(node)
+    for key, value in node.items():
+        if key in _ONE:
+            node[key] = _modern(value)
+        elif key in _LISTS and isinstance(value, list):
+            node[key] = list(map(_modern, value))
+        elif key in _MAPS and isinstance(value, dict):
+            node[key] = {name: _modern(child) for name, child in value.items()}
+    return node
+
+
+def _counts(key: str, value: Any) -> bool:
+    """Go writes null for what is not set. An annotation of the wrong type validates nothing."""
+    is_unset = value is None and key not in ("default", "const")
+    is_misused = not isinstance(value, _ANNOTATIONS.get(key, object))
+    return not (is_unset or is_misused or key in ("$schema", "$id"))
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    if isinstance(value, str) and _NUMBERS.fullmatch(key):  # Protobuf's JSON quotes integers.
+        with suppress(ValueError):
+            return jsonio.decode(value)
+    return {} if key in _MAPS and value == [] else value
+
+
+def _types(node: Json) -> None:
+    """Other languages' names for types, and OpenAPI's `nullable`."""
+    if (declared := node.get("type")) is None:
+        return
+    listed = declared if isinstance(declared, list) else [declared]
+    names = [str(name or "null").lower() for name in listed]
+    if node.get("nullable") is True:
+        names.append("null")
+        if isinstance(node.get("enum"), list) and None not in node["enum"]:
+            node["enum"] = [*node["enum"], None]
+    names = list(dict.fromkeys(_TYPE_NAMES.get(name, name) for name in names))
+    node["type"] = names if isinstance(declared, list) or len(names) > 1 else names[0]
+    if {"any", "null"} >= set(names) != {"null"} or not declared:
+        del node["type"]
+
+
+def _bounds(node: Json) -> None:
+    """In draft 4 and OpenAPI 3.0, `exclusiveMinimum` is a flag on `minimum`."""
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
+            node[flag] = node.pop(bound)
+
+
+def _tuples(node: Json) -> None:
+    """Before 2020-12, a tuple was a list in `items`."""
+    if isinstance(node.get("items"), list) and node["items"]:
+        node["prefixItems"] = node.pop("items")
+        if "additionalItems" in node:
+            node["items"] = node.pop("additionalItems")
+    if isinstance(node.get("$ref"), str):
+        node["$ref"] = re.sub(r"/items/(?=\d+(/|$))", "/prefixItems/", node["$ref"])
+
+
+def _required(node: Json) -> None:
+    """In draft 3 and Swagger, a property says for itself that it is required."""
+    if isinstance(node.get("required"), bool):
+        del node["required"]
+    properties, listed = node.get("properties"), node.get("required", [])
+    flagged = [
+        name
+        for name, child in (properties.items() if isinstance(properties, dict) else ())
+        if isinstance(child, dict) and child.get("required") is True
+    ]
+    if isinstance(listed, list) and (listed or flagged):
+        node["required"] = list(dict.fromkeys([*map(str, listed), *flagged]))
+
+
+def _dependencies(node: Json) -> None:
+    if isinstance(node.get("dependencies"), dict):
+        node["dependentSchemas"] = {
+            name: {"required": needed} if isinstance(needed, list) else needed
+            for name, needed in node.pop("dependencies").items()
+        }
+
+
+def _patterns(node: Json) -> None:
+    import regex
+
+    try:
+        if isinstance(node.get("pattern"), str):
+            _compiled(node["pattern"])
+        if isinstance(node.get("patternProperties"), dict):
+            re.compile("|".join(node["patternProperties"]))  # As jsonschema will.
+    except (regex.error, re.error, OverflowError) as error:
+        raise ValueError(f"A pattern in its schema cannot be read: {error}.") from None
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> Any:
+    """`regex` reads JavaScript's and Go's patterns, but for the few forms that are rewritten."""
+    import regex
+
+    def rewritten(found: re.Match[str]) -> str:
+        if found["code"] or found["control"]:
+            code = int(found["code"], 16) if found["code"] else ord(found["control"]) % 32
+            return f"\\U{code:08x}"
+        return {"[^]": r"[\s\S]", r"\k<": r"\g<"}.get(found[0], found[0])
+
+    foreign = (
+        r"\\[ux]\{(?P<code>[0-9a-fA-F]+)\}|\\c(?P<control>[A-Za-z])|\\k<|\[\^\](?![^[]*\])|\\."
+    )
+    return regex.compile(re.sub(foreign, rewritten, pattern))
+
+
+def _check_pattern(validator: Any, pattern: str, value: Any, schema: Json) -> Iterator[Exception]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not _compiled(pattern).search(value, timeout=_MATCH_SECONDS):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
