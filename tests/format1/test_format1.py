@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from pydantic_core import to_jsonable_python
 
-from ollama_agent import AgentError, FixtureError
+from ollama_agent import AgentError, FixtureError, ReplayMismatch
 from tests.format1 import programs
 
 HERE = Path(__file__).parent
@@ -63,3 +63,18 @@ def test_the_proxy_replays_what_it_recorded(launch, monkeypatch):
     _, url = launch("proxy", "--replay", HERE / "proxy")
     monkeypatch.setenv("OLLAMA_HOST", url)
     assert programs.ask().text == "399."
+
+
+def test_a_mismatch_names_the_upgrade_only_where_it_can_be_the_cause():
+    with pytest.raises(ReplayMismatch, match="upgrade is the likely cause"):
+        programs.denied(replay=HERE / "denied", run_tools=True)
+    with pytest.raises(ReplayMismatch) as caught:
+        programs.shop(system="New.").run("Help me.", replay=HERE / "recovered")
+    assert "upgrade" not in str(caught.value)
+
+
+def test_a_write_that_has_become_a_read_is_a_mismatch():
+    agent = programs.shop()
+    agent = agent.replace(tools=[*agent.tools[:-1], programs.refund.function])
+    with pytest.raises(ReplayMismatch, match="refund was a write"):
+        agent.run("Refund order 7.", replay=HERE / "denied")

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import re
 import resource
@@ -8,6 +9,7 @@ import sys
 import threading
 import uuid
 
+import httpx
 import pytest
 
 from ollama_agent import (
@@ -23,9 +25,10 @@ from ollama_agent import (
     tool,
 )
 from ollama_agent.events import Text
+from ollama_agent.recording.conversation import conversation
 from ollama_agent.recording.store import load
-from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line, until_hang_up
-from tests.support.helpers import PAY, Bank, plus, statuses, yes
+from tests.support.fake import DROP, Raw, Say, call, capture, error, line, text_line, until_hang_up
+from tests.support.helpers import PAY, Bank, fail, plus, returning, statuses, yes
 
 FRESH = tool(lambda: {"z": str(uuid.uuid4()), "a": 1}, name="fresh_id", description="Make an id.")
 
@@ -419,3 +422,134 @@ def test_a_typed_run_replays_from_the_command_line(server, make, folder, cli):
     server.script("[1]")
     make().run("go", output=list[int], record=folder)
     assert cli("replay", folder, "--model", "m").stdout == "[1]\n"
+
+
+def test_one_ignore_rule_may_be_given_bare(make, recorded, folder):
+    with pytest.raises(ReplayMismatch):
+        make(FRESH).run("coffee?", replay=Player(folder, ignore="messages[*].images"))
+
+
+@pytest.mark.parametrize("approve", [None, yes])
+def test_a_write_that_has_become_a_read_is_a_mismatch(server, make, folder, approve):
+    bank = Bank()
+    server.script(PAY, "ok")
+    make(bank.tool, approve=approve).run("go", record=folder)
+    with pytest.raises(ReplayMismatch, match="pay was a write"):
+        make(bank.pay).run("go", replay=folder)
+
+
+def interrupt_a_payment(server, make, folder):
+    bank = Bank([fail(KeyboardInterrupt())])
+    server.script(PAY)
+    with pytest.raises(KeyboardInterrupt):
+        make(bank.tool, approve=yes).run("go", record=folder)
+    return bank
+
+
+@pytest.mark.parametrize("resumed", ["run", "run.partial"])
+def test_a_failed_attempt_does_not_hide_an_unfinished_write(server, make, folder, resumed):
+    bank = interrupt_a_payment(server, make, folder)
+    server.script(capture("model_404"), PAY, "ok")
+    with pytest.raises(OllamaError):
+        make(bank.tool, approve=yes).run("go", record=folder)
+    result = make(bank.tool, approve=yes).run("go", fork=folder.with_name(resumed))
+    assert (set(statuses(result)), bank.paid) == ({"unknown"}, [5])
+
+
+@pytest.mark.parametrize("has_good_fixture", [False, True])
+def test_an_unfinished_write_is_set_aside_and_never_deleted(server, make, folder, has_good_fixture):
+    if has_good_fixture:
+        server.script("First")
+        make().run("go", record=folder)
+    interrupt_a_payment(server, make, folder)
+    server.script("Second")
+    make().run("go", record=folder)
+    kept = load(folder.with_name("run.unfinished-1"))
+    assert [call.status for call in kept.manifest.calls] == ["unknown"]
+    assert make().run("go", replay=folder).text == "Second"
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_a_run_cancelled_after_a_replys_last_byte_resumes(server, make, folder, streamed):
+    async def cancel():
+        agent = make(plus, transport=httpx.MockTransport(answer))
+        run = (
+            agent.astream("go", record=folder).finish()
+            if streamed
+            else agent.arun("go", record=folder)
+        )
+        with pytest.raises(asyncio.CancelledError):
+            await asyncio.create_task(run)
+
+    def answer(request):
+        async def body():
+            yield b"".join(map(line, call("plus", x=1, y=1).chunks(json.loads(request.content))))
+            raise asyncio.CancelledError
+
+        is_chat = request.url.path == "/api/chat"
+        return httpx.Response(200, content=body()) if is_chat else httpx.Response(404)
+
+    asyncio.run(cancel())
+    server.script("2")
+    assert (statuses(make(plus).run("go", fork=folder)), len(server.requests)) == (["ok"], 1)
+
+
+def test_breaking_out_of_a_stream_frees_the_folder(server, make, folder):
+    server.script("Hello there", "Again")
+    gc.disable()
+    try:
+        for event in make().stream("go", record=folder):
+            if isinstance(event, Text):
+                break
+        assert make().run("go", record=folder).text == "Again"
+    finally:
+        gc.enable()
+
+
+def test_a_chat_stores_its_history_once_and_continues_with_the_same_messages(server, make, folder):
+    agent, history = make(returning("x" * 500), system="S", max_result=100), None
+    with Recorder(folder) as recorder:
+        for turn in range(4):
+            server.script(
+                Say("So.", [("get", {})], thinking="Hm"), Say(), Say("Done", thinking="Ok")
+            )
+            images = [] if turn else [b"picture" * 1000]
+            history = agent.run("go", history=history, images=images, record=recorder).messages
+        assert (folder / "journal.ndjson").read_text().count(history[1]["images"][0]) == 1
+    fixture = load(folder)
+    assert conversation(fixture) == history
+    assert fixture.run(3).history == history[:-5]
+
+
+def test_a_fork_uses_a_result_that_was_edited_by_hand(server, make, folder):
+    server.script(Say(calls=[("plus", {"x": 20, "y": 22}), ("get", {})]), "42", "7")
+    agent = make(plus, returning("x" * 500), max_result=100)
+    agent.run("go", record=folder)
+    request = folder / "002.request.json"
+    request.write_text(request.read_text().replace('"42"', '"7"'))
+    assert [each.output for each in agent.run("go", fork=folder, at=1).calls] == ["7", "x" * 500]
+
+
+def test_runs_in_reverse_order_are_found_without_comparing_them_all(
+    server, make, folder, monkeypatch
+):
+    server.respond = lambda request: Say("ok")
+    agent, prompts = make(), [f"question {number}" for number in range(40)]
+    with Recorder(folder) as recorder:
+        for prompt in prompts:
+            agent.run(prompt, record=recorder)
+    compared, changes = [], Player._changes
+    monkeypatch.setattr(Player, "_changes", lambda *args: compared.append(1) or changes(*args))
+    player = Player(folder)
+    for prompt in reversed(prompts):
+        agent.stream(prompt, replay=player).finish()
+    assert len(compared) <= 2 * len(prompts)
+
+
+def test_recording_syncs_off_the_event_loop(server, make, folder, monkeypatch):
+    threads = []
+    monkeypatch.setattr("os.fsync", lambda descriptor: threads.append(threading.current_thread()))
+    server.script(PAY, "ok", PAY, "changed")
+    for _ in "ab":
+        asyncio.run(make(Bank().tool, approve=yes).arun("go", record=folder))
+    assert threads and threading.current_thread() not in threads
