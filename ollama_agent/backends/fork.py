@@ -61,6 +61,7 @@ class ForkBackend(BackendWrapper):
 
 def _prefix(fixture: Fixture, at: int | None) -> list[Exchange]:
     """The complete replies up to step `at`, within the run that the step belongs to."""
+    fixture.check_has_chat()
     own = fixture.top_level
     if at == 0 or not own:
         return []

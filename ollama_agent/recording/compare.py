@@ -10,7 +10,8 @@ from ..errors import FixtureError
 from ..results import Json
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
-from .jsondiff import ABSENT, NOISE, Change, Differ, Rule
+from . import endpoints
+from .jsondiff import ABSENT, CALL_IDS, NOISE, Change, Differ, Rule
 from .store import Exchange, Fixture, load
 
 Cause = Literal["sent", "tool", "model", "file"]
@@ -95,7 +96,7 @@ def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[S
             counts = Change(("steps",), len(a.exchanges), len(b.exchanges))
             yield Section(step, "request", "sent", [counts])
             return
-        before, after = old.request(), new.request()
+        before, after = (e.payload() if exact else e.request() for e in (old, new))
         asked = messages_of(before), messages_of(after)
         if all(then and now[: len(then)] == then for now, then in zip(asked, earlier, strict=True)):
             # Both only add to what was compared a step ago, so that part need not differ again.
@@ -122,6 +123,8 @@ def _response_changes(old: Exchange, new: Exchange, differ: Differ, exact: bool)
         }
 
     changes = list(differ.changes(ending(old), ending(new)))
+    if not (exact or (old.is_chat and new.is_chat)):
+        return changes + list(differ.changes(old.reply().merged(), new.reply().merged()))
     return changes + _body_changes(old.response_body, new.response_body, differ, exact)
 
 
@@ -169,12 +172,16 @@ def _read(file: Path) -> bytes:
 def is_equivalent(a: Fixture, b: Fixture) -> bool:
     """Whether `a` can stand for `b`: `diff` finds nothing, and they replay alike."""
 
+    as_sent = Differ([*CALL_IDS, *endpoints.CALL_IDS])
+
     def replayed(fixture: Fixture) -> object:
         manifest = fixture.manifest
         return (
             manifest.outcome,
             [(run.outcome, run.decisions, run.remote_tools, run.format) for run in manifest.runs],
-            [(entry.run, entry.nested) for entry in manifest.exchanges],
+            [(entry.path, entry.run, entry.nested) for entry in manifest.exchanges],
+            # `diff` reads these as conversations, but replay matches them as they were sent.
+            [as_sent.without_ignored(e.payload()) for e in fixture.exchanges if not e.is_chat],
             [(call.status, call.content, call.refused) for call in manifest.calls],
             [(lookup.path, lookup.request) for lookup in manifest.lookups],
         )

@@ -14,6 +14,7 @@ from .store import Exchange, Fixture
 
 def conversation(fixture: Fixture) -> list[Message]:
     """Those of the last run. A question that led to nothing is not among them."""
+    fixture.check_has_chat()
     if not (own := fixture.top_level):
         return []
     index = own[-1].entry.run

@@ -107,6 +107,16 @@ class Differ:
     def _is_ignored(self, path: Path) -> bool:
         return bool(self._paths and self._paths.fullmatch(spell_path(path)))
 
+    def without_ignored(self, value: Any, path: Path = ()) -> Any:
+        """`value` less all that may differ, to look it up by."""
+        if isinstance(value, dict | list):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            kept = ((key, item) for key, item in items if not self._is_ignored((*path, key)))
+            return {key: self.without_ignored(item, (*path, key)) for key, item in kept}
+        if isinstance(value, float) and value.is_integer():
+            return int(value)
+        return self.mask(value) if isinstance(value, str) else value
+
     def mask(self, text: str) -> str:
         for pattern in self._patterns:
             text = pattern.sub("\0", text)

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 from .._util import jsonio
 from ..quirks.model_info import ModelInfo
 from ..results import Call, Json, Status
+from .endpoints import CHAT, PATHS
 
 FORMAT = 2
 Outcome = Literal["ok", "failed", "incomplete"]
@@ -105,6 +106,8 @@ class RunRecord(Record):
 class Entry(Record):
     """About one numbered pair."""
 
+    path: str = CHAT
+    """The endpoint that the request went to."""
     run: int | None = None
     status: int | None = None
     """None until the exchange has ended, and 0 if no response came."""
@@ -159,6 +162,8 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _has_its_runs(self) -> Self:
         for entry in self.exchanges:
+            if entry.path not in PATHS:
+                raise ValueError(f"{entry.path!r} is not an endpoint that this release knows")
             if entry.run is not None and not 0 <= entry.run < len(self.runs):
                 raise ValueError(f"there is no run {entry.run}")
         for at, run in enumerate(self.runs):

@@ -2,8 +2,10 @@
 
 import copy
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
@@ -14,7 +16,8 @@ from ..errors import AgentError, FixtureError, ReplayMismatch
 from ..quirks.model_info import ModelInfo
 from ..results import Json
 from ..tools.schema import with_types
-from ..wire.messages import functions_of, messages_of
+from ..wire.messages import functions_of
+from .endpoints import CHAT, decode_request
 from .jsondiff import Change, Differ, Rules, as_rules
 from .manifest import FORMAT
 from .store import Exchange, Fixture, Location, load
@@ -23,6 +26,17 @@ CONTROL_FIELDS = ("truncate", "shift", "logprobs")
 """An agent sets these by itself, so an upgrade may change them."""
 
 _CHANGES_SHOWN = 3
+
+
+@dataclass
+class _Request:
+    path: str
+    body: bytes
+    differ: Differ
+
+    @cached_property
+    def payload(self) -> Json:
+        return decode_request(self.path, self.body)
 
 
 class Player:
@@ -44,43 +58,46 @@ class Player:
         self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
-        rules = ["stream", *as_rules(ignore)]
-        self._differs = {False: Differ([*rules, *CONTROL_FIELDS]), True: Differ(rules)}
-        self._unused = {e.number: e for e in self.fixture.exchanges if e.is_finished}
+        rules = as_rules(ignore)
+        self._agent_differ = Differ([*rules, "stream", *CONTROL_FIELDS])
+        self._client_differ = Differ([*rules, "stream"])
+        self._other_differ = Differ(rules)
+        self._finished = [e for e in self.fixture.exchanges if e.is_finished]
+        self._unused = {e.number: e for e in self._finished}
+        self._model_infos = {run.model_info for run in self.fixture.manifest.runs}
         self._resumed: set[int] = set()
-        self._by_ending: dict[object, list[Exchange]] | None = None
         self._lock = threading.Lock()
         path = str(self.fixture.path)
         self._how_to_record = how_to_record or f"record={path!r} (or --record) in place of replay"
 
-    def take(self, body: bytes, reuse: bool = False, is_hand_built: bool = False) -> Exchange:
-        """The exchange for a request. With `reuse`, it may have been served before."""
+    def take(
+        self, body: bytes, reuse: bool = False, is_hand_built: bool = False, path: str = CHAT
+    ) -> Exchange:
+        """The exchange for a request to `path`. With `reuse`, it may have been served before."""
+        differ = self._client_differ if is_hand_built else self._agent_differ
+        request = _Request(path, body, differ if path == CHAT else self._other_differ)
         with self._lock:
-            differ = self._differs[is_hand_built]
-            served = [e for e in reversed(self.fixture.exchanges) if e.is_finished] if reuse else []
-            exchange = self._match(body, differ) or self._first(body, differ, served)
+            # The indexes miss a match only in rare cases, such as format 1's tool schemas.
+            rest = (e for e in self._finished if reuse or e.number in self._unused)
+            exchange = self._first(request, chain(self._likeliest(request, reuse), rest))
             if exchange is None:
-                nearby = served[::-1] or self._expected() or [*self._unused.values()]
-                raise self.miss(self._explain(jsonio.decode(body), differ, nearby))
+                raise self.miss(self._explain(request, reuse))
             self._unused.pop(exchange.number, None)
             return exchange
 
     def model_info(self, first_request: Callable[[ModelInfo], bytes]) -> ModelInfo:
         """That of the recorded run which a new one repeats, or else of the next in line."""
+        if len(self._model_infos) == 1:
+            return next(iter(self._model_infos))
         runs = self.fixture.manifest.runs
         with self._lock:
-            waiting = self._expected() or [*self._unused.values()]
+            waiting = self._waiting(CHAT)
             indexes = dict.fromkeys(e.entry.run for e in self._unused.values())
             infos = dict.fromkeys(runs[at].model_info for at in indexes if at is not None)
             for info in infos:
-                if len(infos) == 1:
-                    return info
-                found = self._match(first_request(info), self._differs[False])
-                if (
-                    found
-                    and found.entry.run is not None
-                    and runs[found.entry.run].model_info == info
-                ):
+                request = _Request(CHAT, first_request(info), self._agent_differ)
+                found = self._first(request, self._likeliest(request))
+                if found and (run := found.entry.run) is not None and runs[run].model_info == info:
                     return info
         if runs:
             return next(iter(infos), runs[0].model_info)
@@ -102,11 +119,11 @@ class Player:
             return best
 
     def check_all_used(self, run: int | None = None) -> None:
-        """Raise `ReplayMismatch` if an exchange, of any run or of this one, was never requested."""
+        """Raise `ReplayMismatch` if a chat, of any run or of this one, was never requested."""
         runs = self.fixture.manifest.runs
         interrupted = {at for at, each in enumerate(runs) if each.outcome == "incomplete"}
         optional = interrupted if self.fixture.outcome == "ok" else set()
-        due = (e for e in self._expected() if e.entry.run not in optional)
+        due = (e for e in self._expected(CHAT) if e.entry.run not in optional)
         if unused := [e for e in due if run is None or e.entry.run == run]:
             raise self.mismatch(
                 f"Replay of {self.fixture.path} ended early: step {unused[0].number} was never "
@@ -127,57 +144,71 @@ class Player:
         self.misses.append(error)
         return error
 
-    def _expected(self) -> list[Exchange]:
-        return [e for e in self._unused.values() if not e.entry.nested]
+    def _expected(self, path: str) -> list[Exchange]:
+        return [e for e in self._unused.values() if e.entry.path == path and not e.entry.nested]
 
-    def _match(self, body: bytes, differ: Differ) -> Exchange | None:
-        return self._first(body, differ, self._likeliest_first(body))
+    def _waiting(self, path: str) -> list[Exchange]:
+        return self._expected(path) or [e for e in self._unused.values() if e.entry.path == path]
 
-    def _likeliest_first(self, body: bytes) -> Iterator[Exchange]:
-        """The next in line, then those that end as the request does, then all."""
-        yield from islice(self._unused.values(), 1)
-        if self._by_ending is None:
-            self._by_ending = {}
-            for exchange in self._unused.values():
-                self._by_ending.setdefault(self._ending(exchange.request()), []).append(exchange)
-        alike = self._by_ending.get(self._ending(jsonio.decode(body)), [])
-        alike = [exchange for exchange in alike if exchange.number in self._unused]
-        exact = [exchange for exchange in alike if exchange.request_body == body]
-        yield from chain(exact, alike, self._unused.values())
+    def _likeliest(self, request: _Request, reuse: bool = False) -> Iterator[Exchange]:
+        """The next in line, those with the same bytes, then those that may differ as allowed."""
 
-    def _ending(self, request: Json) -> object:
-        messages = messages_of(request)
-        said = [
-            str(message.get("content")) for message in messages if message.get("role") == "user"
-        ]
-        return len(messages), hash(self._differs[True].mask("".join(said[-1:])))
+        def available(exchanges: Sequence[Exchange]) -> Iterator[Exchange]:
+            yield from (e for e in exchanges if e.number in self._unused)
+            yield from reversed(exchanges) if reuse else ()
 
-    def _first(self, body: bytes, differ: Differ, exchanges: Iterable[Exchange]) -> Exchange | None:
-        request = None
+        if not reuse:
+            yield from islice(self._unused.values(), 1)
+        yield from available(self._by_body.get(request.body, ()))
+        yield from available(self._by_key.get(self._key(request.path, request.payload), ()))
+
+    @cached_property
+    def _by_body(self) -> dict[object, list[Exchange]]:
+        return self._grouped(lambda exchange: exchange.request_body)
+
+    @cached_property
+    def _by_key(self) -> dict[object, list[Exchange]]:
+        return self._grouped(lambda exchange: self._key(exchange.entry.path, exchange.payload()))
+
+    def _grouped(self, key: Callable[[Exchange], object]) -> dict[object, list[Exchange]]:
+        groups: dict[object, list[Exchange]] = {}
+        for exchange in self._finished:
+            groups.setdefault(key(exchange), []).append(exchange)
+        return groups
+
+    def _key(self, path: str, payload: Json) -> str:
+        differ = self._agent_differ if path == CHAT else self._other_differ
+        return jsonio.digest(differ.without_ignored(payload))
+
+    def _first(self, request: _Request, exchanges: Iterable[Exchange]) -> Exchange | None:
         for exchange in exchanges:
-            if exchange.request_body == body:
-                return exchange
-            request = request or jsonio.decode(body)
-            if next(self._changes(exchange, request, differ), None) is None:
+            if exchange.entry.path == request.path and (
+                exchange.request_body == request.body
+                or next(self._changes(exchange, request), None) is None
+            ):
                 return exchange
         return None
 
-    def _changes(self, exchange: Exchange, request: Json, differ: Differ) -> Iterator[Change]:
-        recorded = exchange.request()
-        if self.fixture.manifest.format == 1 and recorded.get("tools") != request.get("tools"):
-            recorded, request = _with_property_types(recorded), _with_property_types(request)
-        return differ.changes(recorded, request)
+    def _changes(self, exchange: Exchange, request: _Request) -> Iterator[Change]:
+        recorded, sent = exchange.payload(), request.payload
+        if self.fixture.manifest.format == 1 and recorded.get("tools") != sent.get("tools"):
+            recorded, sent = _with_property_types(recorded), _with_property_types(sent)
+        return request.differ.changes(recorded, sent)
 
-    def _explain(self, request: Json, differ: Differ, candidates: list[Exchange]) -> AgentError:
-        path = self.fixture.path
-        if not candidates:
-            count = sum(exchange.is_finished for exchange in self.fixture.exchanges)
+    def _explain(self, request: _Request, reuse: bool) -> AgentError:
+        path, count = self.fixture.path, len(self._finished)
+        recorded = [e for e in self._finished if e.entry.path == request.path]
+        if self._finished and not recorded:
+            paths = ", ".join(dict.fromkeys(e.entry.path for e in self._finished))
+            line = f"Replay of {path} has no request to {request.path}, only to {paths}."
+            return self.mismatch(line, may_be_upgrade=False)
+        if not (candidates := recorded if reuse else self._waiting(request.path)):
             if self.fixture.outcome == "incomplete":
                 return incomplete(path, count)
             return self.mismatch(
                 f"Replay of {path} has no step {count + 1}: the run sent one request too many."
             )
-        compared = ((list(self._changes(e, request, differ)), e.number) for e in candidates)
+        compared = ((list(self._changes(e, request)), e.number) for e in candidates)
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
         return self.mismatch(*_describe(path, number, changes), may_be_upgrade=number > 1)

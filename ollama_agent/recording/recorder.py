@@ -11,6 +11,7 @@ from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismat
 from ..results import Json
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
+from .endpoints import request_suffix, response_suffix
 from .folder import Folder
 from .manifest import (
     FORMAT,
@@ -47,9 +48,7 @@ class Recorder:
         for exchange in after.exchanges if after else ():
             number = self.add_request(exchange.request_body, exchange.entry.model_copy())
             if exchange.is_finished:
-                self._folder.write(
-                    _response_name(number, exchange.streamed), exchange.response_body
-                )
+                self._write_response(number, exchange.response_body, exchange.streamed)
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +109,8 @@ class Recorder:
         """Write a request, and return its step's number."""
         with self._lock:
             self._check_open()
-            self._folder.write(f"{len(self._manifest.exchanges) + 1:03}.request.json", body)
+            number, suffix = len(self._manifest.exchanges) + 1, request_suffix(entry.path)
+            self._folder.write(f"{number:03}.request.{suffix}", body)
             return self._add("exchanges", entry) + 1
 
     def add_response(
@@ -125,9 +125,7 @@ class Recorder:
         self._check_open()
         if not (error or reply.has_ended or reply.last.get("done")):
             error = Failure(type="Interrupted", message="The caller stopped reading this reply.")
-        self._folder.write(
-            _response_name(number, reply.streamed and reply.status == 200), reply.body
-        )
+        self._write_response(number, reply.body, reply.streamed and reply.status == 200)
         self.update(
             "exchanges",
             number - 1,
@@ -157,6 +155,10 @@ class Recorder:
             item = getattr(self._manifest, kind)[index]
             vars(item).update(fields)
             self._log(kind, index, item.as_json(*fields))
+
+    def _write_response(self, number: int, body: bytes, streamed: bool) -> None:
+        suffix = response_suffix(self._manifest.exchanges[number - 1].path, streamed)
+        self._folder.write(f"{number:03}.response.{suffix}", body)
 
     def _add(self, kind: Kind, item: Record) -> int:
         with self._lock:
@@ -217,7 +219,3 @@ def _is_same_recording(old: Path, new: Path) -> bool:
     with suppress(FixtureError):
         return is_equivalent(load(old), load(new))
     return False
-
-
-def _response_name(number: int, streamed: bool) -> str:
-    return f"{number:03}.response.{'ndjson' if streamed else 'json'}"

@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,22 @@ from ..quirks.recovery import served_calls
 from ..results import Call, Json
 from ..wire.messages import is_streamed, messages_of
 from ..wire.reply import Reply
+from . import endpoints
 from .manifest import FORMAT, CallRecord, Entry, Manifest, Outcome, RunRecord
 
 Location = str | os.PathLike[str]
+_Files = dict[tuple[int, str], Path]
 
 MANIFEST = "manifest.json"
 JOURNAL = "journal.ndjson"
-NUMBERED = re.compile(r"([0-9]{3,9})\.(request\.json|response\.json|response\.ndjson)")
+NUMBERED = re.compile(r"([0-9]{3,9})\.(request\.(?:json|form)|response\.(?:json|ndjson|sse))")
 _INTERLEAVED = 200
 """How many requests of other conversations may come before a conversation's next."""
+_CONTENT_TYPES = {
+    "json": "application/json",
+    "ndjson": "application/x-ndjson",
+    "sse": "text/event-stream",
+}
 _RESTORE = "Restore it from version control, or record the fixture again."
 
 
@@ -44,16 +52,30 @@ class Exchange:
     def is_complete(self) -> bool:
         return not self.entry.error and self.reply().is_complete
 
+    @property
+    def is_chat(self) -> bool:
+        """Whether it went to `/api/chat`, the only endpoint that agents and `Client` speak."""
+        return self.entry.path == endpoints.CHAT
+
+    def payload(self) -> Json:
+        """The request as it was sent."""
+        return endpoints.decode_request(self.entry.path, self.request_body)
+
     def request(self) -> Json:
-        request: Json = jsonio.decode(self.request_body)
-        return request
+        """The request in the shape of `/api/chat`, whichever endpoint it went to."""
+        return endpoints.as_chat_request(self.entry.path, self.payload())
 
     def reply(self) -> Reply:
-        return Reply.parse(self.playable(), self.entry.status or 0, self.streamed)
+        """The response in the shape of `/api/chat`, whichever endpoint it came from."""
+        entry = self.entry
+        reply = endpoints.read_reply(entry.path, self.playable(), entry.status or 0, self.streamed)
+        if reply.last and entry.seconds and not self.is_chat:  # `/v1` reports no durations.
+            reply.last.setdefault("total_duration", round(entry.seconds * 1e9))
+        return reply
 
     def playable(self) -> bytes:
         """The response as a server would send it: a reindented stream goes back into lines."""
-        if self.streamed and not self.entry.error:
+        if self._suffix == "ndjson" and not self.entry.error:
             try:
                 jsonio.decode(self.response_body.partition(b"\n")[0])
             except ValueError:
@@ -62,15 +84,23 @@ class Exchange:
         return self.response_body
 
     def response_for(self, request: Any) -> tuple[bytes, str]:
-        """The response, whole or streamed as `request` asks, and its content type."""
-        if self.entry.status != 200:
-            return self.response_body, "application/json"
+        """The response, whole or streamed as `request` asks, and its content type.
+
+        Only `/api/chat` replies are converted from one form to the other.
+        """
+        if self.entry.status != 200 or not self.is_chat:
+            is_text = not (self.streamed or self.response_body.lstrip().startswith(b"{"))
+            return self.playable(), "text/plain" if is_text else _CONTENT_TYPES[self._suffix]
         if not is_streamed(request):
             whole = _as_lines([self.reply().merged()]) if self.streamed else self.response_body
             return whole, "application/json"
         is_ready = self.streamed or self.entry.fault or self.entry.error
         lines = self.playable() if is_ready else _as_lines(jsonio.decode_all(self.response_body))
         return lines, "application/x-ndjson"
+
+    @property
+    def _suffix(self) -> str:
+        return endpoints.response_suffix(self.entry.path, self.streamed)
 
 
 @dataclass
@@ -85,7 +115,17 @@ class Fixture:
 
     @property
     def top_level(self) -> list[Exchange]:
-        return [exchange for exchange in self.exchanges if not exchange.entry.nested]
+        """The chats that no tool sent."""
+        return [e for e in self.exchanges if e.is_chat and not e.entry.nested]
+
+    def check_has_chat(self) -> None:
+        """Raise if all its exchanges went to endpoints that an agent does not speak."""
+        if self.exchanges and not any(exchange.is_chat for exchange in self.exchanges):
+            paths = ", ".join(dict.fromkeys(exchange.entry.path for exchange in self.exchanges))
+            raise FixtureError(
+                f"{self.path} holds only requests to {paths}, and this needs {endpoints.CHAT}. "
+                "Read it with `show` or `diff`, or serve it with `proxy --replay`."
+            )
 
     def step(self, number: int) -> Exchange:
         if not 1 <= number <= len(self.exchanges):
@@ -95,7 +135,7 @@ class Fixture:
         return self.exchanges[number - 1]
 
     def exchanges_of(self, run: int | None) -> list[Exchange]:
-        return [exchange for exchange in self.exchanges if exchange.entry.run == run]
+        return [e for e in self.exchanges if e.entry.run == run and e.is_chat]
 
     def exchanges_since_question(self, run: int | None) -> list[Exchange]:
         """A run's exchanges, after those of the paused runs that it went on from."""
@@ -129,11 +169,12 @@ class Fixture:
         """The run that a step belongs to, by default the last. Without one, its first request."""
         if not self.exchanges and self.manifest.runs:
             return self.run(len(self.manifest.runs) - 1)
+        self.check_has_chat()
         own = self.top_level
         exchange = own[-1] if step is None and own else self.step(step or 1)
         if (index := exchange.entry.run) is not None:
             return self.run(self.exchanges_since_question(index)[0].entry.run or 0)
-        *history, question = messages_of(self.exchanges[0].request()) or [{}]
+        *history, question = messages_of((own or self.exchanges)[0].request()) or [{}]
         return RunRecord(question=question, history=history)
 
     def results(self, exchange: Exchange) -> list[CallRecord]:
@@ -157,7 +198,9 @@ class Fixture:
         asked = messages_of(exchange.request())
         question = [message for message in asked if message.get("role") == "user"][-1:]
         for later in self.exchanges[exchange.number : exchange.number + _INTERLEAVED]:
-            messages = messages_of(later.request())
+            messages = (
+                messages_of(later.request()) if later.entry.path == exchange.entry.path else []
+            )
             if len(messages) > len(asked) and all(message in messages for message in question):
                 results = [m for m in messages[len(asked) :] if m.get("role") == "tool"]
                 return list(map(_inferred, range(len(calls)), calls, results))
@@ -191,11 +234,11 @@ def load(location: Location) -> Fixture:
         # A recorder that was killed may have begun a file that it never listed.
         if manifest.outcome != "incomplete":
             manifest.exchanges += [
-                Entry(status=200) for n in numbers if n > len(manifest.exchanges)
+                _unlisted(files, n) for n in sorted(numbers) if n > len(manifest.exchanges)
             ]
     elif numbers:
         manifest = Manifest(
-            format=FORMAT, outcome="ok", exchanges=[Entry(status=200) for _ in numbers]
+            format=FORMAT, outcome="ok", exchanges=[_unlisted(files, n) for n in sorted(numbers)]
         )
     else:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
@@ -205,39 +248,52 @@ def load(location: Location) -> Fixture:
 
 def load_response(path: Path) -> Fixture:
     """A file that holds only a response, as a fixture of one step."""
-    entry = Entry(status=200)
+    entry = Entry(status=200, path=endpoints.guess_path({}, _read(path)))
     body = _read_response(path, entry, is_known_complete=False)
-    exchange = Exchange(1, b"{}", body, len(jsonio.decode_all(body)) > 1, entry)
+    exchange = Exchange(1, b"{}", body, len(endpoints.bodies.chunks(body)) > 1, entry)
     return Fixture(path, Manifest(format=FORMAT, outcome="ok", exchanges=[entry]), [exchange])
 
 
-def _exchange(
-    path: Path, files: dict[tuple[int, str], Path], number: int, entry: Entry
-) -> Exchange:
-    request_file = files.get((number, "request.json"), path / f"{number:03}.request.json")
+def _unlisted(files: _Files, number: int) -> Entry:
+    """The entry for a pair that no manifest lists."""
+    with suppress(LookupError, ValueError, AttributeError, TypeError):  # `_exchange` says why.
+        request = jsonio.decode(jsonio.read(files[number, "request.json"]))
+        response = jsonio.read(_responses(files, number)[0])
+        return Entry(status=200, path=endpoints.guess_path(request, response))
+    return Entry(status=200)
+
+
+def _responses(files: _Files, number: int) -> list[Path]:
+    names = (f"response.{suffix}" for suffix in _CONTENT_TYPES)
+    return [files[number, name] for name in names if (number, name) in files]
+
+
+def _exchange(path: Path, files: _Files, number: int, entry: Entry) -> Exchange:
+    name = f"request.{endpoints.request_suffix(entry.path)}"
+    request_file = files.get((number, name), path / f"{number:03}.{name}")
     request = _read(request_file)
-    if not isinstance(_parse(request_file, request), dict):
-        raise FixtureError(f"{request_file} is not a request: it must hold an object. {_RESTORE}")
+    _parse(request_file, request, partial(endpoints.decode_request, entry.path))
     if entry.status is None:
         return Exchange(number, request, b"", False, entry)
-    stream, whole = files.get((number, "response.ndjson")), files.get((number, "response.json"))
-    if stream and whole:
-        raise FixtureError(f"{whole} and {stream.name} answer the same request. Remove one.")
-    response_file = stream or whole or path / f"{number:03}.response.json"
-    response = _read_response(response_file, entry, is_known_complete=entry.seconds is not None)
-    return Exchange(number, request, response, stream is not None, entry)
+    file, *others = _responses(files, number) or [path / f"{number:03}.response.json"]
+    if others:
+        raise FixtureError(f"{file} and {others[0].name} answer the same request. Remove one.")
+    response = _read_response(file, entry, is_known_complete=entry.seconds is not None)
+    return Exchange(number, request, response, file.suffix != ".json", entry)
 
 
 def _read_response(file: Path, entry: Entry, is_known_complete: bool) -> bytes:
     body = _read(file)
     if entry.fault or entry.error or entry.status != 200:
         return body
-    reply = Reply.parse(body)
+    reply = endpoints.read_reply(entry.path, body)
     if reply.fault():
-        chunks = _parse(file, body, jsonio.decode_all)
-        is_reply = chunks and all(
-            isinstance(c, dict) and c.keys() & {"message", "error"} for c in chunks
-        )
+        is_reply = bool(reply.last)
+        if entry.path == endpoints.CHAT:
+            chunks = _parse(file, body, jsonio.decode_all)
+            is_reply = chunks and all(
+                isinstance(c, dict) and c.keys() & {"message", "error"} for c in chunks
+            )
         if is_known_complete or not is_reply:
             raise FixtureError(f"{file} is not a complete Ollama reply. {_RESTORE}")
     return body

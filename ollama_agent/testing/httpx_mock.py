@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from .._util import jsonio
+from ..recording import endpoints
 from ..recording.jsondiff import CALL_IDS, Rules, as_rules
 from ..recording.player import Player
 from ..recording.store import Location
@@ -15,21 +15,23 @@ if TYPE_CHECKING:
 
 
 def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Rules = ()) -> None:
-    """Answer `/api/chat` on any host from `fixture`.
+    """Answer the endpoints that `fixture` holds, on any host.
 
     A request that differs raises `ReplayMismatch`; pytest-httpx fails the test if one is missing.
     """
-    player = Player(fixture, ignore=[*CALL_IDS, *as_rules(ignore)])
+    player = Player(fixture, ignore=[*CALL_IDS, *endpoints.CALL_IDS, *as_rules(ignore)])
 
     def answer(request: httpx.Request) -> httpx.Response:
-        exchange = player.take(request.content)
+        path, sent = endpoints.endpoint_of(request.url.path) or endpoints.CHAT, request.read()
+        exchange = player.take(sent, path=path)
         if broke := exchange.entry.error:
             raise httpx.ReadError(broke.message, request=request)
-        body, content_type = exchange.response_for(jsonio.decode(request.content))
+        body, content_type = exchange.response_for(endpoints.decode_request(path, sent))
         return httpx.Response(
             exchange.entry.status or 200, content=body, headers={"content-type": content_type}
         )
 
     for exchange in player.fixture.exchanges:
         if exchange.is_finished:
-            httpx_mock.add_callback(answer, method="POST", url=re.compile(r".*/api/chat$"))
+            url = re.compile(rf"[^?]*{exchange.entry.path}(\?.*)?$")
+            httpx_mock.add_callback(answer, method="POST", url=url)
