@@ -1,7 +1,9 @@
 """Commands for other clients' traffic: proxy and import."""
 
 import re
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,10 +13,19 @@ from . import options
 from .options import PATH
 from .terminal import note
 
+if TYPE_CHECKING:
+    from socket import socket
+
+    from ..recording.recorder import Recorder
+    from ..wire.host import Host
+
 
 @click.command()
 @click.option(
-    "--record", type=PATH, metavar="DIR", help="Pass everything to Ollama, and record chats here."
+    "--record",
+    type=PATH,
+    metavar="DIR",
+    help="Pass everything to Ollama, and record the requests that run a model here.",
 )
 @click.option(
     "--replay",
@@ -36,7 +47,7 @@ def proxy(
     ignore: tuple[str, ...],
     ignore_pattern: list[re.Pattern[str]],
 ) -> None:
-    """Record or replay for any Ollama client, in any language."""
+    """Record or replay for any Ollama, OpenAI or Anthropic client, in any language."""
     if (record is None) == (replay is None):
         raise click.UsageError("Give either --record DIR or --replay DIR.")
     from .._util import extras
@@ -46,46 +57,90 @@ def proxy(
 
     extras.require("serve")
     from ..proxy.guard import like_ollama
-    from ..proxy.record import recording
-    from ..proxy.replay import create
+    from ..proxy.replay import replaying
     from ..serve import listen
 
-    with listen.bound(bind, port) as socket:
-        url = listen.url(socket)
+    with listen.bound(bind, port) as listener:
         if replay:
-            app = create(replay, [*ignore, *ignore_pattern])
-            note(f"Replaying {replay}. Use OLLAMA_HOST={url}")
-            listen.run(like_ollama(app, is_loopback(bind)), socket)
+            app = replaying(replay, [*ignore, *ignore_pattern])
+            note(f"Replaying {replay}. {_how_to_connect(listener)}")
+            listen.run(like_ollama(app, is_loopback(bind)), listener)
         elif record:
             upstream = resolve(host, parse_headers(header))
-            if upstream.headers and not is_loopback(bind):
-                raise DefinitionError(
-                    f"On {bind}, the proxy would lend your credentials to anyone. "
-                    "Have clients send their own."
-                )
-            if upstream.is_loopback and upstream.url.endswith(f":{socket.getsockname()[1]}"):
-                raise DefinitionError(
-                    "The proxy would call itself. Give the real Ollama with --host."
-                )
-            with recording(record, upstream, timeout or Config.timeout) as (app, recorder):
-                note(f"Recording {upstream.url} into {record}. Use OLLAMA_HOST={url}")
-                listen.run(like_ollama(app, is_loopback(bind)), socket)
-            note(f"Recorded in {recorder.path}")
+            _record(record, upstream, timeout or Config.timeout, bind, listener)
+
+
+def _record(folder: Path, upstream: "Host", timeout: float, bind: str, listener: "socket") -> None:
+    from ..proxy.guard import like_ollama
+    from ..proxy.record import RecordingProxy
+    from ..recording.recorder import Recorder
+    from ..serve import listen
+    from ..wire.host import is_loopback
+
+    if upstream.headers and not is_loopback(bind):
+        raise DefinitionError(
+            f"On {bind}, the proxy would lend your credentials to anyone. "
+            "Have clients send their own."
+        )
+    if upstream.is_loopback and upstream.url.endswith(f":{listener.getsockname()[1]}"):
+        raise DefinitionError("The proxy would call itself. Give the real Ollama with --host.")
+    with Recorder(folder) as recorder:
+        app = RecordingProxy(recorder, upstream, timeout)
+        note(f"Recording {upstream.url} into {folder}. {_how_to_connect(listener)}")
+        listen.run(like_ollama(app, is_loopback(bind)), listener)
+        # One good reply makes a good fixture: clients also ask for things that fail.
+        recorder.close("ok" if app.answered else None)
+    if total := app.recorded.total():
+        note(f"Recorded {plural(total, 'exchange')} in {recorder.path}: {_counts(app.recorded)}.")
+        _note_failures(total - app.answered)
+    else:
+        note("Recorded no exchange: no request that runs a model came.", "yellow")
+    if app.unrecorded:
+        note(f"Passed on, but not recorded: {_counts(app.unrecorded)}.", "yellow")
+    _note_earlier_fixture(folder, recorder)
+
+
+def _note_failures(count: int) -> None:
+    if count:
+        note(
+            f"{count:,} of them got an error or no complete reply. `show` has the cause.", "yellow"
+        )
+
+
+def _note_earlier_fixture(folder: Path, recorder: "Recorder") -> None:
+    if recorder.path != folder.resolve():
+        note(f"No request succeeded, so the earlier fixture in {folder} is untouched.", "yellow")
+    elif recorder.is_unchanged:
+        note("The earlier fixture says the same, so its files are untouched.")
+
+
+def _how_to_connect(listener: "socket") -> str:
+    from ..serve.listen import url
+
+    return f"Use the base URL {url(listener)}/v1, or OLLAMA_HOST={url(listener)}"
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} x {name}" for name, count in counts.most_common())
 
 
 @click.command("import")
 @click.argument("cassette", type=PATH)
 @click.argument("fixture", type=PATH)
 def import_(cassette: Path, fixture: Path) -> None:
-    """Turn a vcrpy or Ruby VCR cassette into a fixture."""
+    """Turn a vcrpy or Ruby VCR cassette, in YAML or JSON, into a fixture."""
     from .._util import extras
 
     extras.require("import")
     from ..recording.vcr import import_cassette
 
-    imported, skipped = import_cassette(cassette, fixture)
-    left_out = f", leaving out {plural(skipped, 'request')} to other paths" if skipped else ""
-    note(f"Imported {plural(imported, 'exchange')} into {fixture}{left_out}.")
+    imported, failed, left_out = import_cassette(cassette, fixture)
+    others = f", leaving out {plural(left_out.total(), 'request')}" if left_out else ""
+    total = plural(imported.total(), "exchange")
+    note(f"Imported {total} into {fixture}{others}.\nKept: {_counts(imported)}.")
+    _note_failures(failed)
+    if left_out:
+        note(f"Left out: {_counts(left_out)}.", "yellow")
 
 
 COMMANDS = [proxy, import_]

@@ -8,6 +8,7 @@ import socket
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..serve.listen import Refused, host_name
@@ -32,11 +33,20 @@ def like_ollama(app: ASGIApp, is_local: bool) -> ASGIApp:
                 raise Refused(403, "This Origin is not allowed. List it in OLLAMA_ORIGINS.")
             await app(scope, receive, send)
         except Refused as refused:
-            await refused.response(scope, receive, send)
+            await _error_response(refused, scope["path"])(scope, receive, send)
         except ClientDisconnect:
             pass
 
     return guarded
+
+
+def _error_response(refused: Refused, path: str) -> Response:
+    """Under `/v1`, in a shape that both OpenAI's and Anthropic's clients read."""
+    if not path.startswith("/v1/"):
+        return refused.response
+    status = refused.response.status_code
+    kind = {400: "invalid_request_error", 404: "not_found_error"}.get(status, "api_error")
+    return JSONResponse({"type": "error", "error": {"type": kind, "message": str(refused)}}, status)
 
 
 def _is_nearby(name: str) -> bool:

@@ -1,59 +1,66 @@
-"""The recording proxy: everything passes through as it arrives, and chats are written down."""
+"""The recording proxy: all passes through as it arrives, and requests to models are stored."""
 
-import re
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import httpx
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from .._util import jsonio
+from .._util.text import one_line
 from ..errors import FixtureError
-from ..recording.manifest import Entry, Failure, Lookup
+from ..recording import endpoints
+from ..recording.manifest import Entry, Failure
 from ..recording.recorder import Recorder
 from ..results import Json
 from ..serve.listen import Refused, log, read_body, while_connected
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
-from ..wire.messages import is_streamed
-from ..wire.reply import Reply
+from . import lookups
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_FORWARDED = {*_HOP_BY_HOP, b"host", b"accept-encoding"}
-_RECORDED = ("/api/chat", "/api/show", "/api/version")
-_SHOWN = ("template", "system", "parameters", "capabilities", "model_info", "parser", "remote_host")
 
 
-@contextmanager
-def recording(path: Path, upstream: Host, timeout: float) -> Iterator[tuple[ASGIApp, Recorder]]:
-    with Recorder(path) as recorder:
-        relay = _Relay(recorder, upstream, timeout)
-        yield relay, recorder
-        # One good chat makes a good fixture: clients also ask for things that fail.
-        recorder.close("ok" if relay.has_answered else None)
+@dataclass
+class _Received:
+    """As much of a response as has come."""
+
+    status: int = 0
+    body: bytearray = field(default_factory=bytearray)
+    has_ended: bool = False
 
 
-class _Relay:
+class RecordingProxy:
+    """An ASGI app. It counts what it stored by endpoint, and what it did not by request line."""
+
     def __init__(self, recorder: Recorder, upstream: Host, timeout: float) -> None:
-        self.has_answered = False
+        self.recorded: Counter[str] = Counter()
+        self.unrecorded: Counter[str] = Counter()
+        self.answered = 0
+        """How many of the recorded requests got a complete reply."""
         self._recorder = recorder
         self._upstream = upstream
         self._timeout = timeout
         self._client = connect(httpx.AsyncClient, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
+        request, path = Request(scope, receive), scope["path"]
         try:
-            if scope["path"] in _RECORDED:
+            if request.method in ("GET", "POST") and (
+                endpoints.endpoint_of(path) or lookups.is_stored(path)
+            ):
                 body = await read_body(request, jsonio.MAX_BYTES)
                 await while_connected(receive, self._record(request, body, send))
             else:
+                self._report(request)
                 has_body = {"content-length", "transfer-encoding"} & set(request.headers)
                 response = await self._forward(request, request.stream() if has_body else None)
-                await while_connected(receive, self._pass_on(response, send, None))
+                await while_connected(receive, self._pass_on(response, send))
             await send({"type": "http.response.body"})
         except FixtureError as error:
             log.error(error)
@@ -63,32 +70,56 @@ class _Relay:
 
     async def _record(self, request: Request, body: bytes, send: Send) -> None:
         path, payload = request.scope["path"], None
+        endpoint = endpoints.endpoint_of(path)
         with suppress(ValueError):
-            payload = jsonio.decode(body)
-        if (
-            path == "/api/chat"
-            and isinstance(payload, dict)
-            and not payload.get("_debug_render_only")
-        ):
-            return await self._record_chat(
-                request, body, Reply(streamed=is_streamed(payload)), send
-            )
-        await self._pass_on(await self._forward(request, body), send, reply := Reply())
-        if reply.status == 200 and reply.last:
-            answer = _without_paths(reply.last) if path == "/api/show" else reply.last
-            self._recorder.add_lookup(Lookup(path=path, request=payload, response=answer))
-        return None
+            payload = endpoints.decode_request(endpoint or path, body)
+        if endpoint and (payload is None or request.method != "POST"):
+            self._report(request, "its body cannot be read")
+            await self._pass_on(await self._forward(request, body), send)
+        elif endpoint and payload is not None and not lookups.is_render(payload):
+            streamed = endpoints.is_streamed(endpoint, payload)
+            await self._record_exchange(request, endpoint, body, streamed, send)
+        else:
+            await self._record_lookup(request, body, payload, send)
 
-    async def _record_chat(self, request: Request, body: bytes, reply: Reply, send: Send) -> None:
-        number, started, broke = self._recorder.add_request(body, Entry()), time.monotonic(), None
+    async def _record_exchange(
+        self, request: Request, endpoint: str, body: bytes, streamed: bool, send: Send
+    ) -> None:
+        number = self._recorder.add_request(body, Entry(path=endpoint))
+        received, started, broke = _Received(), time.monotonic(), None
         try:
-            await self._pass_on(await self._forward(request, body), send, reply)
+            await self._pass_on(await self._forward(request, body), send, received)
         except (Refused, ConnectionError) as error:
             broke = Failure(type="OllamaError", message=str(error))
             raise
         finally:
+            reply = endpoints.read_reply(endpoint, bytes(received.body), received.status, streamed)
+            reply.has_ended = received.has_ended
             self._recorder.add_response(number, reply, started, broke)
-            self.has_answered |= not reply.fault()
+            self.recorded[endpoint] += 1
+            self.answered += not (broke or reply.fault())
+
+    async def _record_lookup(
+        self, request: Request, body: bytes, payload: Json | None, send: Send
+    ) -> None:
+        received, lookup = _Received(), None
+        try:
+            await self._pass_on(await self._forward(request, body), send, received)
+            if received.status == 200:
+                lookup = lookups.to_store(request.scope["path"], payload, bytes(received.body))
+        finally:
+            if lookup:
+                self._recorder.add_lookup(lookup)
+            else:
+                self._report(request, "the look-up failed")
+
+    def _report(self, request: Request, reason: str = "") -> None:
+        """Warn once for each kind. The query is left out, since it may hold a key."""
+        line = one_line(f"{request.method} {request.scope['path']}", 100)
+        line += f" ({reason})" if reason else ""
+        if line not in self.unrecorded:
+            log.warning("Passed on, but not recorded: %s", line)
+        self.unrecorded[line] += 1
 
     async def _forward(
         self, request: Request, body: bytes | AsyncIterator[bytes] | None
@@ -107,31 +138,25 @@ class _Relay:
         except httpx.HTTPError as error:
             raise Refused(502, str(describe(error, self._upstream, self._timeout))) from None
 
-    async def _pass_on(self, response: httpx.Response, send: Send, reply: Reply | None) -> None:
-        """A response that fills `reply` gets no length, so it ends only once it is recorded."""
-        dropped = {*_HOP_BY_HOP, b"date", *([b"content-length"] if reply else [])}
+    async def _pass_on(
+        self, response: httpx.Response, send: Send, received: _Received | None = None
+    ) -> None:
+        """A response that fills `received` gets no length, so it ends only once it is recorded."""
+        dropped = {*_HOP_BY_HOP, b"date", *([b"content-length"] if received else [])}
         headers = [(k, v) for k, v in response.headers.raw if k.lower() not in dropped]
         try:
             await send(
                 {"type": "http.response.start", "status": response.status_code, "headers": headers}
             )
-            if reply:
-                reply.status = response.status_code
+            if received:
+                received.status = response.status_code
             async for data in response.aiter_raw():
-                if reply:
-                    reply.feed(data)
+                if received:
+                    received.body += data
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-            if reply:
-                reply.end()
+            if received:
+                received.has_ended = True
         except httpx.HTTPError as error:
             raise ConnectionError(str(describe(error, self._upstream, self._timeout))) from None
         finally:
             await response.aclose()
-
-
-def _without_paths(shown: Json) -> Json:
-    """`/api/show` names files on the server's disk, which have no place in a fixture."""
-    kept = {key: shown[key] for key in _SHOWN if key in shown}
-    details = {k: v for k, v in (shown.get("details") or {}).items() if k != "parent_model"}
-    parsers = re.findall(r"^(?:PARSER|RENDERER) \S+", str(shown.get("modelfile")), re.M)
-    return kept | {"details": details, "modelfile": "\n".join(parsers)}

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..errors import FixtureError
 from ..results import Call
 from .manifest import Manifest
-from .store import read_manifest
+from .store import JOURNAL, read_manifest
 
 _SUFFIX = re.compile(r"\.(partial|unfinished-\d+)$")
 
@@ -20,7 +20,7 @@ def partial(target: Path) -> Path:
 
 
 def set_aside(path: Path, target: Path) -> None:
-    """Keep an attempt that has an unfinished write, where no later one overwrites it."""
+    """Keep an attempt where no later one overwrites it."""
     names = (target.with_name(f"{target.name}.unfinished-{n}") for n in itertools.count(1))
     path.rename(next(name for name in names if not name.exists()))
 
@@ -29,6 +29,14 @@ def manifest_at(path: Path) -> Manifest | None:
     with suppress(FixtureError):
         return read_manifest(path)
     return None
+
+
+def is_from_killed_proxy(path: Path) -> bool:
+    """No program can make such a recording again, as it can that of a run."""
+    manifest = manifest_at(path)
+    if not manifest or manifest.runs or not (path / JOURNAL).exists():
+        return False
+    return any(entry.outcome == "ok" for entry in manifest.exchanges)
 
 
 def unfinished_writes(path: Path) -> list[Call]:

@@ -23,13 +23,14 @@ class Folder:
 
     def __init__(self, target: Path, blank_manifest: bytes) -> None:
         self.target = self.path = target
+        self.is_unchanged = False
         self._synced: set[str] = set()
         with self._reporting(), ExitStack() as opening:
             self.target = self.path = target.resolve()
             if _claim(self.target, opening):
                 self.path = attempts.partial(self.target)
                 if _claim(self.path, opening):
-                    self._discard(self.path)
+                    self._discard(self.path, keep=attempts.is_from_killed_proxy(self.path))
                     self.path.mkdir()
             self._set_manifest(blank_manifest)
             self._journal = opening.enter_context((self.path / JOURNAL).open("xb"))
@@ -61,7 +62,7 @@ class Folder:
                 return self.path
             if outcome == "ok" and is_same(self.target, self.path):
                 shutil.rmtree(self.path)
-                self.path = self.target
+                self.path, self.is_unchanged = self.target, True
             elif outcome == "ok" or (outcome == "failed" and not _is_worth_keeping(self.target)):
                 self._replace_target()
         return self.path
@@ -74,9 +75,9 @@ class Folder:
                         os.fsync(opened.fileno())
                     self._synced.add(file.name)
 
-    def _discard(self, path: Path) -> None:
+    def _discard(self, path: Path, keep: bool = False) -> None:
         """An unfinished write's intent is never deleted."""
-        if attempts.unfinished_writes(path):
+        if keep or attempts.unfinished_writes(path):
             attempts.set_aside(path, self.target)
         else:
             shutil.rmtree(path)

@@ -62,6 +62,11 @@ class Recorder:
         if error is not None and self.path != self._folder.target:
             error.add_note(f"The earlier fixture is untouched. This recording is in {self.path}.")
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether closing kept the earlier fixture, because this recording says the same."""
+        return self._folder.is_unchanged
+
     def close(self, outcome: Outcome | None = None) -> None:
         """Write the manifest. With no `outcome`, it is the worst among those recorded."""
         with self._lock:

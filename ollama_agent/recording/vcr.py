@@ -1,90 +1,118 @@
 """Turn vcrpy and Ruby VCR cassettes into fixtures. Headers are left behind."""
 
 import base64
+import json
 import zlib
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import yaml
-
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
-from ..wire.messages import is_streamed
+from ..results import Json
 from ..wire.reply import Reply
+from . import endpoints, plain_yaml
 from .manifest import Entry
 from .recorder import Recorder
 
-_MAX_DEPTH = 50
-
-
-class _Loader(yaml.SafeLoader):
-    """Also reads Ruby's `!binary`."""
-
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self._depth += 1
-        if self._depth > _MAX_DEPTH:
-            raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        return node
-
-
-_Loader.add_constructor("!binary", _Loader.yaml_constructors["tag:yaml.org,2002:binary"])
+_FORMATS = (
+    "`import` reads vcrpy and Ruby VCR cassettes, in YAML or JSON. "
+    "For a lone request or response, use `show`."
+)
 
 
 class Imported(NamedTuple):
-    exchanges: int
-    skipped: int
+    """The exchanges by endpoint, how many of them failed, and the other requests by their line."""
+
+    exchanges: Counter[str]
+    failed: int
+    left_out: Counter[str]
+
+
+class _Pair(NamedTuple):
+    path: str
+    request: bytes
+    reply: Reply
 
 
 def import_cassette(cassette: Path, folder: Path) -> Imported:
-    try:
-        document = yaml.load(jsonio.read(cassette), _Loader)
-        interactions = document.get("interactions") or document["http_interactions"]
-        chats = [_exchange(each) for each in interactions if _is_chat(each["request"])]
-    except (yaml.YAMLError, ValueError, zlib.error) as error:
+    pairs: list[_Pair] = []
+    left_out: Counter[str] = Counter()
+    size = 0
+    for number, interaction in enumerate(_interactions(cassette), start=1):
+        try:
+            found = _pair(interaction)
+        except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(str(error))
+            raise FixtureError(
+                f"Cannot read interaction {number} of {cassette}: {cause}. {_FORMATS}"
+            ) from None
+        if isinstance(found, str):
+            left_out[found] += 1
+            continue
+        pairs.append(found)
+        # Compression and YAML aliases let a small file stand for a huge one.
+        if (size := size + len(found.request) + len(found.reply.body)) > jsonio.MAX_BYTES:
+            raise FixtureError(f"{cassette} holds over {jsonio.MAX_BYTES >> 20} MiB. Split it.")
+    if not pairs:
+        others = f" It has: {one_line(', '.join(left_out))}." if left_out else ""
         raise FixtureError(
-            f"Cannot read the cassette {cassette}: {one_line(str(error))}."
-        ) from None
-    except (AttributeError, KeyError, TypeError):
-        raise FixtureError(
-            f"{cassette} is not a vcrpy or Ruby VCR cassette. For a bare response, use `show`."
-        ) from None
-    if not chats:
-        raise FixtureError(
-            f"{cassette} has no request to /api/chat, so there is nothing to import."
+            f"{cassette} has no request that runs a model, such as {endpoints.CHAT}, "
+            f"so there is nothing to import.{others}"
         )
     with Recorder(folder) as recorder:
-        for request, reply in chats:
-            recorder.add_response(recorder.add_request(request, Entry()), reply)
+        for path, request, reply in pairs:
+            recorder.add_response(recorder.add_request(request, Entry(path=path)), reply)
         recorder.close("ok")
-    return Imported(len(chats), len(interactions) - len(chats))
+    failed = sum(bool(pair.reply.fault()) for pair in pairs)
+    return Imported(Counter(pair.path for pair in pairs), failed, left_out)
 
 
-def _is_chat(request: dict[str, Any]) -> bool:
-    method, uri = str(request["method"]), str(request["uri"])
-    return method.upper() == "POST" and urlsplit(uri).path.endswith("/api/chat")
+def _interactions(cassette: Path) -> list[Any]:
+    try:
+        data = jsonio.read(cassette)
+        # JSON is almost YAML, but YAML does not join the two escapes that spell an emoji.
+        document = json.loads(data) if data.lstrip().startswith(b"{") else plain_yaml.load(data)
+    except (ValueError, RecursionError) as error:
+        cause = one_line(str(error), 160)
+        raise FixtureError(f"Cannot read {cassette} as a cassette: {cause}. {_FORMATS}") from None
+    match document:
+        case {"interactions": list(listed)} | {"http_interactions": list(listed)}:
+            return listed
+    raise FixtureError(f"{cassette} is not a cassette. {_FORMATS}")
 
 
-def _exchange(interaction: dict[str, Any]) -> tuple[bytes, Reply]:
-    request, response = _bytes(interaction["request"]["body"]), interaction["response"]
-    if not isinstance(payload := jsonio.decode(request), dict):
-        raise ValueError("a request is not a JSON object")
+def _pair(interaction: Json) -> _Pair | str:
+    """The exchange, or else a line that names the request which is left out."""
+    request = interaction["request"]
+    method, url_path = request["method"].lstrip(":").upper(), urlsplit(request["uri"]).path
+    line = one_line(f"{method} {url_path}", 100)
+    if method != "POST" or not (path := endpoints.endpoint_of(url_path)):
+        return line
+    response = interaction["response"]
+    try:
+        sent = _bytes(request["body"])
+        streamed = endpoints.is_streamed(path, endpoints.decode_request(path, sent))
+    except ValueError:
+        return f"{line} (its body cannot be read)"
     # Older vcrpy releases wrote httpx responses as `content` and `status_code`.
-    body = _bytes(response["body"] if "body" in response else response["content"])
-    status = response["status"]["code"] if "status" in response else response["status_code"]
+    body = _bytes(response["content" if "content" in response else "body"])
+    status = response["status_code"] if "status_code" in response else response["status"]["code"]
     if body.startswith(b"\x1f\x8b"):
         body = zlib.decompressobj(wbits=31).decompress(body, jsonio.MAX_BYTES + 1)
-    return request, Reply.parse(body, int(status), is_streamed(payload))
+    return _Pair(path, sent, endpoints.read_reply(path, body, int(status), streamed))
 
 
 def _bytes(body: Any) -> bytes:
-    if isinstance(body, dict):
-        body = (
-            base64.b64decode(body["base64_string"]) if "base64_string" in body else body["string"]
-        )
-    return body if isinstance(body, bytes) else (body or "").encode()
+    match body:
+        case {"base64_string": str(encoded)}:
+            return base64.b64decode(encoded)
+        case {"string": inner}:
+            body = inner
+    if isinstance(body, bytes):
+        return body
+    if not isinstance(body, str | None):
+        raise ValueError("a body is neither text nor bytes")
+    return (body or "").encode()

@@ -6,7 +6,6 @@ import re
 import signal
 import socket
 from collections.abc import Awaitable
-from contextlib import suppress
 
 import uvicorn
 from starlette.requests import Request
@@ -48,7 +47,7 @@ def host_name(host: str) -> str:
 
 
 def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None:
-    """Serve until Ctrl-C or SIGTERM, and then return, so that the caller can finish its files."""
+    """Serve until Ctrl-C, SIGTERM or a hang-up. Then return, so that the caller can finish up."""
     config = uvicorn.Config(
         app,
         log_level="warning",
@@ -58,9 +57,13 @@ def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None
         proxy_headers=is_proxied,
         timeout_graceful_shutdown=2,
     )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+    # The handlers stay, so that a second signal cannot interrupt the caller's last writes.
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)  # Windows has SIGBREAK in place of SIGHUP.
+        if number and signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, server.handle_exit)
+    server.run([listener])
 
 
 async def read_body(request: Request, limit: int) -> bytes:
