@@ -70,6 +70,7 @@ def serve(
     app = api.create(
         agents, guard.Policy(is_local, token, origin, rate), flags["allow"], fixtures, prefix
     )
+    listen.log_to_stderr()
     with listen.bound(bind, port) as socket:
         note(f"Serving {', '.join(agents)} at {listen.url(socket)}{prefix}/")
         listen.run(app, socket, is_proxied=origin is not None)

@@ -12,19 +12,14 @@ from starlette.responses import FileResponse, JSONResponse, RedirectResponse, Re
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .. import examples
-from .._util import jsonio
 from ..agent import Agent
 from ..errors import FixtureError
-from ..results import Json
+from .chat import Chat
 from .guard import Policy
 from .index import FixtureIndex
-from .listen import Refused, read_body
-from .runs import Approvals, RunResponse
-
-MAX_BODY = 1024 * 1024
-MAX_MESSAGE = 32_000
-TOOL_SECONDS = 30
+from .listen import Refused
+from .reports import FAILED
+from .workbench import Workbench
 
 _PAGE = Path(__file__).parent / "page"
 _HEADERS = {
@@ -41,15 +36,23 @@ def create(
     fixtures: Path | None = None,
     prefix: str = "",
 ) -> ASGIApp:
-    service = _Service(agents, policy, allowed, FixtureIndex(fixtures))
+    """The page and the API for these agents. Writes named in `allowed` need no approval."""
+    chat = Chat(agents, policy, allowed)
+    workbench = Workbench(FixtureIndex(fixtures), next(iter(agents.values())), policy)
     routes = [
-        Route(f"{prefix}/api/agent", service.ask, methods=["POST"]),
-        Route(f"{prefix}/api/agent/stream", service.ask, methods=["POST"]),
-        Route(f"{prefix}/api/approval", service.decide, methods=["POST"]),
-        Route(f"{prefix}/api/replay", service.replay, methods=["POST"]),
-        Route(f"{prefix}/api/index", service.index),
-        Route(f"{prefix}/api/fixture", service.fixture),
-        Route(f"{prefix}/api/diff", service.diff),
+        Route(f"{prefix}/api/agent", chat.ask, methods=["POST"]),
+        Route(f"{prefix}/api/agent/stream", chat.ask, methods=["POST"]),
+        Route(f"{prefix}/api/approval", chat.decide, methods=["POST"]),
+        Route(f"{prefix}/api/stop", chat.stop, methods=["POST"]),
+        Route(f"{prefix}/api/warm", chat.warm, methods=["POST"]),
+        Route(f"{prefix}/api/replay", chat.replay, methods=["POST"]),
+        Route(f"{prefix}/api/index", chat.index),
+        Route(f"{prefix}/api/fixtures", workbench.listing),
+        Route(f"{prefix}/api/fixture", workbench.fixture),
+        Route(f"{prefix}/api/fixture/{{step:int}}", workbench.exchange),
+        Route(f"{prefix}/api/diff", workbench.diff),
+        Route(f"{prefix}/api/send", workbench.send, methods=["POST"]),
+        Route(f"{prefix}/api/prompt", workbench.prompt, methods=["POST"]),
         Route(f"{prefix}/", _page),
         *(Route(f"{prefix}/{file.name}", _page) for file in _PAGE.iterdir()),
         *([Route(prefix, lambda request: RedirectResponse(f"{prefix}/"))] if prefix else []),
@@ -87,106 +90,4 @@ def _error(request: Request, error: Exception) -> Response:
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, FixtureError):
         return JSONResponse({"error": str(error)}, 422)
-    return JSONResponse({"error": "The service failed. See its log."}, 500)
-
-
-class _Service:
-    def __init__(
-        self,
-        agents: Mapping[str, Agent],
-        policy: Policy,
-        allowed: Collection[str],
-        shelf: FixtureIndex,
-    ) -> None:
-        self._agents = {
-            name: a.replace(tool_timeout=a.tool_timeout or TOOL_SECONDS)
-            for name, a in agents.items()
-        }
-        self._policy = policy
-        self._allowed = allowed
-        self._shelf = shelf
-        self._approvals = Approvals()
-
-    async def ask(self, request: Request) -> Response:
-        self._policy.check_rate(request)
-        body = await _json(request)
-        message, name = body.get("message"), body.get("agent", next(iter(self._agents)))
-        if not isinstance(message, str) or not message.strip():
-            raise Refused(400, '"message" must be a string that is not empty.')
-        if len(message) > MAX_MESSAGE:
-            raise Refused(413, f'"message" is longer than {MAX_MESSAGE:,} characters.')
-        if not isinstance(name, str) or name not in self._agents:
-            raise Refused(400, f'"agent" must be one of: {", ".join(self._agents)}.')
-        streamed = request.scope["path"].endswith("/stream")
-        approvals = self._approvals if streamed and body.get("ask") is True else None
-        history = _history(body.get("history"))
-        return RunResponse(
-            self._agents[name], message, {"history": history}, streamed, self._allowed, approvals
-        )
-
-    async def decide(self, request: Request) -> Response:
-        body = await _json(request)
-        if not isinstance(body.get("approve"), bool):
-            raise Refused(400, '"approve" must be true or false.')
-        self._approvals.decide(str(body.get("id")), body["approve"])
-        return JSONResponse({"approve": body["approve"]})
-
-    async def replay(self, request: Request) -> Response:
-        name = str((await _json(request)).get("recording"))
-        if name not in examples.RECORDINGS:
-            raise Refused(404, f'"recording" must be one of: {", ".join(examples.RECORDINGS)}.')
-        agent = examples.example(examples.RECORDINGS[name]).replace(model=examples.RECORDED_MODEL)
-        return RunResponse(
-            agent, self._shelf.question(name), {"replay": examples.FIXTURES / name}, streamed=True
-        )
-
-    def index(self, request: Request) -> Response:
-        agents = [
-            {"name": name, "model": a.model, "tools": list(a.toolbox)}
-            for name, a in self._agents.items()
-        ]
-        recordings = {name: self._shelf.question(name) for name in examples.RECORDINGS}
-        return JSONResponse(
-            {
-                "agents": agents,
-                "recordings": recordings,
-                "recorded_model": examples.RECORDED_MODEL,
-                "fixtures": list(self._shelf.paths()),
-            }
-        )
-
-    def fixture(self, request: Request) -> Response:
-        return JSONResponse(self._shelf.story(request.query_params.get("name", "")))
-
-    def diff(self, request: Request) -> Response:
-        return JSONResponse(
-            self._shelf.diff(*(request.query_params.get(side, "") for side in "ab"))
-        )
-
-
-async def _json(request: Request) -> Json:
-    try:
-        body = jsonio.decode(await read_body(request, MAX_BODY))
-    except ValueError:
-        body = None
-    if not isinstance(body, dict):
-        raise Refused(400, "The request must be a JSON object.")
-    return body
-
-
-def _history(given: Any) -> list[Json]:
-    """A caller's past, in which it cannot speak as the system."""
-    if given is None:
-        return []
-    roles = ("system", "user", "assistant", "tool")
-    if not isinstance(given, list) or not all(
-        isinstance(m, dict) and m.get("role") in roles for m in given
-    ):
-        raise Refused(400, '"history" must be the list of messages from an earlier answer.')
-    # Ollama reads keys in any letter case, so an unknown key could be another `role`.
-    keys = ("role", "content", "thinking", "tool_calls", "tool_name", "tool_call_id", "status")
-    return [
-        {k: v for k, v in message.items() if k in keys}
-        for message in given
-        if message["role"] != "system"
-    ]
+    return JSONResponse({"error": FAILED}, 500)

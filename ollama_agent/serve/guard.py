@@ -75,6 +75,11 @@ class Policy(NamedTuple):
             message = "Send the token as `Authorization: Bearer TOKEN`."
             raise Refused(401, message, {"WWW-Authenticate": "Bearer"})
 
+    def is_from_this_machine(self, request: Request) -> bool:
+        """Whether the caller may know of, and talk to, the Ollama behind us."""
+        is_relayed = any(name in request.headers for name in ("forwarded", "x-forwarded-for"))
+        return self.is_local and not (self.origin or is_relayed)
+
     def check_rate(self, request: Request) -> None:
         if self.rate:
             self.rate.spend(request.client.host if request.client else "")

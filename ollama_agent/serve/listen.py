@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive
 
+from .._util.text import printable
 from ..errors import SetupError
 
 log = logging.getLogger("uvicorn.error")
@@ -44,6 +45,18 @@ def url(listener: socket.socket) -> str:
 def host_name(host: str) -> str:
     """A `Host` header without its port."""
     return re.sub(r":\d*$", "", host).strip("[]")
+
+
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def log_to_stderr() -> None:
+    """Show warnings and tools' tracebacks, unless the agent's own code has set up logging."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
 
 
 def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None:

@@ -1,14 +1,18 @@
 import asyncio
 import json
 import os
+import threading
+import time
 
 import httpx
 import pytest
 
-from ollama_agent import examples
+from ollama_agent import Defer, Deny, examples
 from ollama_agent.serve import api, guard
 from tests.support.fake import Raw, Say, call, error, until_hang_up
+from tests.support.helpers import PAY, Bank
 
+TURN = "0123456789abcdef"
 RESTART = call("restart_service", service="search")
 
 
@@ -60,6 +64,9 @@ def test_a_conversation(server, service):
         ('{"message": "a", "history": "x"}', 400),
         ('{"message": "a", "history": [{"role": "SYSTEM", "content": "x"}]}', 400),
         ('{"message": "a", "history": [{"role": "user", "content": 1}]}', 400),
+        ('{"message": "a", "history": "[1]"}', 400),
+        ('{"message": "a", "history": [{"role": "assistant", "tool_calls": [{}]}]}', 400),
+        ('{"message": "a", "turn": "guessable"}', 400),
         (json.dumps({"message": "a" * 40_000}), 413),
         (json.dumps({"message": "a", "padding": "a" * 2**21}), 413),
     ],
@@ -214,3 +221,175 @@ def test_fifty_conversations_stay_separate(server, launch):
     for n, response in enumerate(asyncio.run(converse())):
         assert response.json()["result"].startswith(f"Unknown item: n{n}.")
         assert len(response.json()["history"]) == 4
+
+
+def converse(url, decide=None, **body):
+    """The events of a streamed run. `decide` gets each approval, and returns its answer."""
+    events = []
+    body = {"message": "a", "ask": decide is not None, **body}
+    with httpx.stream("POST", f"{url}/api/agent/stream", json=body, timeout=20) as response:
+        for event in map(json.loads, response.iter_lines()):
+            events.append(event)
+            if event["type"] == "approval" and (approve := decide(event)) is not None:
+                httpx.post(f"{url}/api/approval", json={"id": event["id"], "approve": approve})
+    return events
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_writes_are_asked_about_one_by_one_and_the_state_stays_here(server, serve, make):
+    server.script(Say(calls=[("pay", {"amount": n}) for n in (1, 2, 3)]), "Done")
+    url = serve(make((bank := Bank()).tool))
+    events = converse(url, lambda event: event["call"]["arguments"]["amount"] != 2)
+    kinds = [event["type"] for event in events if event["type"] in ("approval", "tool_result")]
+    assert (kinds, bank.paid) == (["approval", "tool_result"] * 3, [1, 3])
+    assert [each["status"] for each in events[-1]["calls"]] == ["ok", "denied", "ok"]
+    assert "question_at" not in json.dumps(events)
+
+
+@pytest.mark.parametrize(
+    ("own", "allowed", "asked", "paid"),
+    [(Defer(), [], 1, [5]), (True, [], 0, [5]), (Deny("no"), [], 0, []), (False, ["pay"], 0, [5])],
+)
+def test_a_person_is_asked_only_if_nothing_else_decides(
+    server, serve, make, own, allowed, asked, paid
+):
+    async def approve(call):
+        return own
+
+    server.script(PAY, "Done")
+    events = converse(serve(make((bank := Bank()).tool, approve=approve), allowed), lambda _: True)
+    assert ([event["type"] for event in events].count("approval"), bank.paid) == (asked, paid)
+
+
+def test_a_deferred_write_is_denied_if_nobody_can_be_asked(server, serve, make):
+    server.script(PAY, "No", PAY, "No")
+    url = serve(make((bank := Bank()).tool, approve=lambda call: Defer()))
+    whole = httpx.post(f"{url}/api/agent", json={"message": "a", "ask": True}).json()
+    assert [end["calls"][0]["status"] for end in (whole, converse(url)[-1])] == ["denied"] * 2
+    assert bank.paid == []
+
+
+def test_stopping_ends_the_stream_with_the_history_and_voids_the_approval(server, serve, make):
+    def stop(event):
+        endings.append(httpx.post(f"{url}/api/stop", json={"turn": TURN}).json())
+        late = httpx.post(f"{url}/api/approval", json={"id": event["id"], "approve": True})
+        assert late.status_code == 404
+
+    server.script(Say(calls=[("pay", {"amount": 1}), ("pay", {"amount": 2})]))
+    url, endings = serve(make((bank := Bank()).tool)), []
+    assert [converse(url, stop, turn=TURN)[-1]] == endings
+    results = [message["content"] for message in json.loads(endings[0]["history"])[2:]]
+    assert (results, bank.paid) == (
+        ["Not run: the run was stopped before it was approved."] * 2,
+        [],
+    )
+    again = httpx.post(f"{url}/api/agent/stream", json={"message": "a", "turn": TURN})
+    assert (again.status_code, len(server.bodies)) == (400, 1)
+
+
+def test_only_a_few_turns_are_kept(server, serve, monkeypatch):
+    monkeypatch.setattr("ollama_agent.serve.turn.MOST_KEPT", 1)
+    server.respond, url = lambda request: Say("ok"), serve()
+    for n in range(3):
+        converse(url, turn=f"{TURN}{n}")
+    stops = [httpx.post(f"{url}/api/stop", json={"turn": f"{TURN}{n}"}) for n in range(3)]
+    assert [response.status_code for response in stops] == [404, 200, 200]
+
+
+def test_an_approver_that_raises_ends_the_stream_with_what_ran(server, serve, make, caplog):
+    server.script(PAY, call("pay", amount=0))
+    agent = make(Bank().tool, approve=lambda call: 1 / call.arguments["amount"] > 0)
+    last = converse(serve(agent))[-1]
+    assert (last["status"], last["calls"][0]["status"]) == (500, "ok")
+    assert ("division" in last["error"], "ZeroDivisionError" in caplog.text) == (False, True)
+
+
+def test_an_unknown_write_stays_unknown_in_another_process(server, serve, make):
+    def timing_out():
+        raise TimeoutError
+
+    server.script(PAY, "Perhaps", PAY, "Still")
+    bank = Bank([timing_out])
+    first = converse(serve(make(bank.tool), ["pay"]))[-1]
+    second = converse(serve(make(bank.tool), ["pay"]), history=first["history"])[-1]
+    assert (second["history"][:4], bank.paid) == (first["history"], [5])
+    assert b'"status"' not in server.bodies[-1]
+
+
+@pytest.mark.parametrize(("error", "paid"), [(None, [5]), (ValueError("declined"), [5, 5])])
+def test_a_caller_who_leaves_mid_write_blocks_nobody_for_good(server, serve, make, error, paid):
+    def slowly():
+        release.wait(20)
+        if error:
+            raise error
+
+    release, bank = threading.Event(), Bank([slowly])
+    server.script(PAY, PAY, "Done")
+    url = serve(agent := make(bank.tool), ["pay"])
+    with httpx.stream("POST", f"{url}/api/agent/stream", json={"message": "a"}):
+        eventually(lambda: bank.paid)
+    eventually(lambda: agent.unknown_writes)
+    release.set()
+    eventually(lambda: not agent.unknown_writes)
+    assert (converse(url)[-1]["calls"][0]["status"], bank.paid) == ("ok", paid)
+
+
+@pytest.mark.parametrize(
+    ("policy", "headers"),
+    [
+        ({"is_local": False}, {}),
+        ({"origin": "https://bots.example"}, {}),
+        ({}, {"x-forwarded-for": "192.0.2.1"}),
+    ],
+)
+def test_other_machines_get_no_causes_and_send_no_requests(server, service, policy, headers):
+    server.script(error(500, "open /var/secret"))
+    send = service(**policy)
+    failed = send("/api/agent/stream", json={"message": "a", "turn": TURN}, headers=headers)
+    assert ("not available" in failed.text, "secret" in failed.text) == (True, False)
+    edited = {"name": "examples/shoes", "step": 1, "request": "{}"}
+    for path in ("/api/send", "/api/prompt"):
+        assert send(path, json=edited, headers=headers).status_code == 403
+
+
+def test_an_edited_request_gets_the_servers_refusal_or_a_cause(server, service):
+    send, edited = service(), {"name": "examples/shoes", "step": 1, "request": '{"model": "m"}'}
+    server.script(error(404, "model 'm' not found"))
+    assert "ollama pull m" in send("/api/send", json=edited).json()["runs"][1]["error"]
+    server.version = "0.9.6"  # It would answer the request in place of rendering it.
+    assert "0.11.5" in send("/api/prompt", json=edited).json()["error"]
+    assert "/api/chat" not in server.lookups
+    server.stop()
+    for path in ("/api/send", "/api/prompt"):
+        assert "ollama serve" in send(path, json=edited).json()["error"]
+
+
+def test_warming_waits_for_nothing_and_happens_once(server, serve):
+    release = threading.Event()
+    server.respond = lambda request: release.wait(20) and error(500, "no memory")
+    url = serve()
+    assert {httpx.post(f"{url}/api/warm", json={}).status_code for _ in range(5)} == {204}
+    eventually(lambda: server.bodies)
+    server.respond = lambda request: Say("Hi")
+    assert converse(url)[-1]["result"] == "Hi"
+    release.set()
+    httpx.post(f"{url}/api/warm", json={})
+    converse(url)
+    assert [request["options"].get("num_predict") for request in server.requests] == [1, None, None]
+
+
+def test_a_tools_traceback_reaches_the_log(server, launch, tmp_path):
+    file = tmp_path / "tools.py"
+    file.write_text('def boom() -> str:\n    "Fail."\n    raise ValueError("\\x1b[2J")\n')
+    server.script(call("boom"), "Sorry")
+    process, url = launch("serve", "--host", server.url, "--tools", file)
+    converse(url)
+    process.terminate()
+    log = process.stderr.read()
+    assert ('tools.py", line 3' in log, "ValueError: \\u001b[2J" in log) == (True, True)

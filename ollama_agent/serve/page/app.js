@@ -1,37 +1,24 @@
+// Start the page, and show the view that the URL names.
+
+import { get } from "./api.js";
 import { setUpChat } from "./chat.js";
+import { byId, set } from "./dom.js";
 import { setUpFixtures } from "./fixtures.js";
-import { api, byId } from "./parts.js";
+import { currentRoute } from "./route.js";
 
-function showView() {
-  const current = location.hash === "#fixtures" ? "fixtures" : "chat";
-  for (const link of document.querySelectorAll("nav a")) {
-    const name = link.hash.slice(1);
-    link.ariaCurrent = name === current ? "page" : null;
-    byId(`${name}-view`).hidden = name !== current;
-  }
+try {
+  const index = await get("index");
+  const views = { chat: setUpChat(index), fixtures: setUpFixtures(index) };
+  window.onhashchange = () => {
+    const route = currentRoute();
+    for (const link of document.querySelectorAll("nav a")) {
+      const name = link.hash.slice(1);
+      link.ariaCurrent = name === route.view ? "page" : null;
+      byId(`${name}-view`).hidden = name !== route.view;
+    }
+    views[route.view](route);
+  };
+  window.onhashchange();
+} catch (error) {
+  set(byId("problem"), { hidden: false, textContent: error.message });
 }
-
-async function start() {
-  byId("sign-in").hidden = byId("problem").hidden = true;
-  try {
-    const index = await (await api("index")).json();
-    setUpChat(index);
-    setUpFixtures(index);
-    window.onhashchange = showView;
-    showView();
-    byId("message").focus();
-  } catch (error) {
-    const needsToken = error.status === 401;
-    byId("sign-in").hidden = !needsToken;
-    byId("problem").hidden = needsToken && !sessionStorage.getItem("token");
-    byId("problem").textContent = needsToken ? "That token is not right." : error.message;
-    byId("token").focus();
-  }
-}
-
-byId("sign-in").onsubmit = (event) => {
-  event.preventDefault();
-  sessionStorage.setItem("token", byId("token").value.trim());
-  start();
-};
-start();

@@ -1,158 +1,128 @@
-import { api, asText, button, byId, callRow, el, resultRow, row, stepCard, usageText } from "./parts.js";
+// The chat view: send turns, and show which of them the model will see.
 
-let history = [];
+import { drawAttention } from "./approval.js";
+import { setDraft, setUpComposer, showRunning } from "./composer.js";
+import { addEvent, addTurn, clear, conversation, isEnding, save } from "./conversation.js";
+import { button, byId, el } from "./dom.js";
+import { run, stop } from "./running.js";
+import { turnView } from "./turn.js";
+
+const NEAR_END_PX = 80;
+
+const [scroller, select] = [byId("scroller"), byId("agent")];
+const views = new Map();
 let running = null;
-let recordedModel;
 
-async function* eventsOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part = await reader.read(); !part.done; part = await reader.read()) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    yield* lines.map((line) => JSON.parse(line));
-  }
-}
+const scrollToEnd = () => (scroller.scrollTop = scroller.scrollHeight);
 
-function approvalPanel({ id, call, arguments: exact }) {
-  const decide = async (approve) => {
-    actions.replaceChildren(approve ? "Approved." : "Denied.");
-    byId("message").focus();
-    await api("approval", { id, approve }).catch((error) => actions.replaceChildren(error.message));
-  };
-  const actions = el("div", "actions", button("Approve", "primary", () => decide(true)), button("Deny", "", () => decide(false)));
-  const panel = el("div", "approval", el("strong", "", `${call.name} wants to write`), el("pre", "", exact), actions);
-  // The panel takes the focus, not a button, so that a stray Enter approves nothing.
-  Object.assign(panel, { tabIndex: -1, role: "group", ariaLabel: `Approve ${call.name}?` });
-  return panel;
-}
-
-function turnView(turn) {
-  let step;
-  let open = {};
-  const unanswered = [];
-  const write = (kind, text) => {
-    open[kind] ??= step.body.appendChild(row(kind, "", kind));
-    open[kind].lastChild.append(text);
-  };
-  return {
-    request({ step: number, body }) {
-      [step, open] = [stepCard(number), {}];
-      step.usage.textContent = "waiting for the model…";
-      step.addJson("Request JSON", body);
-      turn.append(step.card);
-    },
-    response({ body, usage }) {
-      step.usage.textContent = usageText(usage);
-      if (body) step.addJson("Response JSON", body);
-    },
-    text: ({ text }) => write("text", text),
-    thinking: ({ text }) => write("thinking", text),
-    tool_call: ({ call }) => unanswered.push({ id: call.id, node: step.body.appendChild(callRow(call)) }),
-    tool_result: ({ call }) => unanswered.shift().node.after(resultRow(call.status, call.output)),
-    approval(event) {
-      const panel = approvalPanel(event);
-      const waiting = unanswered.find(({ id }) => id === event.call.id);
-      waiting.node.after(panel);
-      waiting.node = panel;
-      panel.focus();
-    },
-    adjusted: ({ reason }) => turn.append(el("p", "note", reason)),
-    retry({ reason }) {
-      open.text?.classList.add("void");
-      turn.append(el("p", "note", reason));
-    },
-    done() {
-      open.text.classList.add("answer");
-      open.text.firstChild.textContent = "answer";
-    },
-    error({ error }) {
-      if (step?.usage.textContent.endsWith("…")) step.usage.textContent = "";
-      for (const stale of turn.querySelectorAll(".approval button")) stale.disabled = true;
-      turn.append(el("p", "error", error));
-    },
-  };
-}
-
-// A stopped turn is forgotten unless it called something, or the model would repeat a write.
-function stoppedTurn(question, calls) {
-  const told = ({ status, output }) => (status === "pending" ? "Outcome unknown: the run was stopped." : asText(output));
-  const rounds = calls.flatMap((call) => [
-    { role: "assistant", content: "", tool_calls: [{ id: call.id, function: { name: call.name, arguments: call.arguments } }] },
-    { role: "tool", content: told(call), tool_name: call.name, tool_call_id: call.id },
-  ]);
-  return rounds.length ? [{ role: "user", content: question }, ...rounds] : [];
-}
-
-function setRunning(controller) {
-  running = controller;
-  byId("send").hidden = Boolean(running);
-  byId("stop").hidden = !running;
-}
-
-async function run(question, path, body, isLive) {
-  const scroller = byId("scroller");
-  const turn = el("section", "turn", el("p", "question", question));
-  if (!isLive) turn.append(el("p", "note", `Replayed from a recording of ${recordedModel}. No model is running.`));
+function draw(turn) {
   const view = turnView(turn);
+  views.set(turn, view);
   byId("welcome").hidden = true;
-  byId("log").append(turn);
-  turn.scrollIntoView({ block: "end" });
-  setRunning(new AbortController());
-  const calls = new Map();
-  let last;
-  try {
-    for await (last of eventsOf(await api(path, body, running.signal))) {
-      if (last.call) calls.set(`${turn.childElementCount} ${last.call.id}`, last.call);
-      const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 80;
-      view[last.type](last);
-      if (isAtEnd) scroller.scrollTop = scroller.scrollHeight;
-    }
-    if (!["done", "error"].includes(last?.type)) throw new Error("The connection closed before the answer.");
-  } catch (error) {
-    view.error({ error: error.name === "AbortError" ? "Stopped." : error.message });
+  byId("log").append(view.node);
+  turn.events.forEach(view.show);
+}
+
+function markFate(turn) {
+  const { node } = views.get(turn);
+  const ending = turn.events.at(-1);
+  const mark = (className, text, ...actions) => {
+    node.querySelector(".fate")?.remove();
+    node.className = `turn ${className}`;
+    node.append(el("div", "fate", el("span", "note", text), actions));
+  };
+  if (turn.isCrowdedOut) {
+    mark("dropped", "Dropped to make room in the context window. The model no longer sees this turn.");
+  } else if (ending?.type === "error" && turn.messages) {
+    mark("", "The model will see this message and its calls, so you can ask it to continue.");
+  } else if (ending?.type === "error") {
+    const retry = button("Retry", "small", () => send(turn.question) && byId("message").focus());
+    const edit = button("Edit", "small", () => setDraft([conversation.draft, turn.question].join("\n").trim()));
+    mark("dropped", "Dropped: the model will not see this turn.", retry, edit);
   }
-  if (isLive && turn.isConnected) history = last?.history ?? [...history, ...stoppedTurn(question, [...calls.values()])];
-  setRunning(null);
+}
+
+async function follow(turn, eventsUntil) {
+  const [view, controller] = [views.get(turn), (running = new AbortController())];
+  showRunning(true);
+  scrollToEnd();
+  for await (const event of eventsUntil(controller.signal)) {
+    if (running !== controller) return;
+    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
+    addEvent(turn, event);
+    view.show(event);
+    if (isEnding(event)) conversation.turns.forEach(markFate);
+    if (event.type === "approval") drawAttention(view.node.querySelector(".approval:not(.closed)"));
+    else if (isAtEnd || event.type === "error") scrollToEnd();
+  }
+  if (running !== controller) return;
+  running = null;
+  showRunning(false);
+}
+
+function start(fields, path, body) {
+  if (running) return false;
+  const turn = addTurn(fields);
+  draw(turn);
+  follow(turn, (signal) => run(path, { ...body, turn: turn.id }, signal));
+  return true;
+}
+
+function send(message) {
+  const { agent, history } = conversation;
+  return start({ question: message }, "agent/stream", { message, history, agent, ask: true });
+}
+
+function reset() {
+  running?.abort();
+  running = null;
+  showRunning(false);
+  clear();
+  views.clear();
+  byId("log").replaceChildren();
+  byId("welcome").hidden = false;
+  byId("message").focus();
+}
+
+function restore() {
+  conversation.turns.forEach(draw);
+  conversation.turns.forEach(markFate);
+  const last = conversation.turns.at(-1);
+  if (!last || isEnding(last.events.at(-1))) return;
+  follow(last, async function* () {
+    yield await stop(last.id, "Stopped, because the page was reloaded.");
+  });
 }
 
 export function setUpChat({ agents, recordings, recorded_model }) {
-  recordedModel = recorded_model;
-  const [select, message] = [byId("agent"), byId("message")];
-  const reset = () => {
-    running?.abort();
-    history = [];
-    const { model, tools } = agents.find(({ name }) => name === select.value);
+  const choose = (wanted) => {
+    const { name, model, tools } = agents.find(({ name }) => name === wanted) ?? agents[0];
+    conversation.agent = select.value = name;
     byId("about").textContent = `${model} · ${tools.join(", ") || "no tools"}`;
-    byId("log").replaceChildren();
-    byId("welcome").hidden = false;
   };
   select.replaceChildren(...agents.map(({ name }) => new Option(name)));
-  select.onchange = byId("reset").onclick = reset;
-  reset();
+  select.onchange = () => choose(select.value);
+  choose(conversation.agent);
 
-  byId("recordings").replaceChildren(
-    ...Object.entries(recordings).map(([recording, question]) => {
-      const choice = button(el("strong", "", recording), "", () => {
-        message.focus();
-        run(question, "replay", { recording }, false);
-      });
-      choice.append(el("span", "muted", question));
-      return choice;
-    }),
-  );
-  byId("stop").onclick = () => running?.abort();
-  message.onkeydown = (event) => {
-    if (event.key === "Escape") running?.abort();
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    byId("composer").requestSubmit();
-  };
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    const text = message.value.trim();
-    if (running || !text) return;
-    message.value = "";
-    run(text, "agent/stream", { message: text, history, agent: select.value, ask: true }, true);
+  const note = `Replayed from a recording of ${recorded_model}. No model is running.`;
+  for (const { name, agent, question } of recordings) {
+    const label = [el("strong", "", name), el("span", "muted clipped", question)];
+    const replay = () => {
+      choose(agent);
+      start({ question, note }, "replay", { recording: name });
+      byId("message").focus();
+    };
+    byId("recordings").append(button(label, "", replay));
+  }
+  byId("reset").onclick = reset;
+  setUpComposer(send, () => running?.abort());
+  // Leaving aborts the stream, and the next visit asks how the turn ended.
+  window.addEventListener("pagehide", save);
+  restore();
+
+  return () => {
+    document.title = "ollama-agent";
+    scrollToEnd();
+    byId("message").focus();
   };
 }

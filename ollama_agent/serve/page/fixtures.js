@@ -1,53 +1,75 @@
-import { api, byId, callRow, el, resultRow, row, stepCard, usageText } from "./parts.js";
+// The fixtures view: keep the list fresh, and open what the URL names.
 
-const get = async (path, query) => (await api(`${path}?${new URLSearchParams(query)}`)).json();
+import { get } from "./api.js";
+import { comparisonView } from "./comparison.js";
+import { byId, el, errorBox } from "./dom.js";
+import { editorView } from "./editor.js";
+import { evaluationView } from "./evaluation.js";
+import { fillList, markCurrent, setUpList } from "./list.js";
+import { currentRoute } from "./route.js";
+import { heading, runView } from "./run.js";
 
-function recordedStep(step, name, changes, side) {
-  if (!step) return el("p", "note", `${name} has no such step.`);
-  const { card, usage, body, addJson } = stepCard(step.step);
-  usage.textContent = `${name} · ${usageText(step.usage)}`;
-  body.append(
-    ...step.notes.map((note) => row("note", note)),
-    ...step.said.map(({ role, content }) => row(role, content)),
-    ...(step.thinking ? [row("thinking", step.thinking, "thinking")] : []),
-    ...(step.text ? [row(step.is_answer ? "answer" : "text", step.text)] : []),
-    ...step.calls.flatMap((call) => [callRow(call), ...(call.result === null ? [] : [resultRow(call.status, call.result)])]),
-    ...(step.error ? [row("error", step.error, "failed")] : []),
-    ...changes.map(({ part, path, excerpts }) =>
-      el("div", "change", el("span", "muted", `${part} · ${path}`), el(side ? "ins" : "del", "", excerpts[side])),
-    ),
-  );
-  addJson("Request JSON", step.request);
-  addJson("Response JSON", step.response);
-  return card;
+const POLL_MS = 2000;
+
+const [view, detail] = [byId("fixtures-view"), byId("detail")];
+let canSend = false;
+let listing = { fixtures: [], evaluations: [] };
+let visit = new AbortController();
+
+function content(route, leaving) {
+  if (route.evaluation) return evaluationView(route);
+  if (route.name && route.edit && canSend) return editorView(route, leaving);
+  if (route.name) return (route.with ? comparisonView : runView)(route, canSend);
+  const advice = "Choose one to see its steps, or to compare it with another. To add your own, start the service with --fixtures DIR.";
+  return [heading("Recorded runs"), el("p", "muted", advice)];
 }
 
-async function show() {
-  const chosen = () => [byId("left").value, byId("right").value].filter(Boolean);
-  const names = chosen();
-  const [verdict, steps] = [byId("verdict"), byId("steps")];
-  try {
-    const stories = await Promise.all(names.map((name) => get("fixture", { name })));
-    const diff = names[1] && (await get("diff", { a: names[0], b: names[1] }));
-    if (String(chosen()) !== String(names)) return;
-    const [{ models, outcome, usage, error }] = stories;
-    verdict.textContent = diff ? diff.verdict : [...models, outcome, usageText(usage), error].filter(Boolean).join(" · ");
-    steps.className = diff ? "pair" : "";
-    const length = Math.max(...stories.map((story) => story.steps.length));
-    const cards = Array.from({ length }, (_, at) => {
-      const changes = diff ? diff.changes.filter(({ step }) => step === at + 1) : [];
-      return stories.map((story, side) => recordedStep(story.steps[at], names[side], changes, side));
-    });
-    steps.replaceChildren(...cards.flat());
-  } catch (error) {
-    verdict.textContent = error.message;
-    steps.replaceChildren();
+async function draw(route) {
+  visit.abort();
+  const { signal } = (visit = new AbortController());
+  const nodes = await Promise.resolve(content(route, signal)).catch((error) => [errorBox(error.message)]);
+  if (signal.aborted) return false;
+  detail.replaceChildren(...nodes.flat().filter(Boolean));
+  byId(`step-${route.step}`)?.classList.add("linked");
+  return true;
+}
+
+async function open(route) {
+  const name = route.evaluation ?? route.name;
+  view.classList.toggle("is-open", Boolean(name));
+  document.title = `${name ?? "Fixtures"} · ollama-agent`;
+  markCurrent(name);
+  if (!(await draw(route))) return;
+  const linked = detail.querySelector(".linked");
+  byId("pane").scrollTop = 0;
+  (linked ?? detail.querySelector(".opens-here"))?.scrollIntoView({ block: linked ? "start" : "nearest" });
+  const isInList = document.activeElement.matches("aside *") && document.activeElement.offsetParent;
+  if (!isInList) (name ? linked ?? detail.querySelector("h2") : byId("search"))?.focus({ preventScroll: true });
+}
+
+async function refresh() {
+  const [before, route] = [listing, currentRoute()];
+  listing = await get("fixtures");
+  if (JSON.stringify(listing) !== JSON.stringify(before)) fillList(listing);
+  const versions = ({ fixtures, evaluations }) =>
+    String([...fixtures, ...evaluations].filter(({ name }) => [route.name, route.with, route.evaluation].includes(name)).map(({ version }) => version));
+  const isStale = before.fixtures.length > 0 && versions(before) !== versions(listing);
+  if (isStale && !route.edit && JSON.stringify(route) === JSON.stringify(currentRoute())) await draw(route);
+}
+
+async function poll() {
+  if (!view.hidden && !document.hidden) {
+    await refresh().catch((error) => (byId("count").textContent = error.message));
   }
+  setTimeout(poll, POLL_MS);
 }
 
-export function setUpFixtures({ fixtures }) {
-  byId("left").replaceChildren(...fixtures.map((name) => new Option(name)));
-  byId("right").replaceChildren(new Option("nothing", ""), ...fixtures.map((name) => new Option(name)));
-  byId("left").onchange = byId("right").onchange = show;
-  show();
+export function setUpFixtures({ can_send }) {
+  canSend = can_send;
+  setUpList();
+  let polling = null;
+  return (route) => {
+    polling ??= poll();
+    open(route);
+  };
 }

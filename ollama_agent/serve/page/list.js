@@ -1,0 +1,79 @@
+// The searchable list of evaluations and fixtures. It is one tab stop; arrow keys move within it.
+
+import { badge, byId, el, link, plural, set } from "./dom.js";
+import { href } from "./route.js";
+
+const [list, search] = [byId("list"), byId("search")];
+let groups = [];
+let current = "";
+
+export function outcomeBadge(outcome, problems) {
+  if (outcome !== "ok") return badge(outcome, ["failed", "damaged"].includes(outcome) ? "bad" : "warn");
+  return problems ? badge(plural(problems, "problem"), "warn") : null;
+}
+
+function item(query, name, about, mark) {
+  const parts = name.split("/");
+  const [last, folder] = [parts.pop(), parts.slice(2).join("/")];
+  const title = el("span", "item-title", el("span", "clipped", last), mark);
+  const node = link(href(query), "item", title, el("span", "note clipped", [folder, about].filter(Boolean).join(" · ")));
+  set(node, { title: name, tabIndex: -1 });
+  return { node, name, words: `${name} ${about} ${mark?.textContent ?? ""}`.toLowerCase() };
+}
+
+export function fillList({ fixtures, evaluations }) {
+  const focused = list.contains(document.activeElement) && document.activeElement.title;
+  const ofFixtures = (isOwn) =>
+    fixtures
+      .filter(({ is_own }) => is_own === isOwn)
+      .map(({ name, question, outcome, problems }) => item({ name }, name, question, outcomeBadge(outcome, problems)));
+  const ofEvaluations = evaluations.map(({ name, about, outcome, failed }) =>
+    item({ evaluation: name }, name, about, failed ? badge(`${failed} failed`, "bad") : outcomeBadge(outcome)),
+  );
+  groups = Object.entries({ Evaluations: ofEvaluations, "Your fixtures": ofFixtures(true), Examples: ofFixtures(false) }).map(
+    ([title, items]) => ({ items, node: el("section", "", el("h2", "", title), items.map(({ node }) => node)) }),
+  );
+  list.replaceChildren(...groups.map(({ node }) => node));
+  byId("names").replaceChildren(...fixtures.map(({ name }) => new Option(name)));
+  filter();
+  visible().find(({ name }) => name === focused)?.node.focus({ preventScroll: true });
+}
+
+export function markCurrent(name) {
+  current = name;
+  filter();
+  list.querySelector("[aria-current]")?.scrollIntoView({ block: "nearest" });
+}
+
+const visible = () => groups.flatMap(({ items }) => items).filter(({ node }) => !node.hidden);
+
+function filter() {
+  const wanted = search.value.toLowerCase().split(/\s+/);
+  for (const group of groups) {
+    for (const { node, name, words } of group.items) {
+      const hidden = !wanted.every((word) => words.includes(word));
+      set(node, { hidden, tabIndex: -1, ariaCurrent: name === current ? "true" : null });
+    }
+    group.node.hidden = group.items.every(({ node }) => node.hidden);
+  }
+  const [shown, total] = [visible(), groups.flatMap(({ items }) => items).length];
+  (shown.find(({ name }) => name === current) ?? shown[0])?.node.setAttribute("tabindex", 0);
+  byId("count").textContent = search.value ? `${shown.length} of ${total} match` : "";
+}
+
+export function setUpList() {
+  search.oninput = filter;
+  search.parentElement.onkeydown = (event) => {
+    const stops = [search, ...visible().map(({ node }) => node)];
+    const move = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    if (event.key === "Enter" && event.target === search) stops[1]?.click();
+    if (!move) return;
+    event.preventDefault();
+    stops[stops.indexOf(event.target) + move]?.focus();
+  };
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target.matches("input, textarea") || !search.offsetParent) return;
+    event.preventDefault();
+    search.focus();
+  });
+}

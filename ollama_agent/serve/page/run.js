@@ -1,0 +1,51 @@
+// One fixture: what went wrong, and then its steps.
+
+import { get } from "./api.js";
+import { badge, el, link, plural, set } from "./dom.js";
+import { outcomeBadge } from "./list.js";
+import { href } from "./route.js";
+import { recordedCard, usageText } from "./step.js";
+
+export const heading = (text, ...beside) => el("div", "heading", set(el("h2", "", text), { tabIndex: -1 }), beside);
+
+export const runBadge = (run) => outcomeBadge(run.outcome, run.problems.length) ?? badge("ok", "good");
+
+export const runFacts = (run) => [...run.models, plural(run.steps.length, "step"), usageText(run.usage)].join(" · ");
+
+export function fixtureCard(title, name, step, canSend) {
+  const { card, footer, addJson } = recordedCard(title, step);
+  const bodies = () => get(`fixture/${step.step}`, { name });
+  addJson("Request JSON", async () => (await bodies()).request);
+  addJson("Response JSON", async () => (await bodies()).response);
+  if (canSend) footer.append(link(href({ name, edit: step.step }), "", "Edit and send"));
+  return card;
+}
+
+export function comparePicker(name, other = "") {
+  const input = set(el("input"), { value: other, placeholder: "another fixture", autocomplete: "off" });
+  input.setAttribute("list", "names");
+  const open = () => (location.hash = href({ name, with: input.value.trim() }));
+  input.onkeydown = (event) => void (event.key === "Enter" && open());
+  input.oninput = (event) => {
+    const isPicked = !event.inputType || event.inputType === "insertReplacementText";
+    if (isPicked) open();
+  };
+  return el("label", "picker", "Compare with", input);
+}
+
+export async function runView({ name }, canSend) {
+  const run = await get("fixture", { name });
+  const stepLink = (step) => link(href({ name, step }), "", `Step ${step}`);
+  const problems = run.problems.map(({ step, text }) => el("li", "", stepLink(step), el("span", "content", text)));
+  const cards = run.steps.map((step) => {
+    const card = fixtureCard(stepLink(step.step), name, step, canSend);
+    return set(card, { id: `step-${step.step}`, tabIndex: -1 });
+  });
+  const tone = run.outcome === "failed" ? "bad" : "warn";
+  return [
+    heading(name, runBadge(run), comparePicker(name)),
+    el("p", "note", runFacts(run), run.server && ` · Ollama ${run.server}`),
+    problems.length > 0 && el("section", `problems ${tone}`, el("h3", "", "What went wrong"), el("ul", "", problems)),
+    cards,
+  ];
+}

@@ -1,0 +1,57 @@
+"""Responses whose work stops when the caller goes away."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from .._util import jsonio
+from ..results import Json
+from .listen import while_connected
+from .turn import Turn
+
+
+class TurnResponse(Response):
+    """Runs a turn, and sends all its events or only its ending."""
+
+    def __init__(self, turn: Turn, streamed: bool) -> None:
+        super().__init__()
+        self._turn, self._streamed = turn, streamed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            work = self._stream(send) if self._streamed else self._whole(scope, receive, send)
+            await while_connected(receive, work)
+        finally:
+            self._turn.stop()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._turn.start(None)
+        ending = await self._turn.ending()
+        fields = {key: value for key, value in ending.items() if key not in ("type", "status")}
+        await JSONResponse(fields, ending.get("status", 200))(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def emit(event: Json) -> None:
+            line = f"{jsonio.compact(event)}\n".encode()
+            await send({"type": "http.response.body", "body": line, "more_body": True})
+
+        headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._turn.start(emit)
+        await emit(await self._turn.ending())
+        await send({"type": "http.response.body"})
+
+
+class SlowResponse(Response):
+    """Sends the JSON that `work` returns."""
+
+    def __init__(self, work: Callable[[], Awaitable[Json]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def respond() -> None:
+            await JSONResponse(await self._work())(scope, receive, send)
+
+        await while_connected(receive, respond())

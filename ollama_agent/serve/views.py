@@ -1,0 +1,71 @@
+"""Fixtures and their differences, as the JSON that the page draws."""
+
+from .._util.text import one_line, printable
+from ..recording import compare
+from ..recording.store import Fixture
+from ..recording.timeline import timeline
+from ..results import Json
+from .reports import call_text
+
+_BAD_CALLS = {
+    "invalid": "was invalid",
+    "failed": "failed",
+    "unknown": "has an unknown outcome",
+    "denied": "was denied",
+}
+
+
+def run(fixture: Fixture) -> Json:
+    """A timeline, with what went wrong in it and how it ended."""
+    story = timeline(fixture)
+    del story["path"]
+    steps = story["steps"]
+    for step in steps:
+        for call in step["calls"]:
+            call["text"] = call_text(call["name"], call.pop("arguments"))
+    answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
+    return story | {"problems": _problems(story), "answer": answer}
+
+
+def summary(fixture: Fixture) -> Json:
+    """What the list says of a fixture."""
+    story = run(fixture)
+    said = [each for step in story["steps"][:1] for each in step["said"] if each["role"] == "user"]
+    return {
+        "outcome": story["outcome"],
+        "question": one_line(said[-1]["content"], 200) if said else "",
+        "problems": len(story["problems"]),
+    }
+
+
+def comparison(a: Fixture, b: Fixture) -> Json:
+    """Both runs, and the changes between them."""
+    sections = compare.compare(a, b)
+    changes = [
+        {
+            "step": section.step,
+            "part": section.part,
+            "path": printable(change.where),
+            "excerpts": change.excerpts(),
+        }
+        for section in sections
+        for change in section.changes
+    ]
+    return {"verdict": compare.verdict(sections), "changes": changes, "runs": [run(a), run(b)]}
+
+
+def _problems(story: Json) -> list[Json]:
+    """What ended the run comes first."""
+    found: list[Json] = []
+    for step in story["steps"]:
+        texts = [step["error"]] if step["error"] else []
+        texts += [
+            f"{one_line(call['name'])} {_BAD_CALLS[call['status']]}. {one_line(call['result'])}"
+            for call in step["calls"]
+            if call["status"] in _BAD_CALLS and call["result"] is not None
+        ]
+        found += [{"step": step["step"], "text": text} for text in texts]
+    if story["error"]:
+        last = {"step": len(story["steps"]), "text": story["error"]}
+        return [last, *(each for each in found if each != last)]
+    return found

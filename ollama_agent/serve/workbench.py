@@ -1,0 +1,61 @@
+"""The routes that show, compare and resend recordings."""
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from .._util import jsonio
+from ..agent import Agent
+from ..recording.store import Fixture
+from . import bodies, resend, views
+from .guard import Policy
+from .index import FixtureIndex
+from .listen import Refused
+from .responses import SlowResponse
+
+
+class Workbench:
+    """Edited requests go to the server of `agent`."""
+
+    def __init__(self, index: FixtureIndex, agent: Agent, policy: Policy) -> None:
+        self._index = index
+        self._agent = agent
+        self._policy = policy
+
+    def listing(self, request: Request) -> Response:
+        """All that there is to open."""
+        return JSONResponse(self._index.listing())
+
+    def fixture(self, request: Request) -> Response:
+        """One fixture's steps."""
+        return JSONResponse(views.run(self._named(request)))
+
+    def exchange(self, request: Request) -> Response:
+        """One step's bodies. Each repeats the conversation, so they are fetched when opened."""
+        step = request.path_params["step"]
+        exchange = self._named(request).step(step)
+        sides = {"request": exchange.request_body, "response": exchange.response_body}
+        return JSONResponse({side: body.decode(errors="replace") for side, body in sides.items()})
+
+    def diff(self, request: Request) -> Response:
+        """Two fixtures and their differences."""
+        return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
+
+    async def send(self, request: Request) -> Response:
+        """Send an edited request, and compare its reply with the recorded one."""
+        body = await self._edited(request)
+        fixture = await run_in_threadpool(self._index.load, body.name)
+        return SlowResponse(lambda: resend.send(self._agent, fixture, body.step, body.request))
+
+    async def prompt(self, request: Request) -> Response:
+        """Render an edited request."""
+        body = await self._edited(request)
+        return SlowResponse(lambda: resend.render(self._agent, body.request))
+
+    async def _edited(self, request: Request) -> bodies.EditedRequest:
+        if not self._policy.is_from_this_machine(request):
+            raise Refused(403, "Edited requests can be sent only on a loopback address.")
+        return await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
+
+    def _named(self, request: Request, parameter: str = "name") -> Fixture:
+        return self._index.load(request.query_params.get(parameter, ""))

@@ -1,0 +1,149 @@
+"""The page's fixtures view, in real headless Chromium."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from ollama_agent import AgentError
+from tests.support.fake import Say, call, error
+from tests.support.helpers import Bank, plus
+
+pytestmark = pytest.mark.system
+
+BIG = 1234567890123456789
+MARKUP = "<img src=x onerror=document.title=1> & #?"
+
+
+@pytest.fixture
+def record(server, make, tmp_path):
+    """Records a run under `runs`, which the page calls `./runs/NAME`."""
+
+    def recording(name, *replies, prompt="Add", tools=(plus,)):
+        server.script(*replies)
+        try:
+            agent = make(*tools, max_steps=30, approve=lambda call: True)
+            agent.run(prompt, record=tmp_path / "runs" / name)
+        except AgentError:
+            assert not server.replies
+
+    return recording
+
+
+@pytest.fixture
+def browse(serve, visit, tmp_path):
+    def browsing(at="", agent=None, context=None, **policy):
+        url = serve(agent, fixtures=tmp_path / "runs", **policy)
+        return visit(url, f"#fixtures{at}", **context or {})
+
+    return browsing
+
+
+def sums(count):
+    return [call("plus", x=n, y=1) for n in range(count)]
+
+
+def test_many_fixtures_are_listed_searched_and_opened_by_keyboard(record, browse, tmp_path):
+    record("case-000", "Two")
+    record("wrong", error(500, "out of memory"), prompt="Count the zebras")
+    for n in range(1, 300):
+        shutil.copytree(tmp_path / "runs/case-000", tmp_path / f"runs/case-{n:03}")
+    (tmp_path / "runs/case-007/manifest.json").write_text("{")
+    page = browse()
+    expect(page.locator(".item").first).to_contain_text("case-000")
+    expect(page.locator(".item[title^='./'] .badge")).to_have_text(["damaged", "failed"])
+    expect(page.get_by_label("Search fixtures")).to_be_focused()
+    page.keyboard.type("ZEBRAS failed")
+    expect(page.locator(".item:visible")).to_have_count(1)
+    page.keyboard.press("ArrowDown")
+    page.keyboard.press("Enter")
+    expect(page.locator(".problems")).to_contain_text("out of memory")
+    assert page.url.endswith("#fixtures?name=./runs/wrong")
+
+
+def test_new_and_changed_fixtures_appear_without_a_reload(record, browse):
+    record("first", "One")
+    page = browse("?name=./runs/first")
+    expect(page.locator(".item").first).to_contain_text("first")
+    record(MARKUP, MARKUP)
+    record("first", "Another")
+    expect(page.locator("#detail .answer")).to_contain_text("Another")
+    page.get_by_role("link", name=MARKUP).click()
+    expect(page.locator("#detail .answer .content")).to_have_text(MARKUP)
+    assert page.locator("main img").count() == 0
+
+
+def test_a_run_leads_with_what_went_wrong_and_a_step_has_a_url(server, record, browse):
+    record("long", *sums(12), call("plus", x=BIG), error(500, "out of memory"))
+    page = browse("?name=./runs/long")
+    problems = page.locator(".problems li")
+    expect(problems).to_contain_text(["out of memory", "plus was invalid"])
+    expect(problems.last).to_be_in_viewport()
+    problems.last.get_by_role("link").click()
+    page.reload()
+    step = page.locator("#step-13")
+    expect(step.get_by_text(f"plus(x={BIG})")).to_be_in_viewport()
+    step.get_by_text("Request JSON").click()
+    assert step.locator("pre").text_content().encode() == server.bodies[12]
+
+
+def test_a_comparison_opens_at_the_first_difference(record, browse):
+    record("a", *sums(15), "Fifteen")
+    record("b", *sums(15), call("plus", x=9, y=9), error(500, "out of memory"))
+    page = browse("?name=./runs/a")
+    page.get_by_label("Compare with").fill("./runs/b")
+    page.keyboard.press("Enter")
+    expect(page.locator("#verdict")).to_contain_text("step 16")
+    page.reload()
+    expect(page.locator(".outcome")).to_contain_text(["Fifteen", "out of memory"])
+    expect(page.locator("#step-16 ins").first).to_be_in_viewport()
+    expect(page.locator("#step-17")).to_contain_text("./runs/a has no step 17")
+    expect(page.locator("#step-3")).to_have_count(0)
+    page.get_by_text("Steps 1 to 15: the same").click()
+    expect(page.locator("#step-3 .step")).to_have_count(2)
+
+
+def test_a_request_is_edited_sent_and_rendered_and_no_tool_runs(server, record, browse, make):
+    bank = Bank()
+    record("pay", call("pay", amount=5), "Paid", prompt="Pay five", tools=[bank.tool])
+    page = browse("?name=./runs/pay", make(bank.tool, approve=lambda call: True))
+    page.get_by_role("link", name="Edit and send").first.click()
+    editor = page.get_by_label("Request", exact=True)
+    edited = editor.input_value().replace("Pay five", "Pay more")
+
+    editor.fill("{")
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator("#detail .error")).to_contain_text("not JSON")
+
+    editor.fill(edited)
+    page.get_by_role("button", name="rendered prompt").click()
+    expect(page.locator("#detail pre")).to_contain_text("<user>Pay more</>")
+
+    server.script(Say(calls=[("pay", {"amount": BIG})]))
+    editor.press("Control+Enter")
+    expect(page.locator("#detail .call .content")).to_have_text(
+        ["pay(amount=5)", f"pay(amount={BIG})"]
+    )
+    expect(page.get_by_text("The reply differs")).to_be_visible()
+    assert (server.bodies[2:], bank.paid) == ([edited.encode()], [5])
+
+
+def test_editing_is_not_offered_on_a_public_address(browse):
+    page = browse("?name=examples/shoes&edit=1", is_local=False)
+    expect(page.locator("#step-1")).to_be_visible()
+    expect(page.get_by_text("Edit and send")).to_have_count(0)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_recordings_and_fixtures_work_without_ollama_on_a_narrow_screen(server, browse, scheme):
+    server.stop()
+    page = browse(context={"color_scheme": scheme, "viewport": {"width": 360, "height": 700}})
+    page.get_by_role("link", name="shoes").click()
+    page.get_by_label("Compare with").fill("examples/hat")
+    page.keyboard.press("Enter")
+    expect(page.locator("ins").first).to_contain_text("hat")
+    assert page.locator("#pane").evaluate("pane => pane.scrollWidth") <= 360
+    page.get_by_role("link", name="Chat").click()
+    page.get_by_role("button", name="shoes").click()
+    expect(page.locator("#log .answer")).to_contain_text("799")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
