@@ -100,8 +100,8 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
     if earlier:
         check_is_latest(earlier)
         fixture = load(earlier)
-        if fixture.exchanges and not (flags["model"] or flags["agent"]):
-            agent = agent.replace(model=str(fixture.exchanges[-1].request().get("model")))
+        if fixture.top_level and not (flags["model"] or flags["agent"]):
+            agent = agent.replace(model=str(fixture.top_level[-1].request().get("model")))
     converse(agent, record or earlier, fixture)
 
 
@@ -136,6 +136,7 @@ def fork(
     from .progress import follow
 
     recorded = load(fixture)
+    recorded.check_has_chat()
     if not options.names_an_agent(flags) and any(
         e.request().get("tools") for e in recorded.exchanges
     ):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from .._util.text import plural
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
 from ..quirks import recovery
@@ -37,12 +38,19 @@ class Rerun(NamedTuple):
 
 
 def comparable(fixtures: Sequence[Fixture]) -> list[tuple[Fixture, Exchange]]:
-    """The steps that hold a complete reply."""
+    """The `/api/chat` steps that hold a complete reply."""
+    for fixture in fixtures:
+        fixture.check_has_chat()
+        if others := sum(not exchange.is_chat for exchange in fixture.exchanges):
+            warnings.warn(
+                f"Skipping {plural(others, 'step')} of {fixture.path} not sent to /api/chat.",
+                stacklevel=2,
+            )
     return [
         (fixture, exchange)
         for fixture in fixtures
         for exchange in fixture.exchanges
-        if exchange.is_complete
+        if exchange.is_chat and exchange.is_complete
     ]
 
 

@@ -76,7 +76,8 @@ def _interactions(cassette: Path) -> list[Any]:
         # JSON is almost YAML, but YAML does not join the two escapes that spell an emoji.
         document = json.loads(data) if data.lstrip().startswith(b"{") else plain_yaml.load(data)
     except (ValueError, RecursionError) as error:
-        cause = one_line(str(error), 160)
+        is_json = isinstance(error, json.JSONDecodeError)
+        cause = f"it is not one JSON value ({error})" if is_json else one_line(str(error), 160)
         raise FixtureError(f"Cannot read {cassette} as a cassette: {cause}. {_FORMATS}") from None
     match document:
         case {"interactions": list(listed)} | {"http_interactions": list(listed)}:

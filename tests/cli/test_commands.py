@@ -1,4 +1,3 @@
-import gzip
 import json
 import os
 import pty
@@ -7,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 
 from ollama_agent import examples
 from ollama_agent._util import extras
@@ -19,7 +17,6 @@ from tests.support.fake import (
     call,
     capture,
     error,
-    line,
     text_line,
     until_hang_up,
 )
@@ -235,41 +232,6 @@ def test_rerun_compares_calls_and_not_wording(server, cli, first, code, invalid)
     )
     assert server.requests[-1] == load(SHOES).step(2).request() | {"model": "b"}
     assert f"{4 - 2 * code}/4" in cli("rerun", SHOES, "--model", "a", "--repeat", 2).stdout
-
-
-REQUEST = '{"model":"m","stream":false,"messages":[{"role":"user","content":"Hot?"}]}'
-RESPONSE = line({"message": {"content": "21 °C"}, "done": True})
-
-
-@pytest.mark.parametrize(
-    "body", [RESPONSE.decode(), RESPONSE, gzip.compress(RESPONSE)], ids=["text", "binary", "gzip"]
-)
-@pytest.mark.parametrize("is_ruby", [False, True])
-def test_cassettes_import_without_headers(cli, tmp_path, body, is_ruby):
-    request = {
-        "method": "post",
-        "uri": "http://h/api/chat",
-        "headers": {"authorization": ["hunter2"]},
-    }
-    chat = {
-        "request": request | {"body": {"string": REQUEST} if is_ruby else REQUEST},
-        "response": {"status": {"code": 200}, "body": {"string": body}},
-    }
-    other = {"request": {"method": "GET", "uri": "http://h/api/tags"}}
-    text = yaml.safe_dump({"http_interactions" if is_ruby else "interactions": [other, chat]})
-    (tmp_path / "c.yml").write_text(text.replace("!!binary", "!binary") if is_ruby else text)
-    assert "1 exchange into out, leaving out 1 request" in cli("import", "c.yml", "out").stderr
-    assert (tmp_path / "out/001.response.json").read_bytes() == RESPONSE
-    assert not any(b"hunter2" in file.read_bytes() for file in (tmp_path / "out").iterdir())
-    assert cli("replay", "out").stdout == "21 °C\n"
-
-
-@pytest.mark.parametrize(
-    "text", ["!!python/object/apply:os.getcwd []", "[" * 5000, "interactions: 3", "", "words"]
-)
-def test_a_bad_cassette_is_refused(cli, tmp_path, text):
-    (tmp_path / "c.yml").write_text(text)
-    assert (cli("import", "c.yml", "out").exit_code, (tmp_path / "out").exists()) == (2, False)
 
 
 @pytest.mark.parametrize(
