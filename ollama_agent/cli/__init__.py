@@ -3,18 +3,25 @@
 Commands import what they need when they run, so that `--help` stays quick.
 """
 
+import io
+import sys
 import warnings
 from typing import Any
 
 import click
 
+from .._util.log import log
+from .._util.text import one_line, without_url_secrets
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
 from . import doctor, evaluating, fixtures, proxy, running, serving
+from .options import verbose
 from .terminal import note
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *_: note(f"warning: {message}", "yellow")
@@ -28,6 +35,13 @@ class _Commands(click.Group):
         except AgentError as error:
             note("\n".join([f"error: {error}", *getattr(error, "__notes__", ())]), "red")
             ctx.exit(2 if isinstance(error, DefinitionError | FixtureError | SetupError) else 1)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:  # Say from the user's approver or `system` function.
+            log.exception("the command failed")
+            cause = one_line(without_url_secrets(f"{type(error).__name__}: {error}"), 1000)
+            note(f"error: {cause}\nAdd --verbose to see where it was raised.", "red")
+            ctx.exit(1)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
@@ -52,3 +66,7 @@ def main() -> None:
     Exit codes: 0 success or no difference; 1 a failed run or a difference; 2 bad usage or
     unreadable input.
     """
+
+
+for _command in (main, *main.commands.values()):
+    verbose(_command)

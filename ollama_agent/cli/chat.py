@@ -1,76 +1,179 @@
 """The terminal conversation."""
 
+import base64
+import re
 import signal
 import sys
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
-from .._util.text import plural
+from .._util.log import log
+from .._util.text import one_line, plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
+from ..loop.history import checked
 from ..recording.conversation import conversation
 from ..recording.recorder import Recorder
 from ..recording.store import Fixture
-from ..results import Result
+from ..results import Call
 from ..wire.messages import Message
 from .progress import follow
 from .terminal import note
 
+_COMMANDS = {
+    "/help": "Show this list.",
+    "/tools": "List the tools that the model may call.",
+    "/clear": "Forget the conversation so far.",
+    "/retry": "Send the last message again, for a new reply.",
+    "/exit": "End the chat, as Ctrl-D does.",
+}
+_EXITS = ("/exit", "/quit", "/bye")
+_KEYS = "Ctrl-C stops a reply. Alt-Enter starts a new line. A pasted block is one message."
+_COMMAND = re.compile(r"/[\w?-]*([ \t].*)?")
+"""One line, whose first word is not a path such as /etc/hosts."""
+
+
+class Question(NamedTuple):
+    text: str
+    history: list[Message]
+    images: Sequence[bytes] = ()
+
 
 def converse(agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  Importing it gives input() line editing.
-
-    agent = agent.replace(drop_old_turns=True)
-    history = conversation(earlier) if earlier else []
+    chat = Chat(agent.replace(drop_old_turns=True), record, earlier)
     if earlier:
-        note(f"Continuing {earlier.path}, with {plural(len(history), 'message')}.")
-    note(f"Chatting with {agent.model}. Tools: {', '.join(agent.toolbox) or 'none'}. Ctrl-D ends.")
-    recorder, is_good, has_failed = None, earlier is not None, False
+        note(f"Continuing {earlier.path}, with {plural(len(chat.history), 'message')}.")
+    tools = one_line(", ".join(agent.toolbox)) or "none"
+    note(f"Chatting with {agent.model}. Tools: {tools}. /help lists commands. Ctrl-D ends.")
     with ExitStack() as stack:
         # Closing the terminal ends the chat like any other way out, with its recording finished.
         for ending in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
             stack.callback(signal.signal, ending, signal.signal(ending, lambda *_: sys.exit(1)))
-        stack.callback(lambda: recorder and recorder.close("ok" if is_good else None))
-        while (prompt := _read_prompt()) is not None:
-            # Opened late, so that a chat in which nothing was said replaces no fixture.
-            if record and recorder is None:
-                recorder = Recorder(record, after=earlier)
-            events = agent.stream(prompt, history=history, record=recorder)
-            try:
-                history, is_good = follow(events, agent.model).messages, True
-            except (KeyboardInterrupt, click.Abort):
-                note("\nStopped.", "yellow")
-                history = _worth_keeping(history, events.so_far)
-            except FixtureError:
-                is_good = False
-                raise
-            except AgentError as error:
-                note(f"error: {error}", "red")
-                history, has_failed = _worth_keeping(history, error.result), True
-    if recorder:
-        note(f"Recorded in {recorder.path}")
-    if has_failed and not sys.stdin.isatty():
+        stack.callback(chat.close)
+        if sys.stdin.isatty():
+            threading.Thread(target=_warm, args=[chat.agent], daemon=True).start()
+        for text in _typed() if sys.stdin.isatty() else sys.stdin:
+            if text.strip() in _EXITS:
+                break
+            if text.strip():
+                chat.handle(text.rstrip())
+    if chat.recorder:
+        note(f"Recorded in {chat.recorder.path}")
+    if chat.has_failed and not sys.stdin.isatty():
         sys.exit(1)
 
 
-def _read_prompt() -> str | None:
+class Chat:
+    """The state of one conversation. Each message is a run."""
+
+    def __init__(self, agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
+        self.agent = agent
+        self.history = conversation(earlier) if earlier else []
+        self.recorder: Recorder | None = None
+        self.has_failed = False
+        self._record = record
+        self._earlier = earlier
+        self._is_worth_keeping = earlier is not None
+        self._last, self._last_calls = _last_turn(earlier) if earlier else (None, [])
+
+    def handle(self, text: str) -> None:
+        """Carry out a command, or send a message."""
+        if not _COMMAND.fullmatch(text):
+            # A block keeps the indentation of its first line.
+            self._ask(Question(text.lstrip("\n" if "\n" in text else None), self.history))
+        elif text in ("/help", "/?"):
+            note("\n".join([*(f"{name:8}{does}" for name, does in _COMMANDS.items()), _KEYS]))
+        elif text == "/tools":
+            note("\n".join(self._tool_lines()) or "This agent has no tools.")
+        elif text == "/clear":
+            self.history, self._last = [], None
+            note("The conversation is cleared.")
+        elif text == "/retry":
+            self._retry()
+        else:
+            advice = "See /help. To send it to the model, put a space before it."
+            note(f"Unknown command: {one_line(text, 60)}. {advice}", "yellow")
+
+    def close(self) -> None:
+        """Finish the recording."""
+        if self.recorder:
+            self.recorder.close("ok" if self._is_worth_keeping else None)
+
+    def _ask(self, question: Question) -> None:
+        # Opened late, so that a chat in which nothing was said replaces no fixture.
+        if self._record and self.recorder is None:
+            self.recorder = Recorder(self._record, after=self._earlier)
+        events = self.agent.stream(
+            question.text, history=question.history, images=question.images, record=self.recorder
+        )
+        is_answered = False
+        try:
+            follow(events, self.agent.model)
+            is_answered = self._is_worth_keeping = True
+        except (KeyboardInterrupt, click.Abort):
+            note("\nStopped.", "yellow")
+        except FixtureError:
+            self._is_worth_keeping = False
+            raise
+        except AgentError as error:
+            note(f"error: {error}", "red")
+            self.has_failed = True
+        # An unfinished turn is forgotten, unless it got as far as calling something.
+        turn = events.so_far
+        self.history = turn.messages if is_answered or turn.calls else question.history
+        self._last, self._last_calls = question, turn.calls
+
+    def _retry(self) -> None:
+        if self._last is None:
+            note("There is no message to send again.", "yellow")
+        elif any(map(self._may_have_written, self._last_calls)):
+            note("The last turn made a write, so it stays in the conversation.")
+            self._ask(self._last._replace(history=self.history))
+        else:
+            self._ask(self._last)
+
+    def _may_have_written(self, call: Call) -> bool:
+        tool = self.agent.toolbox.get(call.name)
+        return call.status in ("ok", "unknown") and (tool is None or tool.writes)
+
+    def _tool_lines(self) -> Iterable[str]:
+        for tool in self.agent.toolbox.values():
+            signature = f"{tool.name}({', '.join(tool.inlined['properties'])})"
+            yield f"{signature}{' [writes]' * tool.writes}  {one_line(tool.description, 100)}"
+
+
+def _last_turn(fixture: Fixture) -> tuple[Question | None, list[Call]]:
+    """Another client's recording has no runs, and so no turn to retry."""
+    if not fixture.top_level or (index := fixture.top_level[-1].entry.run) is None:
+        return None, []
+    run, exchanges = fixture.run(index), fixture.exchanges_of(index)
+    images = [base64.b64decode(image) for image in run.question.get("images") or ()]
+    calls = [*run.calls, *(record for each in exchanges for record in fixture.results(each))]
+    question = Question(run.question.get("content") or "", checked(run.history), images)
+    return question, [record.as_call() for record in calls]
+
+
+def _typed() -> Iterator[str]:
+    from .keyboard import message_editor
+
+    editor = message_editor(list(_COMMANDS))
     while True:
         try:
-            line = input("> " if sys.stdin.isatty() else "").strip()
+            yield editor.prompt()
         except EOFError:
-            if sys.stdin.isatty():
-                note("")
-            return None
+            return
         except KeyboardInterrupt:
-            note("\nCtrl-D or /exit ends the chat.")
-            continue
-        if line:
-            return None if line in ("/exit", "/quit", "/bye") else line
+            note("Ctrl-D or /exit ends the chat.")
 
 
-def _worth_keeping(history: list[Message], unfinished: Result) -> list[Message]:
-    """An unfinished turn is forgotten, unless it got as far as calling something."""
-    return unfinished.messages if unfinished.calls else history
+def _warm(agent: Agent) -> None:
+    """Load the model while the first message is typed. If this fails, that message says why."""
+    try:
+        agent.warm()
+    except Exception as error:
+        log.info("could not warm the model: %s", error)

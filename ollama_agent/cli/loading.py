@@ -19,22 +19,30 @@ from .._util.text import one_line
 from ..agent import Agent
 from ..client import Client
 from ..errors import AgentError, DefinitionError
-from ..results import Call
+from ..loop.config import context_user
 from ..tools.approval import allowing
+from .approval import terminal_approver
 from .options import AgentFlags
-from .terminal import note
 
 
 def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
     """With `replay`, MCP tools come from that fixture and no server starts."""
     agent = _named_agent(flags["agent"]) if flags["agent"] else Agent()
     tools = [tool for file in flags["tools"] for tool in _public_functions(file)]
-    if flags["read_only"] and not flags["mcp"]:
-        raise DefinitionError("--read-only is about MCP tools. Add --mcp FILE.")
+    if (flags["read_only"] or flags["mcp_include"] or flags["mcp_exclude"]) and not flags["mcp"]:
+        raise DefinitionError(
+            "--read-only, --mcp-include and --mcp-exclude are about MCP tools. Add --mcp FILE."
+        )
     if flags["mcp"] or replay:
         from ..mcp import mcp_tools
 
-        connection = mcp_tools(flags["mcp"] or {}, read_only=flags["read_only"], replay=replay)
+        connection = mcp_tools(
+            flags["mcp"] or {},
+            include=flags["mcp_include"],
+            exclude=flags["mcp_exclude"],
+            read_only=flags["read_only"],
+            replay=replay,
+        )
         remote = click.get_current_context().with_resource(connection)
         tools += [tool for tool in remote if not (replay and tool.name in agent.toolbox)]
     agent = customise(agent.replace(tools=[*agent.tools, *tools]), flags)
@@ -62,23 +70,13 @@ def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
 
 
 def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:
-    return agent.replace(approve=allowing(flags["allow"], agent.approve or _ask))
-
-
-def _ask(call: Call) -> bool:
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        note(
-            f"There is no terminal to approve this write on. To let it run: --allow {call.name}",
-            "yellow",
+    """The agent as the command line can run it."""
+    if user := context_user(agent):
+        raise DefinitionError(
+            f"{user} needs a context, which the command line cannot give. "
+            "Give its `Context` parameter a default, or run the agent from Python with `context=`."
         )
-        return False
-    # Nothing is shortened: an approval is for these exact arguments.
-    note(
-        f"{call.name} wants to write, with {jsonio.encode(call.arguments).decode()}",
-        "yellow",
-        nl=False,
-    )
-    return click.confirm("Run it?", default=False, err=True)
+    return agent.replace(approve=allowing(flags["allow"], terminal_approver(agent.approve)))
 
 
 def build_client(host: str | None, headers: Iterable[str], timeout: float | None) -> Client:

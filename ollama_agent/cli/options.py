@@ -7,6 +7,8 @@ from typing import Any, TypedDict, TypeVar
 
 import click
 
+from .terminal import show_log
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path)
@@ -16,6 +18,8 @@ class AgentFlags(TypedDict):
     agent: str | None
     tools: tuple[Path, ...]
     mcp: Path | None
+    mcp_include: tuple[str, ...]
+    mcp_exclude: tuple[str, ...]
     read_only: tuple[str, ...]
     allow: tuple[str, ...]
     model: str | None
@@ -53,6 +57,19 @@ def _patterns(
         ) from None
 
 
+def _verbose(ctx: click.Context, param: click.Parameter, count: int) -> None:
+    if count:
+        ctx.find_root().with_resource(show_log("INFO" if count == 1 else "DEBUG"))
+
+
+verbose = click.option(
+    "-v",
+    "--verbose",
+    count=True,
+    expose_value=False,
+    callback=_verbose,
+    help="Show the log and tracebacks. -vv adds prompts and results.",
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print machine-readable JSON.")
 record = click.option("--record", type=PATH, metavar="DIR", help="Record into this fixture.")
 stream = click.option(
@@ -66,9 +83,14 @@ server = _together(
         "--host", metavar="URL", help="The Ollama server [default: OLLAMA_HOST, or this machine]."
     ),
     click.option(
-        "--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to it."
+        "--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to the server."
     ),
-    click.option("--timeout", type=float, metavar="SECONDS", help="How long it may stay silent."),
+    click.option(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="Give up if the server is silent this long.",
+    ),
 )
 agent = _together(
     click.option(
@@ -81,17 +103,30 @@ agent = _together(
         metavar="FILE",
         help="Add a Python file's public functions.",
     ),
-    click.option("--mcp", type=PATH, metavar="FILE", help="Add the tools of an mcpServers file."),
+    click.option("--mcp", type=PATH, metavar="FILE", help="Add the tools of an MCP configuration."),
+    click.option(
+        "--mcp-include",
+        multiple=True,
+        metavar="PATTERN",
+        help="Offer only these MCP tools: TOOL or SERVER/TOOL, with * for any text.",
+    ),
+    click.option(
+        "--mcp-exclude", multiple=True, metavar="PATTERN", help="Leave out these MCP tools."
+    ),
     click.option(
         "--read-only",
         multiple=True,
-        metavar="NAME",
-        help="An MCP tool, or SERVER/*, that does not write.",
+        metavar="PATTERN",
+        help="These MCP tools do not write, so they need no approval.",
     ),
     click.option(
         "--allow", multiple=True, metavar="TOOL", help="Let this write run without asking."
     ),
-    click.option("--model", metavar="NAME", help="Override the agent's [default: qwen2.5:7b]."),
+    click.option(
+        "--model",
+        metavar="NAME",
+        help="Use this model in place of the agent's [default: qwen2.5:7b].",
+    ),
     server,
     click.option("--system", metavar="TEXT", help="Override the system prompt."),
     click.option(
@@ -100,10 +135,12 @@ agent = _together(
         metavar="KEY=VALUE",
         help="A model option, such as temperature=0.",
     ),
-    click.option("--think/--no-think", default=None, help="For models that can think."),
+    click.option(
+        "--think/--no-think", default=None, help="Turn thinking on or off, if the model has it."
+    ),
     click.option("--max-steps", type=int, metavar="N", help="Give up after N requests."),
     click.option(
-        "--adapt/--no-adapt", default=None, help="Make up for the template [default: on]."
+        "--adapt/--no-adapt", default=None, help="Work around chat-template bugs [default: on]."
     ),
 )
 ignoring = _together(

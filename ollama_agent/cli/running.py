@@ -89,7 +89,7 @@ def _streams(flag: bool | None, as_json: bool) -> bool:
 def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags]) -> None:
     """Hold a conversation.
 
-    Ctrl-C stops a reply. Ctrl-D or /exit ends the chat.
+    Ctrl-C stops a reply, /help lists the commands, and Ctrl-D ends the chat.
     """
     from ..recording.attempts import check_is_latest
     from ..recording.store import load

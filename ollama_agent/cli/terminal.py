@@ -1,19 +1,26 @@
 """Everything the command line prints goes through here, and is made printable."""
 
 import json
+import logging
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
+from .._util.log import log
 from .._util.text import printable
 
 
 def out(text: str, color: str | None = None, nl: bool = True) -> None:
     """An answer or a report, to stdout."""
-    click.secho(printable(text), fg=color, nl=nl)
+    if sys.stdout.isatty():
+        click.secho(printable(text), fg=color, nl=nl)
+    else:  # Always UTF-8: the code page that Windows gives a pipe cannot hold every answer.
+        click.echo(printable(text).encode(), nl=nl)
 
 
 def note(text: str, color: str | None = None, nl: bool = True) -> None:
@@ -22,7 +29,8 @@ def note(text: str, color: str | None = None, nl: bool = True) -> None:
 
 
 def out_json(value: Any) -> None:
-    out(json.dumps(value, indent=2, ensure_ascii=False))
+    """Where a reader may expect another encoding than UTF-8, escapes keep the meaning."""
+    out(json.dumps(value, indent=2, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
 
 
 def out_bytes(data: bytes) -> None:
@@ -31,6 +39,33 @@ def out_bytes(data: bytes) -> None:
         out(data.decode(errors="replace").rstrip("\n"))
     else:
         click.echo(data, nl=False)
+
+
+@contextmanager
+def show_log(level: str) -> Iterator[None]:
+    """Print the package's log to stderr."""
+    earlier = log.level
+    log.setLevel(level)
+    log.addHandler(_LOG_HANDLER)
+    try:
+        yield
+    finally:
+        log.removeHandler(_LOG_HANDLER)
+        log.setLevel(earlier)
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _erase_line()  # A spinner may be on it.
+        note(f"{record.levelname.lower()}: {self.format(record)}")
+
+
+_LOG_HANDLER = _LogHandler()
+
+
+def _erase_line() -> None:
+    if sys.stderr.isatty():
+        click.echo("\r\x1b[K", nl=False, err=True)
 
 
 class Spinner:
@@ -60,4 +95,4 @@ class Spinner:
             click.echo("\r", nl=False, err=True)
             note(f"{'⠋⠙⠸⠴⠦⠇'[frame % 6]} {label} {time.monotonic() - started:.0f} s", nl=False)
         if frame:
-            click.echo("\r\x1b[K", nl=False, err=True)
+            _erase_line()

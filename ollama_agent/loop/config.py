@@ -134,8 +134,12 @@ def option(config: Config, name: str) -> Any:
 
 
 def check_context(config: Config, context: Any) -> None:
-    if context is not None:
-        return
+    if context is None and (user := context_user(config)):
+        raise DefinitionError(f"{user} needs a context. Pass one with `context=`.")
+
+
+def context_user(config: Config) -> str | None:
+    """Names a part of the agent that cannot run without a context."""
     users = {"`approve`": needs_context(config.approve)}
     users["`system`"] = callable(config.system) and needs_context(config.system)
     for name, tool in config.toolbox.items():
@@ -143,5 +147,4 @@ def check_context(config: Config, context: Any) -> None:
         users[f"The tool {name}"] = is_needed or any(
             map(needs_context, (tool.state, tool.reconcile))
         )
-    if user := next((name for name, is_needed in users.items() if is_needed), None):
-        raise DefinitionError(f"{user} needs a context. Pass one with `context=`.")
+    return next((name for name, is_needed in users.items() if is_needed), None)

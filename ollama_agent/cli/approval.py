@@ -1,0 +1,93 @@
+"""Ask the person at the terminal whether a write may run."""
+
+import functools
+import json
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .._util.effects import Effects, drive
+from ..results import Call
+from ..tools.approval import Approver, Decision, Defer, Deny
+from ..tools.invoke import Invocation
+from .terminal import note
+
+
+def terminal_approver(own: Approver | None) -> Approver:
+    """Asks about each write that the agent's own approver defers, or about all if it has none."""
+    always: set[str] = set()
+    first = own or (lambda call: Defer())
+
+    @functools.wraps(first)  # So that it asks for the same context.
+    def approve(call: Call, /, **injected: Any) -> Decision:
+        def decide() -> Effects[None]:
+            yield (yield from Invocation(functools.partial(first, call, **injected)).call())
+
+        decision: Decision = next(drive(decide()))
+        if not isinstance(decision, Defer):
+            return decision
+        return call.name in always or _ask(call, always)
+
+    return approve
+
+
+def _ask(call: Call, always: set[str]) -> Decision:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        advice = f"To let it run: --allow {shlex.quote(call.name)}"
+        note(f"There is no terminal to approve this write on. {advice}", "yellow")
+        return False
+    from . import keyboard
+
+    if keyboard.discard_typeahead():
+        note("Ignored what was typed before this question.")
+    width = max(shutil.get_terminal_size().columns, 40)
+    note("\n".join([f"{call.name} wants to write:", *describe(call.arguments, width)]), "yellow")
+    while True:
+        note(f"y: yes   a: always for {call.name}   n: no   n REASON: no, and tell the model why")
+        try:
+            word, _, reason = keyboard.read_answer("Run it? [y/a/N] ").strip().partition(" ")
+        except EOFError:
+            raise KeyboardInterrupt from None
+        match word.lower().rstrip(",.:"), reason:
+            case "y" | "yes", "":
+                return True
+            case "a" | "always", "":
+                always.add(call.name)
+                return True
+            case ("", "") | ("n" | "no", _):
+                return Deny(reason)
+
+
+def describe(value: Any, width: int, indent: str = "  ") -> Iterator[str]:
+    """The lines that show arguments. Nothing is shortened: an approval is for exactly these."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
+        label = f"{indent}{_as_json(key)}:" if isinstance(key, str) else f"{indent}[{key}]"
+        line = f"{label} {_as_json(item)}"
+        if isinstance(item, str) and ("\n" in item or len(line) > width):
+            yield label
+            yield from _block(item, width, f"{indent}  ")
+        elif isinstance(item, dict | list) and ("\\n" in line or len(line) > width):
+            yield label
+            yield from describe(item, width, f"{indent}  ")
+        else:
+            yield line
+
+
+def _block(text: str, width: int, indent: str) -> Iterator[str]:
+    """Each line is behind a bar, so that none can pass for another argument or for our words."""
+    room = max(width - len(indent) - 2, 20)
+    for line in map(_visible, text.split("\n")):
+        for start in range(0, len(line) or 1, room):
+            yield f"{indent}{'┆' if start else '│'} {line[start : start + room]}"
+
+
+def _as_json(value: Any) -> str:
+    return _visible(json.dumps(value, ensure_ascii=False))
+
+
+def _visible(text: str) -> str:
+    """Escape controls, and characters that show as nothing."""
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)

@@ -1,0 +1,65 @@
+"""Read from a terminal with prompt_toolkit. It is slow to load, so import this only on one."""
+
+import time
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.application import get_app_session
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.input.typeahead import get_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+
+_QUIET_SECONDS = 0.6
+
+
+def message_editor(commands: list[str]) -> PromptSession[str]:
+    """Enter sends, Alt-Enter starts a new line, and Tab completes a command."""
+    keys = _enter_unless_pasted(commands)
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    return PromptSession(
+        "> ",
+        multiline=True,
+        key_bindings=keys,
+        completer=WordCompleter(commands, sentence=True),
+        complete_while_typing=False,
+        reserve_space_for_menu=0,
+    )
+
+
+def read_answer(question: str) -> str:
+    """A line that was typed. Pasted text is ignored."""
+    keys = _enter_unless_pasted([])
+    keys.add(Keys.BracketedPaste)(lambda event: None)
+    return PromptSession[str](question, key_bindings=keys).prompt()
+
+
+def discard_typeahead() -> bool:
+    """Drop what was typed or pasted, until the keyboard is quiet. Return whether there was any."""
+    keyboard = get_app_session().input
+    dropped = get_typeahead(keyboard)
+    with keyboard.raw_mode():
+        quiet_since = time.monotonic()
+        while time.monotonic() - quiet_since < _QUIET_SECONDS:
+            if keys := keyboard.read_keys():
+                if any(press.key == Keys.ControlC for press in keys):
+                    raise KeyboardInterrupt
+                dropped, quiet_since = dropped + keys, time.monotonic()
+            else:
+                time.sleep(0.02)
+    return any(press.key != Keys.CPRResponse for press in dropped + keyboard.flush_keys())
+
+
+def _enter_unless_pasted(commands: list[str]) -> KeyBindings:
+    """Not every terminal marks a paste. But nobody types text in the same instant as Enter."""
+    keys = KeyBindings()
+
+    @keys.add("enter")
+    def enter(event: KeyPressEvent) -> None:
+        waiting = event.key_processor.input_queue
+        has_more = any(len(press.data) == 1 and press.data.isprintable() for press in waiting)
+        if has_more and event.current_buffer.text not in commands:
+            event.current_buffer.newline(copy_margin=False)
+        else:
+            event.current_buffer.validate_and_handle()
+
+    return keys
