@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PEERS = .cache/peers
+MCP_SERVERS = .cache/mcp
+MCP_VERSION = 2026.8.31
 WITH_OLLAMA = $(BIN)/python scripts/private_ollama.py
 
 .PHONY: demo live test lint test-system test-live fixtures bench
@@ -21,8 +23,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict ollama_agent
 
-# Needs chromium, nginx and curl on PATH.
-test-system: $(VENV)/.dev $(PEERS)/langchain/.done
+# Needs chromium, nginx, curl and npm on PATH.
+test-system: $(VENV)/.dev $(PEERS)/langchain/.done $(MCP_SERVERS)/.$(MCP_VERSION)
 	$(BIN)/pytest -q -m system
 
 test-live: $(VENV)/.dev
@@ -51,4 +53,11 @@ $(VENV)/.dev: $(VENV)/.base
 $(PEERS)/%/.done: benchmarks/peers/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q -r $<
+	@touch $@
+
+$(MCP_SERVERS)/.$(MCP_VERSION):
+	mkdir -p $(@D)
+	npm install --silent --prefix $(@D) --no-save --no-package-lock --no-audit --ignore-scripts \
+		@modelcontextprotocol/server-everything@$(MCP_VERSION) \
+		@modelcontextprotocol/server-filesystem@$(MCP_VERSION)
 	@touch $@

@@ -142,7 +142,7 @@ def fork(
     ):
         raise DefinitionError("A fixture holds no code. Name the agent to go on with: --agent SPEC")
     if at is None and recorded.outcome == "ok":
-        check_is_latest(fixture)
+        check_is_latest(fixture)  # Or the advice below would lead past that attempt's writes.
         raise DefinitionError(f"{fixture} has finished. Say after which step to go live: --at N")
     agent = with_terminal_approval(build_agent(flags), flags)
     agent, question, asked = repeat_of(recorded.run_at(at), agent)

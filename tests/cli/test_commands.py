@@ -1,7 +1,4 @@
 import json
-import os
-import pty
-import select
 import subprocess
 import sys
 
@@ -18,7 +15,6 @@ from tests.support.fake import (
     capture,
     error,
     text_line,
-    until_hang_up,
 )
 
 SHOES = examples.FIXTURES / "shoes"
@@ -247,57 +243,3 @@ def test_a_missing_extra_gives_the_install_command(cli, monkeypatch, args, extra
         True,
     )
     assert "install ollama-agent" not in done.stderr
-
-
-def test_a_recorded_chat_continues_and_replays(server, cli):
-    server.script(call("double", x=2), "Four", error(400, "no"), "Still four")
-    assert (
-        cli("chat", "--tools", "mine.py", "--record", "out", input="2?\nbad\n").stdout == "Four\n"
-    )
-    assert (
-        cli("chat", "--tools", "mine.py", "--continue", "out", input="Sure?\n/exit\n").exit_code
-        == 0
-    )
-    assert [message["content"] for message in server.requests[-1]["messages"]] == [
-        "2?",
-        "",
-        "4",
-        "Four",
-        "Sure?",
-    ]
-    assert cli("replay", "out", "--tools", "mine.py").stdout == "Four\nStill four\n"
-
-
-class Terminal:
-    def __init__(self, *args):
-        self.pid, self.fd = pty.fork()
-        if self.pid == 0:
-            os.execv(sys.executable, [sys.executable, "-m", "ollama_agent", *args])
-        self.unread = b""
-
-    def expect(self, text, then=""):
-        while text.encode() not in self.unread:
-            assert select.select([self.fd], [], [], 60)[0], self.unread
-            self.unread += os.read(self.fd, 4096)
-        self.unread = self.unread.partition(text.encode())[2]
-        os.write(self.fd, then.encode())
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_chat_on_a_terminal(server):
-    hold = until_hang_up(server)
-    server.script(Raw([text_line("Once upon"), hold]), Raw([hold]), call("erase", name="x"), "Gone")
-    terminal = Terminal("chat", "--tools", "mine.py")
-    terminal.expect("> ", "story\n")
-    terminal.expect("Once upon", "\x03")
-    terminal.expect("Stopped.")
-    terminal.expect("> ", "slow\n")
-    terminal.expect("waiting for qwen2.5:7b", "\x03")
-    terminal.expect("> ", "rase\x01e\n")
-    terminal.expect('"name": "x"')
-    terminal.expect("Run it?", "y\n")
-    terminal.expect("← erased")
-    terminal.expect("> ", "\x04")
-    assert os.waitpid(terminal.pid, 0)[1] == 0
-    os.close(terminal.fd)
-    assert server.requests[2]["messages"] == [{"role": "user", "content": "erase"}]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hypothesis import strategies as st
 
-from ollama_agent import Tool, tool
+from ollama_agent import Agent, Tool, testing, tool
 from ollama_agent.events import Text
 from tests.support.fake import call
 
@@ -91,3 +91,9 @@ class Mode:
     @property
     def shown(self):
         return "".join(event.text for event in self.events if isinstance(event, Text))
+
+
+def called(tools, name, /, **arguments):
+    """What comes of a model making this one call, with every write approved."""
+    with testing.scripted(testing.call(name, **arguments), "Done."):
+        return Agent("m", tools, approve=yes).run("go").calls[0]
