@@ -125,7 +125,7 @@ def running() -> Iterator[dict[str, str]]:
                 time.sleep(0.2)
             build_models(ollama, env)
             say(f"Started Ollama on {host}.")
-            yield env
+            yield env | {"PRIVATE_OLLAMA_PID": str(server.pid)}
         finally:
             server.terminate()
     log_path.unlink()

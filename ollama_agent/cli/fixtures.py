@@ -41,20 +41,27 @@ def replay(
             raise DefinitionError("--run-tools needs the tools: add --agent or --tools.")
         return _play(fixture, as_json)
     from ..recording.player import Player
+    from ..recording.store import load
     from .loading import build_agent, with_terminal_approval
     from .progress import follow
 
-    how = f"ollama-agent run PROMPT --record {fixture}, with the same agent"
-    player = Player(
-        fixture, ignore=[*ignore, *ignore_pattern], run_tools=run_tools, how_to_record=how
-    )
+    recorded = load(fixture)
     agent = with_terminal_approval(build_agent(flags, None if run_tools else fixture), flags)
-    recorded = player.fixture
     own = dict.fromkeys(e.entry.run for e in recorded.top_level)
     runs = [recorded.run(run) for run in own if run is not None] or [recorded.run_at(None)]
     if len(runs) > 1:  # A chat, which drops old turns and outlives a stopped reply.
         agent = agent.replace(drop_old_turns=True)
-        runs = [run for run in runs if run.outcome != "incomplete" or recorded.outcome != "ok"]
+        if recorded.outcome == "ok":
+            # A stopped turn's steps go too, or they would answer the same request from /retry.
+            stopped = {
+                i for i, run in enumerate(recorded.manifest.runs) if run.outcome == "incomplete"
+            }
+            runs = [run for run in runs if run.outcome != "incomplete"]
+            recorded.exchanges = [e for e in recorded.exchanges if e.entry.run not in stopped]
+    how = f"ollama-agent run PROMPT --record {fixture}, with the same agent"
+    player = Player(
+        recorded, ignore=[*ignore, *ignore_pattern], run_tools=run_tools, how_to_record=how
+    )
     for run in runs:
         repeating, prompt, asked = repeat_of(run, agent)
         asked["replay"] = player

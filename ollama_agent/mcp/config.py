@@ -102,9 +102,10 @@ class McpConfig:
         return server.model_copy(update=filled)
 
     def _checked(self, name: str) -> Server:
-        entry = {key: value for key, value in self._entries[name].items() if value is not None}
+        entry = dict(self._entries[name])
         if nested := _object(entry.get("command")):  # Zed's older form.
             entry |= {**nested, "command": nested.get("path")}
+        entry = {key: value for key, value in entry.items() if value is not None}
         try:
             server = Server.model_validate(entry | {"name": name})
         except ValidationError as error:

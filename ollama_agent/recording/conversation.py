@@ -26,6 +26,8 @@ def conversation(fixture: Fixture) -> list[Message]:
         if run.messages and (run.outcome == "ok" or any(e.entry.calls for e in exchanges)):
             return cast(list[Message], fixture.messages_after(index))
         opening = [] if run.history else wire.messages_of(exchanges[0].request())
+        if run.messages:  # It ended with no answer and no call, so its replies are not kept.
+            exchanges = []
         system = [message for message in opening if message.get("role") == "system"]
         messages = cast(list[Message], [*system, *run.history, run.question])
     # A run that was killed, another client, and format 1 have left no `messages`.

@@ -45,6 +45,8 @@ class Recorder:
         self.path = self._folder.path
         for run in after.manifest.runs if after else ():
             self._add("runs", run.model_copy())
+        if after and (count := len(after.manifest.runs)):
+            self._last_conversation = count - 1, after.messages_after(count - 1)
         for exchange in after.exchanges if after else ():
             number = self.add_request(exchange.request_body, exchange.entry.model_copy())
             if exchange.is_finished:
