@@ -17,7 +17,7 @@ AGENT = Agent("smollm2-tools", options={"temperature": 0})
 
 @pytest.fixture
 def kill_runners():
-    """Kills the model runners of the server that scripts/private_ollama.py started, and no other."""
+    """Kills only the model runners of the server that scripts/private_ollama.py started."""
     if not (server := os.environ.get("PRIVATE_OLLAMA_PID")):
         pytest.skip("kills a process, so it runs only under scripts/private_ollama.py")
 
