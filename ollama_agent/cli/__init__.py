@@ -13,7 +13,7 @@ import click
 from .._util.log import log
 from .._util.text import one_line, without_url_secrets
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from . import doctor, evaluating, fixtures, proxy, running, serving
+from . import diff, doctor, evaluating, fixtures, proxy, running, serving, show
 from .options import verbose
 from .terminal import note
 
@@ -51,6 +51,8 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[
         *running.COMMANDS,
+        *show.COMMANDS,
+        *diff.COMMANDS,
         *fixtures.COMMANDS,
         *evaluating.COMMANDS,
         *doctor.COMMANDS,

@@ -28,7 +28,7 @@ class Payload(NamedTuple):
 
     def request(self) -> Json:
         """The body as one object."""
-        values = jsonio.decode_all(self.body)
+        values = [None] if _is_event_stream(self.body) else jsonio.decode_all(self.body)
         if len(values) > 1 or not isinstance(values[0], dict):
             raise DefinitionError(f"{self.name} is not a request: give one JSON object.")
         return values[0]
@@ -60,6 +60,8 @@ def _read_stdin() -> bytes:
 def _parse(name: str, data: bytes, folder: Path, any_json: bool) -> Payload:
     if not data.strip():
         raise ValueError("it is empty")
+    if _is_event_stream(data):
+        return Payload(name, data)
     try:
         values = jsonio.decode_all(data)
     except ValueError as error:
@@ -70,6 +72,11 @@ def _parse(name: str, data: bytes, folder: Path, any_json: bool) -> Payload:
     if is_lone_request or (any_json and not is_log) or not (body := logs.request_in(values)):
         return Payload(name, data)
     return Payload(name, body, "a log record")
+
+
+def _is_event_stream(data: bytes) -> bool:
+    """A streamed response from `/v1`, and not a log line that happens to start like one."""
+    return data.lstrip().startswith((b"data:", b"event:")) and b'"messages"' not in data
 
 
 def _parse_text(name: str, text: str, folder: Path, as_json: ValueError) -> Payload:

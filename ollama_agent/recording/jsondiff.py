@@ -1,13 +1,14 @@
 """Compare two JSON values, lining up lists by what they hold."""
 
-import difflib
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from .._util import jsonio
 from .._util.text import printable, spell_path
+from ..results import Json
+from .align import Item, Pair, align, common_ends, shifted
 
 Path = tuple[str | int, ...]
 Rule = str | re.Pattern[str]
@@ -31,6 +32,8 @@ ABSENT = _Absent()
 
 
 class Change(NamedTuple):
+    """One difference. A side that lacks the value has `ABSENT`."""
+
     path: Path
     old: Any
     new: Any
@@ -39,28 +42,41 @@ class Change(NamedTuple):
 
     @property
     def where(self) -> str:
+        """The path, with the note."""
         return f"{spell_path(self.path) or '(whole value)'}{f' ({self.note})' if self.note else ''}"
 
-    def excerpts(self) -> tuple[str, str]:
-        """Old and new on one line each. Of two strings, only the part that changed."""
-        if not (isinstance(self.old, str) and isinstance(self.new, str)):
-            return _shown(self.old), _shown(self.new)
+    @property
+    def label(self) -> str:
+        """`where`, as one printable line."""
+        return _clip(printable(self.where).replace("\n", " "), 2 * _WIDTH)
+
+    def trimmed(self) -> "Change":
+        """Of two long strings, only the part that changed, with a little around it."""
         old, new = self.old, self.new
-        head, tail = _common_ends(old, new) if max(len(old), len(new)) > _WIDTH - 2 else (0, 0)
+        if not (isinstance(old, str) and isinstance(new, str)):
+            return self
+        head, tail = common_ends(old, new) if max(len(old), len(new)) > _WIDTH - 2 else (0, 0)
         head, tail = max(0, head - _CONTEXT), max(0, tail - _CONTEXT)
-        before, after = "…" * bool(head), "…" * bool(tail)
-        return (
-            before + _shown(old[head : len(old) - tail]) + after,
-            before + _shown(new[head : len(new) - tail]) + after,
+        old, new = (
+            "…" * bool(head) + text[head : len(text) - tail] + "…" * bool(tail)
+            for text in (old, new)
         )
+        return self._replace(old=old, new=new)
+
+    def excerpts(self) -> tuple[str, str]:
+        """Old and new, trimmed, on one line each."""
+        trimmed = self.trimmed()
+        return _shown(trimmed.old), _shown(trimmed.new)
 
     def lines(self) -> list[str]:
+        """The label, the old value and the new one."""
         old, new = self.excerpts()
-        return [
-            _clip(printable(self.where).replace("\n", " "), 2 * _WIDTH),
-            f"  - {old}",
-            f"  + {new}",
-        ]
+        return [self.label, f"  - {old}", f"  + {new}"]
+
+    def as_json(self) -> Json:
+        """The path and both values, whole. An absent one is left out."""
+        sides = {"old": self.old, "new": self.new}
+        return {"path": self.where} | {side: v for side, v in sides.items() if v is not ABSENT}
 
 
 def as_rules(ignore: Rules) -> list[Rule]:
@@ -69,6 +85,8 @@ def as_rules(ignore: Rules) -> list[Rule]:
 
 
 class Differ:
+    """Finds the changes between JSON values, apart from those that `ignore` allows."""
+
     def __init__(self, ignore: Rules = (), key_order: bool = False) -> None:
         rules = as_rules(ignore)
         globs = [
@@ -79,7 +97,8 @@ class Differ:
         self._key_order = key_order
 
     def changes(self, old: Any, new: Any, path: Path = (), note: str = "") -> Iterator[Change]:
-        if self._is_plainly_same(old, new) or self._is_ignored(path):
+        """Each change, lazily. `path` is where the two values are in a larger one."""
+        if self._is_plainly_same(old, new) or self.is_ignored(path):
             return
         if isinstance(old, dict) and isinstance(new, dict):
             note = _label(new, path) or note
@@ -104,20 +123,22 @@ class Differ:
             return jsonio.compact(old) == jsonio.compact(new)
         return isinstance(old, bool) == isinstance(new, bool)
 
-    def _is_ignored(self, path: Path) -> bool:
+    def is_ignored(self, path: Path) -> bool:
+        """Whether a rule names this path."""
         return bool(self._paths and self._paths.fullmatch(spell_path(path)))
 
     def without_ignored(self, value: Any, path: Path = ()) -> Any:
         """`value` less all that may differ, to look it up by."""
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            kept = ((key, item) for key, item in items if not self._is_ignored((*path, key)))
+            kept = ((key, item) for key, item in items if not self.is_ignored((*path, key)))
             return {key: self.without_ignored(item, (*path, key)) for key, item in kept}
         if isinstance(value, float) and value.is_integer():
             return int(value)
         return self.mask(value) if isinstance(value, str) else value
 
     def mask(self, text: str) -> str:
+        """`text` with one placeholder for each part that a pattern matches."""
         for pattern in self._patterns:
             text = pattern.sub("\0", text)
         return text
@@ -125,7 +146,7 @@ class Differ:
     def _list_changes(
         self, old: list[Any], new: list[Any], path: Path, note: str
     ) -> Iterator[Change]:
-        pairs: Iterable[tuple[int | None, int | None]]
+        pairs: Iterable[Pair]
         if path == ("tools",) and (old_at := _by_name(old)) and (new_at := _by_name(new)):
             pairs = [(old_at.get(name), new_at.get(name)) for name in old_at | new_at]
             if [name for name in old_at if name in new_at] != [
@@ -134,21 +155,29 @@ class Differ:
                 yield Change(path, list(old_at), list(new_at), "order")
         elif path[-1:] == ("tool_calls",):
             pairs = zip_longest(range(len(old)), range(len(new)))
+        elif path == ("messages",) and self._match_in_place(old, new, path):
+            return
         else:
-            same, _ = _common_ends(old, new)
+            same, _ = common_ends(old, new)
             if not self._is_plainly_same(old[:same], new[:same]):
                 same = 0
-            pairs = _align(
-                old, new, range(same, len(old)), range(same, len(new)), (self._content, _role)
-            )
+            pairs = align(*([self._item(item) for item in side[same:]] for side in (old, new)))
+            pairs = shifted(pairs, same, same)
         for at_old, at_new in pairs:
             before = ABSENT if at_old is None else old[at_old]
             after = ABSENT if at_new is None else new[at_new]
             index = at_new if at_new is not None else at_old or 0
             yield from self.changes(before, after, (*path, index), note)
 
-    def _content(self, item: Any) -> Hashable:
+    def _match_in_place(self, old: list[Any], new: list[Any], path: Path) -> bool:
+        """Alignment goes by content, so it could pull apart two whose content is ignored."""
+        return len(old) == len(new) and not any(
+            any(self.changes(old[at], new[at], (*path, at))) for at in reversed(range(len(old)))
+        )
+
+    def _item(self, item: Any) -> Item:
         """What lines two items up. For messages it leaves out call ids, which are random."""
+        role = None
         if isinstance(item, dict) and "role" in item:
             calls = item.get("tool_calls")
             made = (
@@ -157,45 +186,9 @@ class Differ:
                 else ()
             )
             content = item.get("content")
-            item = [
-                item["role"],
-                self.mask(content) if isinstance(content, str) else content,
-                made,
-            ]
-        return jsonio.canonical(item)
-
-
-def _align(
-    old: list[Any],
-    new: list[Any],
-    olds: range,
-    news: range,
-    keys: Sequence[Callable[[Any], Hashable]],
-) -> Iterator[tuple[int | None, int | None]]:
-    """Pair indexes by the first key, those left between by the next, and the rest in order."""
-    if not (keys and olds and news):
-        yield from zip_longest(olds, news)
-        return
-    a, b = [keys[0](old[at]) for at in olds], [keys[0](new[at]) for at in news]
-    # difflib is quadratic on runs of equal items, which is what matching ends mostly are.
-    head, tail = _common_ends(a, b)
-    yield from zip(olds[:head], news[:head], strict=True)
-    matcher = difflib.SequenceMatcher(None, a[head : len(a) - tail], b[head : len(b) - tail])
-    for tag, i1, i2, j1, j2 in matcher.get_opcodes():
-        block = olds[head + i1 : head + i2], news[head + j1 : head + j2]
-        yield from _align(old, new, *block, () if tag == "equal" else keys[1:])
-    yield from zip(olds[len(a) - tail :], news[len(b) - tail :], strict=True)
-
-
-def _common_ends(a: Sequence[Any], b: Sequence[Any]) -> tuple[int, int]:
-    pairs = zip(a, b, strict=False)
-    head = next((at for at, (x, y) in enumerate(pairs) if x != y), min(len(a), len(b)))
-    most = min(len(a), len(b)) - head
-    return head, next((at for at in range(most) if a[~at] != b[~at]), most)
-
-
-def _role(item: Any) -> Hashable:
-    return str(item.get("role")) if isinstance(item, dict) else None
+            role = str(item["role"])
+            item = [self.mask(content) if isinstance(content, str) else content, made]
+        return Item(role, jsonio.canonical(item))
 
 
 def _tool_name(tool: Any) -> str | None:

@@ -221,7 +221,7 @@ def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] |
 
 
 def _is_same_recording(old: Path, new: Path) -> bool:
-    from .compare import is_equivalent
+    from .equivalence import is_equivalent
 
     with suppress(FixtureError):
         return is_equivalent(load(old), load(new))

@@ -189,6 +189,19 @@ class Fixture:
                     pause = run.paused if is_same_round else ""
         return [records[index] for index in sorted(records)]
 
+    def resumed_calls(self) -> list[CallRecord]:
+        """The outcomes of calls whose reply is elsewhere, because a run begins at a pause."""
+        runs, asked = self.manifest.runs, {exchange.entry.run for exchange in self.exchanges}
+        resumed = {run.resumes for run in runs if run.resumes}
+        outside = resumed - {run.paused for run in runs}
+        calls: list[CallRecord] = []
+        for at, run in enumerate(runs):
+            if run.resumes in outside:
+                goes_on = at not in asked and run.paused in resumed
+                calls += [call for call in run.calls if not (goes_on and call.status == "pending")]
+                outside |= {run.paused} if goes_on else set()
+        return calls
+
     def recorded_calls(self, exchange: Exchange) -> list[CallRecord]:
         """What the tools returned: from the manifest, or else from the request that follows."""
         if exchange.entry.run is not None or exchange.entry.calls:
@@ -244,14 +257,6 @@ def load(location: Location) -> Fixture:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
     entries = enumerate(manifest.exchanges, start=1)
     return Fixture(path, manifest, [_exchange(path, files, *entry) for entry in entries])
-
-
-def load_response(path: Path) -> Fixture:
-    """A file that holds only a response, as a fixture of one step."""
-    entry = Entry(status=200, path=endpoints.guess_path({}, _read(path)))
-    body = _read_response(path, entry, is_known_complete=False)
-    exchange = Exchange(1, b"{}", body, len(endpoints.bodies.chunks(body)) > 1, entry)
-    return Fixture(path, Manifest(format=FORMAT, outcome="ok", exchanges=[entry]), [exchange])
 
 
 def _unlisted(files: _Files, number: int) -> Entry:

@@ -187,7 +187,8 @@ def test_send_posts_the_files_bytes_and_prints_the_servers(server, cli, tmp_path
 def test_demo_needs_no_server(server, cli):
     done = cli("demo")
     assert all(
-        part in done.stdout for part in ("799 rupees", "differs at step 1", "first part at step 1")
+        part in done.stdout
+        for part in ("799 rupees", "differs at step 1", "First difference at step 1")
     )
     assert (done.exit_code, server.headers) == (0, [])
 

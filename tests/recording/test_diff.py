@@ -5,10 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ollama_agent import tool
+from ollama_agent import Agent, Recorder, testing, tool
+from ollama_agent.recording.compare import compare
 from ollama_agent.recording.jsondiff import ABSENT, NOISE, Differ
+from ollama_agent.recording.store import load
 from tests.support.fake import Say, call
-from tests.support.helpers import JSON
+from tests.support.helpers import JSON, Bank, fail, yes
 
 
 def changes(old, new, **options):
@@ -113,8 +115,8 @@ def record(server, make, tmp_path):
 @pytest.mark.parametrize(
     ("change", "verdict"),
     [
-        ({"prompt": "stop"}, "step 1: we sent something else"),
-        ({"roll": 2}, "step 1: a tool returned something else"),
+        ({"prompt": "stop"}, "step 1: the request changed"),
+        ({"roll": 2}, "step 1: a tool's result changed"),
         ({"answer": "Over"}, "step 2: the model answered differently"),
     ],
 )
@@ -123,7 +125,7 @@ def test_the_verdict_names_the_step_and_the_cause_once(record, cli, change, verd
     done = cli("diff", a, b)
     assert (done.exit_code, done.stdout.splitlines()[0]) == (
         1,
-        f"The runs first part at {verdict}.",
+        f"First difference at {verdict}.",
     )
     assert len(json.loads(cli("diff", a, b, "--json").stdout)["changes"]) == 1
 
@@ -146,3 +148,56 @@ def test_exact_ignores_nothing(cli, tmp_path, text, said):
     (b := tmp_path / "b.json").write_text(text)
     assert cli("diff", a, b).exit_code == 0
     assert said in cli("diff", a, b, "--exact").stdout
+
+
+def found(a, b, **options):
+    return [c.where for section in compare(load(a), load(b), **options) for c in section.changes]
+
+
+def test_token_counts_show_only_where_nothing_else_explains_them(record):
+    a, b = record("a"), record("b", prompt_eval_count=7, eval_count=8)
+    c = record("c", prompt="stop", prompt_eval_count=7, eval_count=8)
+    assert found(a, b) == ["prompt_eval_count", "eval_count"]
+    assert found(a, c) == ["messages[0].content (user)"]
+    assert found(a, c, ignore="messages[0].content") == []
+    assert "eval_count" in found(a, c, exact=True)
+
+
+def test_one_string_is_one_rule(record):
+    assert found(record("a"), record("b", prompt="stop"), ignore="messages[*].images")
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_write_that_started_differs_from_one_that_did_not(tmp_path, exact):
+    stop = fail(KeyboardInterrupt())
+    for name, approve in (("started", yes), ("stopped", lambda call: stop())):
+        agent = Agent("m", [Bank([stop]).tool], approve=approve)
+        with testing.scripted(testing.call("pay", amount=5)), pytest.raises(KeyboardInterrupt):
+            agent.run("go", record=tmp_path / name)
+    (section,) = compare(load(tmp_path / "started"), load(tmp_path / "stopped"), exact)
+    assert [(each.old["status"], each.new) for each in section.changes] == [("unknown", ABSENT)]
+
+
+def test_two_settings_that_change_alike_are_both_listed(tmp_path):
+    for value in (1, 2):
+        with testing.scripted("a", "b"), Recorder(tmp_path / str(value)) as recorder:
+            for name in ("seed", "top_k"):
+                Agent("m", options={"seed": 0, "top_k": 0, name: value}).run("go", record=recorder)
+    assert found(tmp_path / "1", tmp_path / "2") == ["options.seed", "options.top_k"]
+
+
+def test_a_payload_from_standard_input_against_a_file(record, cli):
+    file = record("a") / "001.request.json"
+    printed = repr(json.loads(file.read_text()))
+    assert cli("diff", "-", file, input=printed).exit_code == 0
+    assert '- "stop"' in cli("diff", "-", file, input=printed.replace("'go'", "'stop'")).stdout
+    assert cli("diff", "-", "-", input=printed).exit_code == 2
+
+
+def test_a_v1_request_compares_with_the_same_one_to_the_chat_endpoint(cli, tmp_path):
+    chat = {"model": "m", "messages": [user("hi")]}
+    (file := tmp_path / "a.json").write_text(json.dumps(chat | {"options": {"seed": 1}}))
+    command = f"curl h/v1/chat/completions -d '{json.dumps(chat | {'seed': 1})}'"
+    done = cli("diff", "-", file, input=command)
+    assert (done.exit_code, "as /v1/chat/completions" in done.stderr) == (0, True)
+    assert cli("diff", "-", file, "--exact", input=command).exit_code == 1

@@ -97,3 +97,7 @@ def called(tools, name, /, **arguments):
     """What comes of a model making this one call, with every write approved."""
     with testing.scripted(testing.call(name, **arguments), "Done."):
         return Agent("m", tools, approve=yes).run("go").calls[0]
+
+
+def files_of(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}

@@ -1,0 +1,44 @@
+"""One file of a fixture as lines for `git diff`, which change only where the content does."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from .._util import jsonio
+from ..payloads.load import Payload
+from . import lone
+from .compare import TOKEN_COUNTS
+from .jsondiff import NOISE, Differ, Path
+
+_MANIFEST_NOISE = (
+    *("exchanges[*].seconds", "runs[*].paused", "runs[*].resumes", "runs[*].decisions"),
+    *("runs[*].messages", "runs[*].history"),  # The requests and responses show these.
+)
+_FIRST_KEYS = ("model", "role", "name")
+_DIFFER = Differ([*NOISE, *TOKEN_COUNTS, *_MANIFEST_NOISE])
+
+
+def outline(payload: Payload) -> Iterator[str]:
+    """Indented `key: value` lines, without what `diff` ignores and without token counts."""
+    return _lines("", lone.as_chat(payload), ())
+
+
+def _lines(label: str, value: Any, path: Path) -> Iterator[str]:
+    indent = "  " * (len(path) - 1)
+    if isinstance(value, dict | list) and value:
+        if path:
+            yield f"{indent}{label}"
+        # List items have no numbers, so that one more of them does not change the rest.
+        for key, item in _in_order(value) if isinstance(value, dict) else enumerate(value):
+            if not _DIFFER.is_ignored((*path, key)):
+                inner = "-" if isinstance(key, int) else f"{jsonio.compact(key)[1:-1]}:"
+                yield from _lines(inner, item, (*path, key))
+    elif isinstance(value, str) and "\n" in value:
+        yield f"{indent}{label}"
+        yield from (f"{indent}  | {line}" for line in value.split("\n"))
+    else:
+        yield f"{indent}{label} {jsonio.compact(value)}"
+
+
+def _in_order(value: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Ollama orders a call's arguments at random."""
+    return sorted(value.items(), key=lambda pair: (pair[0] not in _FIRST_KEYS, pair[0]))
