@@ -24,7 +24,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict ollama_agent
 
 # Needs chromium, nginx, curl and npm on PATH.
-test-system: $(VENV)/.dev $(PEERS)/langchain/.done $(MCP_SERVERS)/.$(MCP_VERSION)
+test-system: $(VENV)/.dev $(PEERS)/langchain/.done $(PEERS)/openai/.done $(MCP_SERVERS)/.$(MCP_VERSION)
 	$(BIN)/pytest -q -m system
 
 test-live: $(VENV)/.dev
@@ -34,11 +34,12 @@ fixtures: $(VENV)/.dev
 	$(WITH_OLLAMA) $(BIN)/pytest -q tests/test_examples.py tests/test_docs.py --ollama-record=all
 
 # Each client is measured in an environment that holds only what it needs.
-bench: $(VENV)/.base $(PEERS)/ollama/.done $(PEERS)/langchain/.done
+bench: $(VENV)/.dev $(PEERS)/ollama/.done $(PEERS)/langchain/.done
 	$(PYTHON) -m venv $(PEERS)/ours
 	$(PEERS)/ours/bin/pip install -q .
 	$(BIN)/python benchmarks/speed.py $(PEERS)
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/proxy.py
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'

@@ -10,11 +10,13 @@ import pytest
 
 from ollama_agent import Agent, OllamaError
 from ollama_agent.events import Text
+from tests.support.endpoints import completion, serve_all_endpoints
 from tests.support.fake import FakeOllama, Raw, Say, free_port, text_line, wait_for_port
 
 pytestmark = pytest.mark.system
 
 ROOT = Path(__file__).parents[2]
+THROUGH_V1 = ["openai", "openai-stream", "pydantic-ai", "pydantic-ai-stream"]
 
 
 def ask(client, url, prompt):
@@ -31,21 +33,21 @@ def ask(client, url, prompt):
             f"{url}/api/chat",
         ]
     else:
-        command = [
-            ROOT / ".cache/peers/langchain/bin/python",
-            ROOT / "tests/support/peer_clients.py",
-            client,
-            url,
-            "m",
-            prompt,
-        ]
-    return subprocess.run(command, capture_output=True, text=True)
+        peers = "openai" if client in THROUGH_V1 else "langchain"
+        python = ROOT / ".cache/peers" / peers / "bin/python"
+        command = [python, "-m", "tests.support.peer_clients", client, url, "m", prompt]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
 
 
-@pytest.mark.parametrize("client", ["ollama", "langchain", "curl"])
+@pytest.mark.parametrize("client", ["ollama", "langchain", "curl", *THROUGH_V1])
 def test_a_real_client_records_and_replays_through_the_proxy(server, launch, tmp_path, cli, client):
-    calls = Say(calls=[("search_books", {"query": "goblet"}), ("roll_dice", {})])
-    server.script(*[calls] * (client != "curl"), "The Last Goblet")
+    if client in THROUGH_V1:
+        stream = client.endswith("stream")
+        calls = completion(stream, search_books={"query": "goblet"}, roll_dice={})
+        serve_all_endpoints(server).script(calls, completion(stream, "The Last Goblet"))
+    else:
+        calls = Say(calls=[("search_books", {"query": "goblet"}), ("roll_dice", {})])
+        server.script(*[calls] * (client != "curl"), "The Last Goblet")
     recording, url = launch("proxy", "--record", tmp_path, "--host", server.url)
     live = ask(client, url, "Pick one.")
     assert "The Last Goblet" in live.stdout, live.stderr
