@@ -35,11 +35,14 @@ def without_url_secrets(text: str) -> str:
     return re.sub(r"(?<=[\w/])(?:\?[^\s\"'?]|[&#][\w.-]+=)(?:'?[^\s\"'])*", "", text)
 
 
-def call_text(name: str, arguments: object, limit: int = 300) -> str:
-    if not isinstance(arguments, dict):
-        return one_line(f"{name}({_json(arguments)})", limit)
-    listed = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
-    return one_line(f"{name}({listed})", limit)
+def call_text(name: str, arguments: object, limit: int | None = 300) -> str:
+    """With no limit it is exact, down to the spaces in a string."""
+    if isinstance(arguments, dict):
+        listed = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
+    else:
+        listed = _json(arguments)
+    text = f"{name}({listed})"
+    return printable(text) if limit is None else one_line(text, limit)
 
 
 def _json(value: object) -> str:

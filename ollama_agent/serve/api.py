@@ -51,6 +51,7 @@ def create(
         Route(f"{prefix}/api/fixture", workbench.fixture),
         Route(f"{prefix}/api/fixture/{{step:int}}", workbench.exchange),
         Route(f"{prefix}/api/diff", workbench.diff),
+        Route(f"{prefix}/api/evaluation", workbench.evaluation),
         Route(f"{prefix}/api/send", workbench.send, methods=["POST"]),
         Route(f"{prefix}/api/prompt", workbench.prompt, methods=["POST"]),
         Route(f"{prefix}/", _page),

@@ -1,26 +1,20 @@
-"""The fixtures that the page may browse."""
+"""The fixtures and evaluations that the page may browse."""
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from .. import examples
 from ..errors import FixtureError
-from ..recording.store import Fixture, load
+from ..evals.report import EVALUATION, load_evaluation
+from ..recording.store import NUMBERED, Fixture, load
 from ..results import Json
 from . import views
 from .listen import Refused
 
-_FIRST_REQUEST = "001.request.json"
-_NEVER_FIXTURES = ("node_modules", "site-packages", "__pycache__")
-
-
-class _Summary(NamedTuple):
-    version: object
-    fields: Json
+_SKIPPED = (".git", "node_modules", "site-packages", "__pycache__")
 
 
 class FixtureIndex:
@@ -28,55 +22,90 @@ class FixtureIndex:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder and folder.resolve()
-        self._paths: dict[str, Path] = {}
-        self._summaries: dict[str, _Summary] = {}
+        self._fixtures = _Folders(lambda path: views.run_summary(load(path)))
+        self._evaluations = _Folders(lambda path: views.evaluation_summary(load_evaluation(path)))
         self._lock = threading.Lock()
 
     def listing(self) -> Json:
-        """A line about each fixture, the user's own first. Only changed ones are read again."""
+        """A summary of each, the user's own first. Only those that changed are read again."""
         with self._lock:
             self._scan()
-            self._summaries = {name: self._summary(name, at) for name, at in self._paths.items()}
-            fixtures = [summary.fields for summary in self._summaries.values()]
-            return {"fixtures": fixtures, "evaluations": []}
+            return {
+                "fixtures": self._fixtures.summaries(),
+                "evaluations": self._evaluations.summaries(),
+            }
 
     def load(self, name: str) -> Fixture:
         """The fixture that the listing calls `name`."""
-        if name not in self._paths:
+        if name not in self._fixtures.paths:
             self._scan()
-        if (path := self._paths.get(name)) is None:
-            raise Refused(404, "There is no such fixture. Choose one from the list.")
-        return load(path)
+        return load(self._fixtures.path(name))
+
+    def evaluation(self, name: str) -> Json:
+        """An evaluation, in which fixtures have the names that the listing gives them."""
+        self._scan()
+        folder = self._evaluations.path(name)
+        names = {path: name for name, path in self._fixtures.paths.items()}
+        return views.evaluation(
+            load_evaluation(folder), lambda path: names.get(Path(os.path.normpath(folder / path)))
+        )
 
     def _scan(self) -> None:
-        own = {self._name(path): path for path, files in self._walk() if _FIRST_REQUEST in files}
+        found = list(self._walk())
+        own = {name: path for name, path, files in found if any(map(NUMBERED.fullmatch, files))}
         shipped = {f"examples/{name}": examples.FIXTURES / name for name in examples.RECORDINGS}
-        self._paths = own | shipped
+        self._fixtures.paths = own | shipped
+        self._evaluations.paths = {name: path for name, path, files in found if EVALUATION in files}
 
-    def _walk(self) -> Iterator[tuple[Path, list[str]]]:
-        for parent, folders, files in os.walk(self._folder) if self._folder else ():
-            folders[:] = sorted(f for f in folders if f not in (".git", *_NEVER_FIXTURES))
-            yield Path(parent), files
+    def _walk(self) -> Iterator[tuple[str, Path, list[str]]]:
+        if not self._folder:
+            return
+        for root in (self._folder, *_baseline_of(self._folder)):
+            for parent, folders, files in os.walk(root):
+                folders[:] = sorted(name for name in folders if name not in _SKIPPED)
+                name = f"./{Path(os.path.relpath(parent, self._folder.parent)).as_posix()}"
+                yield name.encode(errors="backslashreplace").decode(), Path(parent), files
 
-    def _name(self, path: Path) -> str:
-        assert self._folder
-        name = f"./{path.relative_to(self._folder.parent).as_posix()}"
-        return name.encode(errors="backslashreplace").decode()
 
-    def _summary(self, name: str, path: Path) -> _Summary:
+class _Folders:
+    """Folders of one kind, by name."""
+
+    def __init__(self, summarise: Callable[[Path], Json]) -> None:
+        self.paths: dict[str, Path] = {}
+        self._summarise = summarise
+        self._summaries: dict[str, Json] = {}
+
+    def path(self, name: str) -> Path:
+        if (path := self.paths.get(name)) is None:
+            raise Refused(404, "Nothing has this name. Choose one from the list.")
+        return path
+
+    def summaries(self) -> list[Json]:
+        self._summaries = {name: self._summary(name, path) for name, path in self.paths.items()}
+        return list(self._summaries.values())
+
+    def _summary(self, name: str, path: Path) -> Json:
         version, known = _version(path), self._summaries.get(name)
-        if known and known.version == version:
+        if known and known["version"] == version:
             return known
         try:
-            fields = views.summary(load(path))
+            fields = self._summarise(path)
         except FixtureError:
-            fields = {"outcome": "damaged", "question": "", "problems": 1}
-        about = {"name": name, "is_own": name.startswith("./"), "version": str(hash(version))}
-        return _Summary(version, about | fields)
+            fields = {"outcome": "damaged", "about": ""}
+        return {"name": name, "is_own": name.startswith("./"), "version": version} | fields
 
 
-def _version(folder: Path) -> object:
+def _baseline_of(folder: Path) -> list[Path]:
+    """An evaluation that is served by itself brings along the one that it was compared with."""
+    with suppress(FixtureError, OSError, ValueError):
+        if baseline := load_evaluation(folder).baseline:
+            path = Path(os.path.normpath(folder / baseline))
+            return [path] if (path / EVALUATION).is_file() else []
+    return []
+
+
+def _version(folder: Path) -> str:
     """Changes whenever a file in the folder does."""
     with suppress(OSError), os.scandir(folder) as files:
-        return frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)
-    return None
+        return str(hash(frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)))
+    return ""

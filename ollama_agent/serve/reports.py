@@ -1,10 +1,9 @@
 """A run as the JSON that callers get: its events, and how it ended."""
 
 from dataclasses import asdict
-from typing import Any
 
 from .._util import jsonio
-from .._util.text import printable
+from .._util.text import call_text, printable
 from ..errors import AgentError, ContextOverflow, DefinitionError, OllamaError
 from ..events import Event, Request, Response, Retry, ToolCall, ToolResult
 from ..results import Call, Json, Result
@@ -14,18 +13,10 @@ FAILED = "The service failed. See its log."
 _UNAVAILABLE = "The model server is not available."
 
 
-def call_text(name: str, arguments: Any) -> str:
-    """A call as text, since JavaScript would round a large integer among its arguments."""
-    if not isinstance(arguments, dict):
-        return printable(f"{name}({jsonio.compact(arguments)})")
-    listed = (f"{key}={jsonio.compact(value)}" for key, value in arguments.items())
-    return printable(f"{name}({', '.join(listed)})")
-
-
 def shown(call: Call) -> Json:
-    """What the page shows of a call."""
+    """A call as text for the page, since JavaScript would round a large integer."""
     return {
-        "text": call_text(call.name, call.arguments),
+        "text": call_text(call.name, call.arguments, limit=None),
         "recovered": call.recovered,
         "status": call.status,
         "result": None if call.status == "pending" else as_text(call.output),

@@ -2,93 +2,84 @@
 
 from dataclasses import replace
 
-from .._util import jsonio
 from .._util.effects import Effects
 from ..agent import Agent
 from ..errors import OllamaError
 from ..quirks.probe import Probe, ProbeError
+from ..recording import endpoints
 from ..recording.manifest import FORMAT, Entry, Manifest
 from ..recording.store import Exchange, Fixture
 from ..results import Json
 from ..streams import AsyncStream, Work
 from ..wire.host import resolve
-from ..wire.http import ChatRequest, Session
-from ..wire.messages import is_streamed
+from ..wire.http import Session
 from ..wire.options import ignored_settings
-from ..wire.reply import Reply
 from . import views
 from .listen import Refused
 
 
-async def send(agent: Agent, fixture: Fixture, step: int, text: str) -> Json:
-    """Send exactly `text` to the agent's server, and compare the reply with the recorded one."""
-    recorded, request, session = fixture.step(step), _parse(text), _session(agent)
+class Resend:
+    """`body` in place of a recorded step's request, for the server that `agent` uses."""
 
-    def exchange() -> Effects[Json]:
-        response = yield from session.send(ChatRequest(text.encode(), is_streamed(request)))
-        reply = Reply(response.status, response.streamed)
-        yield from reply.receive(response, lambda chunks: ())
-        new = replace(
-            recorded,
-            request_body=text.encode(),
-            response_body=reply.body,
-            streamed=reply.streamed,
-            entry=Entry(status=reply.status),
-        )
-        return views.comparison(_alone(fixture, recorded), _alone(fixture, new)) | {
-            "response": reply.body.decode(errors="replace"),
-            "warnings": list(ignored_settings(request)),
+    def __init__(self, agent: Agent, fixture: Fixture, step: int, body: bytes) -> None:
+        self._fixture, self._recorded, self._body = fixture, fixture.step(step), body
+        self._path = self._recorded.entry.path
+        self._session = Session(resolve(agent.host, agent.headers), agent.timeout, agent.transport)
+        if endpoints.request_suffix(self._path) != "json":
+            raise Refused(400, "This request is a file upload, which cannot be edited as text.")
+        try:
+            self._payload = endpoints.decode_request(self._path, body)
+        except ValueError as error:
+            raise Refused(400, f"The request is not a JSON object: {error}.") from None
+
+    async def send(self) -> Json:
+        """Send exactly these bytes, and compare the reply with the recorded one."""
+        return await self._finish(self._sending())
+
+    async def render(self) -> Json:
+        """The prompt that the model's template makes of the request."""
+        return await self._finish(self._rendering())
+
+    def _sending(self) -> Effects[Json]:
+        session, streamed = self._session, endpoints.is_streamed(self._path, self._payload)
+        response = yield from session.open(self._path, self._body, session.timeout, streamed)
+        body = bytearray()
+        while part := (yield from response.read()):
+            body += part
+        entry = Entry(path=self._path, status=response.status)
+        new = Exchange(1, self._body, bytes(body), streamed, entry)
+        return views.comparison(self._alone(self._recorded), self._alone(new)) | {
+            "response": body.decode(errors="replace"),
+            "warnings": ignored_settings(self._payload) if new.is_chat else [],
         }
 
-    return await _finish(exchange(), session)
-
-
-async def render(agent: Agent, text: str) -> Json:
-    """The prompt that the server's template makes of the request in `text`."""
-    request, session = _parse(text), _session(agent)
-    probe = Probe(session, lambda: agent.timeout)
-
-    def rendering() -> Effects[Json]:
+    def _rendering(self) -> Effects[Json]:
+        probe = Probe(self._session, lambda: self._session.timeout)
+        request = endpoints.as_chat_request(self._path, self._payload)
+        if error := (yield from probe.ask("/api/version")).get("error"):
+            raise OllamaError(error)
         info, _ = yield from probe.basics(str(request.get("model")))
-        if not info.version:
-            raise ProbeError((yield from probe.ask("/api/version")).get("error", "not an Ollama"))
         if not info.can_render:
             raise ProbeError("that needs a local model, and Ollama 0.11.5 or later.")
-        return {"prompt": (yield from probe.render(request))}
+        prompt = yield from probe.render(request)
+        return {"prompt": prompt, "is_converted": not self._recorded.is_chat}
 
-    return await _finish(rendering(), session)
+    def _alone(self, exchange: Exchange) -> Fixture:
+        """One exchange as the server answered it, with no run around it."""
+        entry = exchange.entry.model_copy(update={"run": None, "calls": [], "notes": []})
+        manifest = Manifest(format=FORMAT, outcome="ok", exchanges=[entry])
+        return Fixture(self._fixture.path, manifest, [replace(exchange, number=1, entry=entry)])
 
+    async def _finish(self, effects: Effects[Json]) -> Json:
+        answer: Json = {}
 
-def _parse(text: str) -> Json:
-    try:
-        request = jsonio.decode(text)
-    except ValueError as error:
-        raise Refused(400, f"The request is not JSON: {error}.") from None
-    if not isinstance(request, dict):
-        raise Refused(400, "The request must be a JSON object.")
-    return request
+        def keeping() -> Effects[None]:
+            answer.update((yield from effects))
 
-
-def _session(agent: Agent) -> Session:
-    return Session(resolve(agent.host, agent.headers), agent.timeout, agent.transport)
-
-
-def _alone(fixture: Fixture, exchange: Exchange) -> Fixture:
-    """One exchange as the server answered it, with no run around it."""
-    entry = exchange.entry.model_copy(update={"run": None, "calls": [], "notes": []})
-    manifest = Manifest(format=FORMAT, outcome="ok", exchanges=[entry])
-    return Fixture(fixture.path, manifest, [replace(exchange, number=1, entry=entry)])
-
-
-async def _finish(effects: Effects[Json], session: Session) -> Json:
-    answer: Json = {}
-
-    def keeping() -> Effects[None]:
-        answer.update((yield from effects))
-
-    try:
-        return await AsyncStream[None, Json](Work(keeping(), session, lambda: answer)).finish()
-    except OllamaError as error:
-        raise Refused(502, str(error)) from None
-    except ProbeError as error:
-        raise Refused(502, f"The prompt cannot be rendered: {error}") from None
+        work = Work(keeping(), self._session, lambda: answer)
+        try:
+            return await AsyncStream[None, Json](work).finish()
+        except OllamaError as error:
+            raise Refused(502, str(error)) from None
+        except ProbeError as error:
+            raise Refused(502, f"The prompt cannot be rendered: {error}") from None

@@ -1,11 +1,13 @@
-"""Fixtures and their differences, as the JSON that the page draws."""
+"""Fixtures, their differences and evaluations, as the JSON that the page draws."""
 
-from .._util.text import one_line, printable
+from collections.abc import Callable
+
+from .._util.text import call_text, one_line, printable
+from ..evals.report import Evaluation
 from ..recording import compare
 from ..recording.store import Fixture
 from ..recording.timeline import timeline
 from ..results import Json
-from .reports import call_text
 
 _BAD_CALLS = {
     "invalid": "was invalid",
@@ -22,18 +24,18 @@ def run(fixture: Fixture) -> Json:
     steps = story["steps"]
     for step in steps:
         for call in step["calls"]:
-            call["text"] = call_text(call["name"], call.pop("arguments"))
+            call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
     answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
     return story | {"problems": _problems(story), "answer": answer}
 
 
-def summary(fixture: Fixture) -> Json:
+def run_summary(fixture: Fixture) -> Json:
     """What the list says of a fixture."""
     story = run(fixture)
     said = [each for step in story["steps"][:1] for each in step["said"] if each["role"] == "user"]
     return {
         "outcome": story["outcome"],
-        "question": one_line(said[-1]["content"], 200) if said else "",
+        "about": one_line(said[-1]["content"], 200) if said else "",
         "problems": len(story["problems"]),
     }
 
@@ -52,6 +54,29 @@ def comparison(a: Fixture, b: Fixture) -> Json:
         for change in section.changes
     ]
     return {"verdict": compare.verdict(sections), "changes": changes, "runs": [run(a), run(b)]}
+
+
+def evaluation(scores: Evaluation, name_of: Callable[[str], str | None]) -> Json:
+    """`name_of` gives the name of the fixture at a trial's path, if that is being served."""
+    fields = scores.model_dump()
+    for trial in (trial for model in fields["models"] for trial in model["trials"]):
+        for key in ("fixture", "baseline_fixture"):
+            trial[key] = trial[key] and name_of(trial[key])
+        for key in ("calls", "expected"):
+            trial[key] = trial[key] and [
+                call_text(str(call.get("name")), call.get("arguments") or {}, limit=None)
+                for call in trial[key]
+            ]
+    return fields
+
+
+def evaluation_summary(scores: Evaluation) -> Json:
+    """What the list says of an evaluation."""
+    return {
+        "outcome": "ok",
+        "about": ", ".join(f"{each.model} {each.passed}/{each.total}" for each in scores.models),
+        "failed": sum(each.total - each.passed for each in scores.models),
+    }
 
 
 def _problems(story: Json) -> list[Json]:

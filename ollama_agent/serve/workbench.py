@@ -7,10 +7,11 @@ from starlette.responses import JSONResponse, Response
 from .._util import jsonio
 from ..agent import Agent
 from ..recording.store import Fixture
-from . import bodies, resend, views
+from . import bodies, views
 from .guard import Policy
 from .index import FixtureIndex
 from .listen import Refused
+from .resend import Resend
 from .responses import SlowResponse
 
 
@@ -41,21 +42,24 @@ class Workbench:
         """Two fixtures and their differences."""
         return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
 
+    def evaluation(self, request: Request) -> Response:
+        """One evaluation's scores and trials."""
+        return JSONResponse(self._index.evaluation(request.query_params.get("name", "")))
+
     async def send(self, request: Request) -> Response:
         """Send an edited request, and compare its reply with the recorded one."""
-        body = await self._edited(request)
-        fixture = await run_in_threadpool(self._index.load, body.name)
-        return SlowResponse(lambda: resend.send(self._agent, fixture, body.step, body.request))
+        return SlowResponse((await self._edited(request)).send)
 
     async def prompt(self, request: Request) -> Response:
         """Render an edited request."""
-        body = await self._edited(request)
-        return SlowResponse(lambda: resend.render(self._agent, body.request))
+        return SlowResponse((await self._edited(request)).render)
 
-    async def _edited(self, request: Request) -> bodies.EditedRequest:
+    async def _edited(self, request: Request) -> Resend:
         if not self._policy.is_from_this_machine(request):
             raise Refused(403, "Edited requests can be sent only on a loopback address.")
-        return await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
+        body = await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
+        fixture = await run_in_threadpool(self._index.load, body.name)
+        return Resend(self._agent, fixture, body.step, body.request.encode())
 
     def _named(self, request: Request, parameter: str = "name") -> Fixture:
         return self._index.load(request.query_params.get(parameter, ""))

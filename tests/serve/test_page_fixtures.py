@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from ollama_agent import AgentError
+from ollama_agent.evals import Case, evaluate
 from tests.support.fake import Say, call, error
 from tests.support.helpers import Bank, plus
 
@@ -97,7 +98,7 @@ def test_a_comparison_opens_at_the_first_difference(record, browse):
     page.reload()
     expect(page.locator(".outcome")).to_contain_text(["Fifteen", "out of memory"])
     expect(page.locator("#step-16 ins").first).to_be_in_viewport()
-    expect(page.locator("#step-17")).to_contain_text("./runs/a has no step 17")
+    expect(page.locator("#step-17")).to_contain_text("a has no step 17")
     expect(page.locator("#step-3")).to_have_count(0)
     page.get_by_text("Steps 1 to 15: the same").click()
     expect(page.locator("#step-3 .step")).to_have_count(2)
@@ -113,10 +114,10 @@ def test_a_request_is_edited_sent_and_rendered_and_no_tool_runs(server, record, 
 
     editor.fill("{")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#detail .error")).to_contain_text("not JSON")
+    expect(page.locator("#detail .error")).to_contain_text("not a JSON object")
 
     editor.fill(edited)
-    page.get_by_role("button", name="rendered prompt").click()
+    page.get_by_role("button", name="Show prompt").click()
     expect(page.locator("#detail pre")).to_contain_text("<user>Pay more</>")
 
     server.script(Say(calls=[("pay", {"amount": BIG})]))
@@ -132,6 +133,30 @@ def test_editing_is_not_offered_on_a_public_address(browse):
     page = browse("?name=examples/shoes&edit=1", is_local=False)
     expect(page.locator("#step-1")).to_be_visible()
     expect(page.get_by_text("Edit and send")).to_have_count(0)
+
+
+@pytest.mark.parametrize(("served", "name"), [("runs", "./runs/after"), ("runs/after", "./after")])
+def test_an_evaluation_leads_to_its_runs_and_their_differences(
+    server, serve, visit, make, tmp_path, served, name
+):
+    expected = [{"name": "plus", "arguments": {"x": BIG, "y": 1}}]
+    cases = [Case(id="hello", prompt="Hi", calls=[]), Case(id=MARKUP, prompt="Add", calls=expected)]
+    server.script("Hi", call("plus", x=BIG, y=1), "Right", "Hi", call("plus", x=1, y=1), "Wrong")
+    before, after = tmp_path / "runs/before", tmp_path / "runs/after"
+    evaluate(make(plus), cases, record=before)
+    evaluate(make(plus), cases, record=after, baseline=before)
+
+    page = visit(serve(fixtures=tmp_path / served), "#fixtures")
+    page.locator(f".item[title='{name}']").get_by_text("1 failed").click()
+    expect(page.get_by_role("heading", name="1 of 2 passed")).to_be_visible()
+    broken = page.locator("tbody tr").first
+    expect(broken.locator(".badge")).to_have_text(["failed", "broken"])
+    expect(broken.locator("code")).to_have_text(["plus(x=1, y=1)", f"plus(x={BIG}, y=1)"])
+    broken.get_by_role("link", name=MARKUP).click()
+    expect(page.locator("#detail .answer")).to_contain_text("Wrong")
+    page.go_back()
+    broken.get_by_role("link", name="Difference").click()
+    expect(page.locator(".outcome .content")).to_have_text(["Right", "Wrong"])
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

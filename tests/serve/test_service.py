@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from ollama_agent import Defer, Deny, examples
+from ollama_agent.evals import Case, evaluate
 from ollama_agent.serve import api, guard
 from tests.support.fake import Raw, Say, call, error, until_hang_up
 from tests.support.helpers import PAY, Bank
@@ -368,6 +369,44 @@ def test_an_edited_request_gets_the_servers_refusal_or_a_cause(server, service):
     server.stop()
     for path in ("/api/send", "/api/prompt"):
         assert "ollama serve" in send(path, json=edited).json()["error"]
+
+
+def test_a_request_to_another_endpoint_is_sent_there(serve, make, tmp_path):
+    def respond(request):
+        paths.append(request.url.path)
+        return httpx.Response(200, json={"response": "Two", "done": True})
+
+    files = {
+        "manifest": {"format": 2, "exchanges": [{"path": "/api/generate", "status": 200}]},
+        "001.request": {"model": "m", "prompt": "Count", "stream": False},
+        "001.response": {"response": "One", "done": True},
+    }
+    for name, value in files.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(value))
+    url, paths = serve(make(transport=httpx.MockTransport(respond)), fixtures=tmp_path), []
+    edited = {"name": f"./{tmp_path.name}", "step": 1, "request": json.dumps(files["001.request"])}
+    changes = httpx.post(f"{url}/api/send", json=edited).json()["changes"]
+    assert ([each["excerpts"] for each in changes], paths) == (
+        [['"One"', '"Two"']],
+        ["/api/generate"],
+    )
+
+
+def test_an_evaluation_leads_nowhere_outside_what_is_served(serve, make, server, tmp_path):
+    server.script("Hi", "Hi")
+    make().run("Secret", record=tmp_path / "private")
+    evaluate(make(), [Case(prompt="Hi")], record=tmp_path / "scores")
+    file = tmp_path / "scores/evaluation.json"
+    scores = json.loads(file.read_text()) | {"baseline": "../private"}
+    scores["models"][0]["trials"][0]["baseline_fixture"] = "../private"
+    file.write_text(json.dumps(scores))
+    url = serve(fixtures=tmp_path / "scores")
+    shown = httpx.get(f"{url}/api/evaluation?name=./scores").json()
+    assert shown["models"][0]["trials"][0]["baseline_fixture"] is None
+    assert "Secret" not in httpx.get(f"{url}/api/fixtures").text
+    file.write_text("{")
+    assert httpx.get(f"{url}/api/fixtures").json()["evaluations"][0]["outcome"] == "damaged"
+    assert "Cannot read" in httpx.get(f"{url}/api/evaluation?name=./scores").json()["error"]
 
 
 def test_warming_waits_for_nothing_and_happens_once(server, serve):

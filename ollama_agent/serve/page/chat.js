@@ -81,6 +81,7 @@ function reset() {
   views.clear();
   byId("log").replaceChildren();
   byId("welcome").hidden = false;
+  scroller.scrollTop = 0;
   byId("message").focus();
 }
 
@@ -122,7 +123,7 @@ export function setUpChat({ agents, recordings, recorded_model }) {
 
   return () => {
     document.title = "ollama-agent";
-    scrollToEnd();
+    if (conversation.turns.length) scrollToEnd();
     byId("message").focus();
   };
 }

@@ -17,9 +17,16 @@ export function changeList(changes) {
   return changes.length > 0 && el("div", "changes", changes.slice(0, MOST_CHANGES).map(changeRow), more);
 }
 
-function outcome(name, run) {
+// Names without the folders that they share, which would crowd out what tells them apart.
+function shortNames(names) {
+  const [a, b] = names.map((name) => name.split("/"));
+  const shared = a.findIndex((part, at) => part !== b[at] || at === Math.min(a.length, b.length) - 1);
+  return [a, b].map((parts) => parts.slice(shared).join("/"));
+}
+
+function outcome(name, label, run) {
   const said = run.error ?? run.answer ?? run.problems.at(-1)?.text ?? "It ends without an answer.";
-  const title = el("h3", "", link(href({ name }), "clipped", name), runBadge(run));
+  const title = el("h3", "", set(link(href({ name }), "clipped", label), { title: name }), runBadge(run));
   return el("section", "outcome", title, el("div", run.error ? "content bad" : "content", said), el("p", "note", runFacts(run)));
 }
 
@@ -36,13 +43,14 @@ function spans(length, differs) {
 export async function comparisonView({ name, with: other, step: wanted }, canSend) {
   const { verdict, changes, runs } = await get("diff", { a: name, b: other });
   const names = [name, other];
+  const labels = shortNames(names);
   const lengths = runs.map(({ steps }) => steps.length);
   const byStep = Map.groupBy(changes, ({ step }) => step);
 
   const stepRow = (number) => {
     const cards = runs.map(({ steps }, side) => {
       const step = steps[number - 1];
-      return step ? fixtureCard(names[side], names[side], step, canSend) : el("p", "absent note", `${names[side]} has no step ${number}.`);
+      return step ? fixtureCard(labels[side], names[side], step, canSend) : el("p", "absent note", `${labels[side]} has no step ${number}.`);
     });
     const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}`));
     const node = el("section", "compared", title, changeList(byStep.get(number) ?? []), el("div", "pair", cards));
@@ -59,7 +67,7 @@ export async function comparisonView({ name, with: other, step: wanted }, canSen
 
   return [
     heading(set(el("span", "", verdict), { id: "verdict" }), comparePicker(name, other)),
-    el("div", "pair", runs.map((run, side) => outcome(names[side], run))),
+    el("div", "pair", runs.map((run, side) => outcome(names[side], labels[side], run))),
     changeList(byStep.get(0) ?? []),
     rows,
   ];

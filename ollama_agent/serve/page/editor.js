@@ -25,6 +25,11 @@ function replies({ runs, changes, warnings, response }, recorded) {
   ];
 }
 
+function renderedPrompt({ prompt, is_converted }) {
+  const note = is_converted && el("p", "note", "This is the prompt of the /api/chat request that says the same.");
+  return [el("h3", "", "Rendered prompt"), note, code(prompt)];
+}
+
 export async function editorView({ name, edit }, leaving) {
   const [step, key] = [Number(edit), `${edit} ${name}`];
   const recorded = await get(`fixture/${step}`, { name });
@@ -53,7 +58,7 @@ export async function editorView({ name, edit }, leaving) {
     }
   };
   const send = () => ask("send", (answer) => replies(answer, recorded.response));
-  const render = () => ask("prompt", ({ prompt }) => [el("h3", "", "Rendered prompt"), code(prompt)]);
+  const render = () => ask("prompt", renderedPrompt);
   const revert = () => {
     text.value = recorded.request;
     drafts.delete(key);
@@ -65,7 +70,7 @@ export async function editorView({ name, edit }, leaving) {
     heading(`Edit the request of step ${step}`),
     el("p", "note", "From ", link(href({ name, step }), "", name), ". It is sent exactly as written. No tool runs, and the fixture stays as it is."),
     text,
-    el("div", "actions", button("Send", "primary", send), button("Show the rendered prompt", "", render), button("Revert", "", revert)),
+    el("div", "actions", button("Send", "primary", send), button("Show prompt", "", render), button("Revert", "", revert)),
     output,
   ];
 }

@@ -14,7 +14,7 @@ function trialRow(trial, hasRepeats) {
   const title = hasRepeats ? `${trial.case} #${trial.repeat}` : trial.case;
   const calls = (texts) => texts.map((text) => el("code", "", text));
   const compared = trial.fixture && trial.baseline_fixture && href({ name: trial.baseline_fixture, with: trial.fixture });
-  const isMismatch = !trial.passed && trial.expected && String(trial.expected) !== String(trial.calls);
+  const isMismatch = trial.calls_right === false;
   return el(
     "tr",
     "",
@@ -25,11 +25,16 @@ function trialRow(trial, hasRepeats) {
       "happened",
       [...new Set([...trial.problems, trial.error])].map((text) => text && el("div", "bad", text)),
       calls(trial.calls),
-      isMismatch && el("div", "note", "Expected ", trial.expected.length ? calls(trial.expected) : "no call"),
+      isMismatch && el("div", "note", "Expected ", trial.expected?.length ? calls(trial.expected) : "no call"),
       trial.answer && el("div", "content note", trial.answer),
     ),
     el("td", "", trial.change && badge(trial.change, trial.passed ? "good" : "bad"), compared && link(compared, "", "Difference")),
   );
+}
+
+function againstBaseline({ model, fixed, broken, p_value }) {
+  const chance = fixed.length + broken.length ? ` (p = ${Number(p_value.toPrecision(2))})` : "";
+  return `Against ${model} in the baseline: ${fixed.length} fixed, ${broken.length} broken${chance}.`;
 }
 
 function modelSection(model, hasBaseline) {
@@ -49,16 +54,18 @@ function modelSection(model, hasBaseline) {
     "scores",
     el("h3", "", `${model.model}: ${model.passed} of ${model.total} passed (${percent(model.share)})`),
     el("p", "note", facts.join(" · ")),
+    model.comparison && el("p", "note", againstBaseline(model.comparison)),
     el("table", "", el("thead", "", head), el("tbody", "", rows)),
   );
 }
 
 export async function evaluationView({ evaluation: name }) {
-  const { models, baseline, is_baseline_listed } = await get("evaluation", { name });
+  const { models, baseline } = await get("evaluation", { name });
+  const hasDifferences = models.some(({ trials }) => trials.some((trial) => trial.baseline_fixture));
   const advice = " To open the differences, serve a folder that holds both with --fixtures.";
   return [
     heading(name),
-    baseline && el("p", "note", `Baseline: ${baseline}.`, !is_baseline_listed && advice),
+    baseline && el("p", "note", `Baseline: ${baseline}.`, !hasDifferences && advice),
     models.map((model) => modelSection(model, Boolean(baseline))),
   ];
 }

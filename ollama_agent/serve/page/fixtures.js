@@ -20,7 +20,7 @@ function content(route, leaving) {
   if (route.evaluation) return evaluationView(route);
   if (route.name && route.edit && canSend) return editorView(route, leaving);
   if (route.name) return (route.with ? comparisonView : runView)(route, canSend);
-  const advice = "Choose one to see its steps, or to compare it with another. To add your own, start the service with --fixtures DIR.";
+  const advice = "Choose one to see its steps, or to compare it with another. Those under the folder given as --fixtures are listed first, as they are recorded.";
   return [heading("Recorded runs"), el("p", "muted", advice)];
 }
 

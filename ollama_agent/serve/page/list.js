@@ -26,7 +26,7 @@ export function fillList({ fixtures, evaluations }) {
   const ofFixtures = (isOwn) =>
     fixtures
       .filter(({ is_own }) => is_own === isOwn)
-      .map(({ name, question, outcome, problems }) => item({ name }, name, question, outcomeBadge(outcome, problems)));
+      .map(({ name, about, outcome, problems }) => item({ name }, name, about, outcomeBadge(outcome, problems)));
   const ofEvaluations = evaluations.map(({ name, about, outcome, failed }) =>
     item({ evaluation: name }, name, about, failed ? badge(`${failed} failed`, "bad") : outcomeBadge(outcome)),
   );

@@ -61,7 +61,7 @@ export function turnView({ question, note }) {
     },
     adjusted: ({ reason }) => node.append(el("p", "note", reason)),
     retry({ reason }) {
-      endStep("no reply");
+      endStep("failed");
       texts.text?.classList.add("void");
       place().append(row("note", reason));
     },
@@ -72,7 +72,7 @@ export function turnView({ question, note }) {
       place().append(row("answer", result));
     },
     error({ error, shown, is_stop }) {
-      endStep(is_stop ? "stopped" : "no reply");
+      endStep(is_stop ? "stopped" : "failed");
       for (const unsent of Object.values(texts)) {
         unsent.classList.add("void");
         unsent.firstChild.textContent = "dropped";
