@@ -1,5 +1,6 @@
 """Read from a terminal with prompt_toolkit. It is slow to load, so import this only on one."""
 
+import sys
 import time
 
 from prompt_toolkit import PromptSession
@@ -8,6 +9,7 @@ from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.input.typeahead import get_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
+from prompt_toolkit.output import Output, create_output
 
 _QUIET_SECONDS = 0.6
 
@@ -23,6 +25,7 @@ def message_editor(commands: list[str]) -> PromptSession[str]:
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,
         reserve_space_for_menu=0,
+        output=_screen(),
     )
 
 
@@ -30,7 +33,7 @@ def read_answer(question: str) -> str:
     """A line that was typed. Pasted text is ignored."""
     keys = _enter_unless_pasted([])
     keys.add(Keys.BracketedPaste)(lambda event: None)
-    return PromptSession[str](question, key_bindings=keys).prompt()
+    return PromptSession[str](question, key_bindings=keys, output=_screen()).prompt()
 
 
 def discard_typeahead() -> bool:
@@ -47,6 +50,11 @@ def discard_typeahead() -> bool:
             else:
                 time.sleep(0.02)
     return any(press.key != Keys.CPRResponse for press in dropped + keyboard.flush_keys())
+
+
+def _screen() -> Output | None:
+    """A redirected stdout is for answers alone."""
+    return None if sys.stdout.isatty() else create_output(sys.stderr)
 
 
 def _enter_unless_pasted(commands: list[str]) -> KeyBindings:

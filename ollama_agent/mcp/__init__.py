@@ -32,7 +32,7 @@ def mcp_tools(
     include: Collection[str] = (),
     exclude: Collection[str] = (),
     read_only: Collection[str] = (),
-    timeout: float = 60,
+    timeout: float | None = 60,
     replay: Location | None = None,
 ) -> Iterator[list[Tool[..., Any]]]:
     """Connect to the servers in an MCP configuration file or mapping, until the block ends.
@@ -54,33 +54,22 @@ def mcp_tools(
     extras.require("mcp")
     from .connection import connect
 
-    if not timeout > 0:
+    if timeout is not None and timeout <= 0:
         raise DefinitionError(f"`timeout` must be above zero, not {timeout!r}.")
     document = McpConfig(config)
     needed = selection.servers(document.names)
     with connect([document.server(name) for name in needed], document.secrets) as connections:
-        listed = {Listed(server, name) for server in needed for name in connections[server].tools}
-        chosen = [
-            each
-            for server, connection in connections.items()
-            for name in connection.tools
-            if selection.has(each := Listed(server, name)) and connection.server.offers(name)
-        ]
-        offered, tools = names.for_model(chosen), []
+        listed = [Listed(server, name) for server in needed for name in connections[server].tools]
+        enabled = (each for each in listed if connections[each.server].server.offers(each.name))
+        offered, tools = names.for_model(list(filter(selection.has, enabled))), []
         selection.check(listed, offered.values(), set(document.names) - set(needed))
         for each, name in offered.items():
-            connection = connections[each.server]
-            described = connection.tools[each.name]
+            connection, writes = connections[each.server], not selection.is_read(each, name)
+            spec = {"server": each.server, "name": name, "writes": writes}
             try:
-                spec = {
-                    "server": each.server,
-                    "name": name,
-                    "description": _description(described),
-                    "parameters": schemas.modernised(described.get("inputSchema")),
-                    "writes": not selection.is_read(each, name),
-                }
+                spec |= _described(connection.tools[each.name])
                 tools.append(_tool(spec, connection.handler(each.name), timeout))
-            except (ValueError, RecursionError) as error:
+            except Exception as error:  # Whatever one schema holds, the other tools stay.
                 warnings.warn(
                     f"The MCP tool {one_line(str(each))} is left out. {one_line(str(error))}",
                     stacklevel=3,
@@ -88,9 +77,12 @@ def mcp_tools(
         yield tools
 
 
-def _description(described: Json) -> str:
-    texts = (described.get(key) for key in ("description", "title", "name"))
-    return next((text for text in texts if isinstance(text, str) and text.strip()), "")
+def _described(listing: Json) -> Json:
+    texts = (listing.get(key) for key in ("description", "title", "name"))
+    return {
+        "description": next((text for text in texts if isinstance(text, str) and text.strip()), ""),
+        "parameters": schemas.modernised(listing.get("inputSchema")),
+    }
 
 
 def _tool(spec: Json, handler: Callable[..., Any], timeout: float | None) -> Tool[..., Any]:

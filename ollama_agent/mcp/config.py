@@ -32,7 +32,7 @@ class Server(BaseModel):
     type: str = ""
     command: str = ""
     args: list[str] = []
-    cwd: str = ""
+    cwd: str | Path = ""
     env: dict[str, str | bool | None] = {}
     env_file: str = Field("", validation_alias="envFile")
     url: str = Field("", validation_alias=AliasChoices("httpUrl", "serverUrl", "url"))
@@ -77,7 +77,7 @@ class McpConfig:
         self.names = list(self._entries)
         self.secrets = Secrets()
         declared = (scope["inputs"] for scope in scopes if isinstance(scope.get("inputs"), list))
-        inputs = {str(_object(each).get("id")): _object(each) for all in declared for each in all}
+        inputs = {str(_object(each).get("id")): _object(each) for one in declared for each in one}
         self._variables = Variables(
             self._workspace, inputs, self.secrets, has_bare_names=folder.name == ".gemini"
         )
@@ -90,7 +90,7 @@ class McpConfig:
                 env.pop(key, None)
             else:
                 env[key] = fill(value, key) if isinstance(value, str) else jsonio.compact(value)
-        cwd = fill(server.cwd) or (str(self._workspace) if self._starts_in_workspace else "")
+        cwd = fill(str(server.cwd)) or (str(self._workspace) if self._starts_in_workspace else "")
         filled = {
             "command": _with_home(fill(server.command)),
             "args": list(map(fill, server.args, ["", *server.args])),

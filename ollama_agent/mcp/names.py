@@ -61,7 +61,7 @@ class Selection(NamedTuple):
     def is_read(self, tool: Listed, offered_as: str) -> bool:
         return offered_as in self.read_only or tool.matches_any(self.read_only)
 
-    def check(self, listed: set[Listed], offered: Collection[str], unstarted: set[str]) -> None:
+    def check(self, listed: list[Listed], offered: Collection[str], unstarted: set[str]) -> None:
         """Refuse a pattern that matches nothing, since it is most likely mistyped."""
         read_only = (pattern for pattern in self.read_only if pattern not in offered)
         for pattern in (*self.include, *self.exclude, *read_only):

@@ -14,10 +14,11 @@ from ..tools.signatures import Signature
 _MATCH_SECONDS = 2
 _ONE = (
     *("items", "additionalItems", "additionalProperties", "not", "if", "then", "else", "contains"),
-    *("propertyNames", "unevaluatedItems", "unevaluatedProperties"),
+    *("propertyNames", "unevaluatedItems", "unevaluatedProperties", "components"),
 )
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
-_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+_MAPS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions", "schemas")
+"""With `components` and `schemas`, which is where OpenAPI keeps its definitions."""
 _NUMBERS = re.compile(r"(min|max)(imum|Length|Items|Properties)|exclusiveM..imum|multipleOf")
 _ANNOTATIONS: dict[str, type] = {
     **dict.fromkeys(("title", "description", "format", "$comment"), str),
@@ -44,10 +45,36 @@ def signature(parameters: Json) -> Signature:
 
 def modernised(parameters: Any) -> Json:
     """The same schema in JSON Schema 2020-12. Raises ValueError if it cannot be validated."""
-    root = _modern(parameters or {"type": "object", "properties": {}})
+    parameters = parameters or {"type": "object", "properties": {}}
+    root = _modern(_with_pointers(parameters, dict(_named_places(parameters))))
     if not isinstance(root, dict):
         raise ValueError("Its schema is not an object.")
     return root
+
+
+def _named_places(value: Any, pointer: str = "#") -> Iterator[tuple[str, str]]:
+    """Each `$id` and `$anchor` as a reference would spell it, with its JSON pointer."""
+    if isinstance(value, dict):
+        for key, prefix in (("$id", ""), ("$anchor", "#")):
+            if isinstance(name := value.get(key), str) and not name.startswith("#/"):
+                yield prefix + name, pointer
+    if isinstance(value, dict | list):
+        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
+            escaped = str(step).replace("~", "~0").replace("/", "~1")
+            yield from _named_places(item, f"{pointer}/{escaped}")
+
+
+def _with_pointers(value: Any, places: dict[str, str]) -> Any:
+    if isinstance(value, list):
+        return [_with_pointers(item, places) for item in value]
+    if not isinstance(value, dict):
+        return value
+    node = {key: _with_pointers(item, places) for key, item in value.items()}
+    if isinstance(ref := node.get("$ref"), str):
+        base, _, rest = ref.partition("#")
+        ref = places.get(ref) or (places[base] + rest if base in places else ref)
+        node["$ref"] = re.sub(r"/items/(?=\d+(/|$))", "/prefixItems/", ref)  # See `_tuples`.
+    return node
 
 
 def _modern(schema: Any) -> Any:
@@ -113,8 +140,6 @@ def _tuples(node: Json) -> None:
         node["prefixItems"] = node.pop("items")
         if "additionalItems" in node:
             node["items"] = node.pop("additionalItems")
-    if isinstance(node.get("$ref"), str):
-        node["$ref"] = re.sub(r"/items/(?=\d+(/|$))", "/prefixItems/", node["$ref"])
 
 
 def _required(node: Json) -> None:

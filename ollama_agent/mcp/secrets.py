@@ -10,10 +10,12 @@ from urllib.parse import quote, quote_plus
 from .content import map_strings
 
 _SECRET_NAME = re.compile(
-    r"token|key|secret|passw|pwd|auth|credential|cookie|bearer|(?<![a-z])(pat|pass|dsn)(?![a-z])",
+    r"token(?!s)|key|secret|passw|pwd|auth(?!or(?!iz))|credential|cookie|bearer"
+    r"|(?<![a-z])(pat|pass|dsn)(?![a-z])",
     re.I,
 )
-_URL_PASSWORD = re.compile(r"://[^/:@]*:([^/@]+)@")
+_URL_SECRET = re.compile(r"://[^/:@]*:([^/@]+)@|(?<=[^/][/=])([\w~+-]{16,})")
+"""A password, or a long id in the path or query."""
 _MIN_LENGTH = 4
 """Hiding a value such as "1" would garble every message, and protect nothing."""
 
@@ -34,13 +36,13 @@ class Secrets:
         is_path = os.sep in value and os.path.exists(value)  # noqa: PTH110  It never raises.
         if is_path or value.lower() in ("true", "false"):
             return
-        passwords = _URL_PASSWORD.findall(value)
+        in_url = list(map("".join, _URL_SECRET.findall(value))) if "://" in value else []
         is_secret = is_secret or bool(_SECRET_NAME.search(f"{name} {label}"))
-        parts = [value, value.removeprefix("Bearer "), *value.splitlines(), *passwords]
+        parts = [value, value.removeprefix("Bearer "), *value.splitlines(), *in_url]
         for part in parts:
             if len(part) >= _MIN_LENGTH:
                 self._all[part] = name
-                if is_secret or part in passwords:
+                if is_secret or part in in_url:
                     self._secret[part] = name
 
     def in_error(self, text: str) -> str:
@@ -72,4 +74,6 @@ def _spellings(value: str) -> str:
         forms = {character, quote(data, safe=""), quote_plus(data), repr(data)[2:-1]}
         return f"(?:{'|'.join(map(re.escape, sorted({*forms, json.dumps(character)[1:-1]})))})"
 
-    return "".join(map(either, value))
+    # A placeholder such as "test" must not be found inside "latest".
+    is_word = re.fullmatch(r"[A-Za-z]{,10}", value)
+    return rf"(?<![a-z]){value}(?![a-z])" if is_word else "".join(map(either, value))

@@ -18,6 +18,7 @@ _VARIABLE = re.compile(
     r"\$\{(?:(?P<kind>env|input|file|command|config|workspaceFolder):(?!-))?"
     r"(?P<name>(?(kind)[^{}]+?|(?:\w+|/)))(?::-(?P<default>[^{}]*))?\}"
 )
+_PAST_HOST = re.compile(r"https?://[^/?]*[/?]")
 
 
 class Variables:
@@ -64,9 +65,10 @@ class Variables:
                 return str(default)
             else:
                 raise DefinitionError(f"The MCP configuration needs the variable {name!r}. Set it.")
+            before = text[: found.start()]
             is_password = kind == "input" and self._inputs.get(name, {}).get("password")
-            labels = f"{label} {text[: found.start()][-20:]}"
-            self._secrets.add(name, value, labels, bool(is_secret or is_password or kind == "file"))
+            is_private = is_secret or is_password or kind == "file" or _PAST_HOST.search(before)
+            self._secrets.add(name, value, f"{label} {before[-20:]}", bool(is_private))
             return value
 
         if self._has_bare_names:

@@ -35,6 +35,20 @@ USABLE = {
     "bare_type": ("boolean", True, 7),
     "any_type": ({"type": "any", "enum": [1]}, 1, 2),
     "annotations": (string(examples={"a": 1}, **{"$id": "#/properties/x"}), "a", []),
+    "ref_by_id": ({"$id": "T0", "type": "array", "items": {"$ref": "T0"}}, [[]], [[[1]]]),
+    "ref_into_tuple": (
+        {"items": [string(), {"$ref": "#/properties/x/items/0"}]},
+        ["a", "b"],
+        ["a", []],
+    ),
+    "openapi_ref": (
+        {
+            "$ref": "#/properties/x/components/schemas/N",
+            "components": {"schemas": {"N": {"minimum": 0, "exclusiveMinimum": True}}},
+        },
+        1,
+        0,
+    ),
     "unicode_class": (string(pattern=r"^\p{L}+$"), "é", "1"),
     "named_group": (string(pattern=r"^(?<a>\d)\k<a>$"), "11", "12"),
     "loose_range": (string(pattern=r"^[\w-.]+$"), "a-b.c", "a b"),

@@ -9,6 +9,7 @@ import pytest
 
 from ollama_agent import Agent, DefinitionError
 from ollama_agent.mcp import mcp_tools
+from ollama_agent.mcp.secrets import Secrets
 from ollama_agent.testing import call, scripted
 from tests.support import raw_mcp
 from tests.support.helpers import statuses, yes
@@ -91,3 +92,12 @@ def test_a_recording_holds_no_secret_and_results_keep_other_values(tmp_path, mon
     shown = ["${TOKEN}", "db://me:${DB}@h", "north", str(tmp_path)]
     assert list(result.calls[0].output["env"].values()) == shown
     assert "hunter" not in caplog.text + "".join(f.read_text() for f in tmp_path.glob("out/*"))
+
+
+def test_part_of_a_url_is_hidden_and_part_of_a_word_is_not():
+    secrets = Secrets()
+    secrets.add("HOOK", "https://a-rather-long-host-name.example/s/0123456789abcdef/mcp")
+    secrets.add("API_KEY", "test")
+    said = "the latest test of a-rather-long-host-name at /s/0123456789abcdef"
+    hidden = "the latest ${API_KEY} of a-rather-long-host-name at /s/${HOOK}"
+    assert secrets.in_result(said) == hidden
