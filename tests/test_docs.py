@@ -27,8 +27,14 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.ollama
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def recorded_unless_scripted(page):
+    is_scripted = all("scripted(" in block for block in blocks(page, "python"))
+    return pytest.param(page, marks=() if is_scripted else pytest.mark.ollama)
+
+
+@pytest.mark.parametrize(
+    "page", [recorded_unless_scripted(page) for page in PAGES if blocks(page, "python")]
+)
 def test_python(page, request):
     names = {"__name__": "example"}
     for block in blocks(page, "python"):
