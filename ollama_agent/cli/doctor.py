@@ -2,7 +2,9 @@
 
 import os.path
 import sys
-from typing import Unpack
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any, Unpack
 
 import click
 
@@ -10,11 +12,19 @@ from ..errors import DefinitionError
 from . import options
 from .options import AgentFlags
 from .running import first_request
-from .terminal import out, out_json
+from .terminal import Spinner, out, out_json
+
+if TYPE_CHECKING:
+    from .._util.effects import Effects
+    from ..agent import Agent
+    from ..quirks.probe import Probe
+    from ..results import Json
+
+_COLORS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 @click.command()
-@click.argument("subject", metavar="[PROMPT | FIXTURE]", required=False)
+@click.argument("subject", metavar="[PROMPT | FIXTURE | FILE | -]", required=False)
 @click.option("--step", type=int, metavar="N", help="The step of the fixture [default: 1].")
 @options.agent
 @options.as_json
@@ -23,60 +33,77 @@ def explain(
 ) -> None:
     """Print the prompt as the server renders it, and what was lost.
 
-    Give an agent and a prompt, or a fixture alone. Nothing is generated.
+    Give an agent and a prompt, a fixture, or a request: JSON, a curl command, a log line or a
+    Python dict, in a file or on standard input. Nothing is generated.
     """
-    from .._util import jsonio
-    from ..recording.store import load
-    from . import diagnose
+    from . import diagnose, explanation
     from .loading import build_agent
 
     agent = build_agent(flags)
-    if options.names_an_agent(flags) and not (step or (subject and os.path.isdir(subject))):  # noqa: PTH112
-        payload = jsonio.decode(first_request(agent.events(subject or "Hello")))
-    elif subject:
-        payload = load(subject).step(step or 1).request() | (
-            {"model": agent.model} if flags["model"] else {}
-        )
-    else:
-        raise DefinitionError("Give a fixture, or an agent and a prompt.")
-    prompt, losses = diagnose.explain(agent, payload)
+    payload = _payload(agent, subject, step, flags)
+    ((prompt, losses),) = _with_probe(agent, lambda probe: explanation.explain(probe, payload))
     found = agent.model_info.template if agent.model_info else None
-    faults = [f.text for f in diagnose.template_findings(found) if f.level != "ok"] if found else []
+    defects = diagnose.worked_around(found) if found else []
     if as_json:
-        return out_json({"prompt": prompt, "lost": losses, "made_up_for": faults})
+        out_json({"prompt": prompt, "lost": losses, "worked_around": defects})
+        return
     out(prompt)
     out("--- Lost on the way:" if losses else "--- Nothing is lost on the way.", "blue")
     for loss in losses:
         out(f"  {loss}", "yellow")
-    if faults:
-        out(
-            "\n".join(["--- This agent makes up for:", *(f"  {fault}" for fault in faults)]), "blue"
-        )
-    return None
+    if defects:
+        out("\n  ".join(["--- This agent works around:", *defects]), "blue")
 
 
 @click.command()
 @options.agent
 @options.as_json
 def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
-    """Check the server and the model, with a fix for each finding."""
+    """Check the server, the model and the size of the tools, with a fix for each finding."""
     from .diagnose import examine
     from .loading import build_agent
-    from .terminal import Spinner
 
-    agent, spinner = build_agent(flags), Spinner()
-    spinner.start(f"loading {agent.model}")
-    try:
-        findings = examine(agent)
-    finally:
-        spinner.stop()
+    agent = build_agent(flags)
+    findings = _with_probe(agent, lambda probe: examine(probe, agent))
     if as_json:
         out_json([finding._asdict() for finding in findings])
     for level, text, fix in () if as_json else findings:
-        out(f"{level:<8} {text}", {"ok": "green", "warning": "yellow", "error": "red"}[level])
+        out(f"{level:<8} {text}", _COLORS[level])
         if fix:
             out(f"{'':<8} {fix}")
     sys.exit(1 if any(finding.level == "error" for finding in findings) else 0)
+
+
+def _payload(agent: "Agent", subject: str | None, step: int | None, flags: AgentFlags) -> "Json":
+    from .._util import jsonio
+    from ..payloads.load import load_payload
+    from ..recording.store import load
+
+    # Unlike pathlib, os.path does not fail on a prompt that is too long for a file's name.
+    is_fixture = step or os.path.isdir(subject or "")  # noqa: PTH112
+    if options.names_an_agent(flags) and not is_fixture:
+        request: Json = jsonio.decode(first_request(agent.events(subject or "Hello")))
+        return request
+    if not subject:
+        raise DefinitionError("Give a fixture, a file with a request, or an agent and a prompt.")
+    source = load(subject).step(step or 1) if is_fixture else load_payload(subject)
+    return source.request() | ({"model": agent.model} if flags["model"] else {})
+
+
+def _with_probe(agent: "Agent", work: "Callable[[Probe], Effects[None]]") -> list[Any]:
+    """All that `work` yields."""
+    from .._util.effects import drive
+    from ..quirks.probe import Probe
+    from ..wire.host import resolve
+    from ..wire.http import Session
+
+    spinner = Spinner()
+    spinner.start("loading the model")
+    try:
+        with closing(Session(resolve(agent.host, agent.headers))) as session:
+            return list(drive(work(Probe(session, lambda: agent.timeout))))
+    finally:
+        spinner.stop()
 
 
 COMMANDS = [explain, doctor]

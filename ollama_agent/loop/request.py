@@ -34,7 +34,8 @@ from .state import RunState
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _SLACK = 8
-_SMALLEST_DEFAULT_WINDOW = 2048
+_FEW_TOKENS = 512
+"""No server's default window is smaller, and a call can well be this long."""
 _RAISE_LIMITS = "Raise `num_predict` or `num_ctx` in `options`."
 
 
@@ -49,10 +50,13 @@ class Requester:
         self._state = state
         self._notes: list[str] = []
         self._retry_after = 0.0
+        self._default_window: int | None = None
+        self._was_call_cut = False
+        self._earlier_count: int | None = None
 
     def request(self, build: Callable[[ModelInfo], Payload], tools: ToolNames) -> Effects[Reply]:
         """Raises `MalformedCall` if the server rejected what the model wrote."""
-        retries = 0
+        retries, self._earlier_count = 0, None
         while True:
             payload, adjustments = build(self._state.model_info)
             for reason in adjustments:
@@ -71,9 +75,15 @@ class Requester:
                     yield from self._wait_or_raise(error, retries)
                     retries += 1
             else:
-                if not (reply.is_cut_off or (yield from self._has_overrun(reply))):
+                self._was_call_cut = False
+                has_overrun = yield from self._has_overrun(reply)
+                if reply.is_cut_off or has_overrun:
+                    yield from self._make_room_for_reply(payload, reply)
+                elif has_overrun is None:
+                    self.learn(allows_shift=False)
+                    yield from self.retry("The window is not known; asking with `shift` off.")
+                else:
                     return reply
-                yield from self._make_room_for_reply(payload, reply)
 
     def retry(self, reason: str, is_server_error: bool = False) -> Effects[None]:
         log.log(logging.WARNING if is_server_error else logging.DEBUG, "%s", reason)
@@ -111,9 +121,12 @@ class Requester:
             state.usage += self.reply.usage
             log_exchange(model, body, self.reply, time.monotonic() - started)
         yield Response(step, reply.status, reply.body, reply.usage)
-        if fault := reply.fault(model):
+        if fault := reply.fault(model, state.model_info.has_parser):
             raise fault
-        if cuts_silently and windows.may_be_cut(payload, reply.usage, window):
+        if cuts_silently and windows.may_be_cut(payload, reply.usage, window, self._earlier_count):
+            # A count that fills the window may itself be cut.
+            count = reply.usage.prompt_tokens
+            self._earlier_count = self._earlier_count or (count if count < window else None)
             version = state.model_info.version
             raise ContextOverflow(f"Ollama {version} may have cut the conversation.")
         return reply
@@ -127,27 +140,22 @@ class Requester:
         pause = max(_FIRST_PAUSE * 2**retries, self._retry_after)
         yield from self.backend.sleep(min(pause, _LONGEST_PAUSE))
 
-    def _has_overrun(self, reply: Reply) -> Effects[bool]:
-        """Whether the server may have forgotten the start of the prompt to go on writing."""
-        info = self._state.model_info
-        if not info.allows_shift:
+    def _has_overrun(self, reply: Reply) -> Effects[bool | None]:
+        """Whether the server dropped the start of the prompt to go on writing. None: unknown."""
+        if not self._state.model_info.allows_shift:
             return False
-        window = self._asked_window() or info.default_window
-        if window is None and (window := (yield from self.backend.window())):
-            self.learn(default_window=window)
-        if window is None:  # Nothing can be checked, so the server must refuse instead.
-            self.learn(allows_shift=False)
-        return reply.usage.total_tokens >= (window or _SMALLEST_DEFAULT_WINDOW)
+        if window := (yield from self._known_window()):
+            return reply.usage.total_tokens >= window
+        return False if reply.usage.total_tokens < _FEW_TOKENS else None
 
     def _make_room_for_reply(self, payload: Json, reply: Reply) -> Effects[None]:
         """A reply is cut off by `num_predict` or by a full window, and only the window is ours."""
-        if not (reply.is_cut_off or self._state.model_info.allows_shift):
-            return (yield from self.retry("The window's size is unknown; asking again."))
         usage, limit = reply.usage, option(self._config, "num_predict")
         what = "was cut off" if reply.is_cut_off else "overran the context window"
         cause = f"The reply {what} after {plural(usage.output_tokens, 'token')}."
         # The window grows once only: a model that never stops would fill every larger one too.
-        if not (limit and 0 < limit <= usage.output_tokens) and not self._state.has_grown_for_reply:
+        is_limited = reply.is_cut_off and limit and 0 < limit <= usage.output_tokens
+        if not (is_limited or self._state.has_grown_for_reply):
             window = yield from self._window()
             if usage.total_tokens >= window - _SLACK:
                 self._state.has_grown_for_reply = True
@@ -155,10 +163,20 @@ class Requester:
         raise IncompleteReply(f"{cause} {_RAISE_LIMITS}")
 
     def _make_room_for_call(self, payload: Json, error: CallCutOff) -> Effects[None]:
-        """The server gives no counts here, so the cause is told from the limits."""
-        cause, limit = "The reply was cut off inside a call.", option(self._config, "num_predict")
-        window, has_grown = (yield from self._window()), self._state.has_grown_for_reply
-        if limit and limit > 0 and (has_grown or windows.likely_tokens(payload) + limit < window):
+        """A call ended early, by a limit or by the model's slip: the server does not say which.
+
+        It is a slip, unless a limit was near or it happens twice in a row.
+        """
+        window, limit = (
+            (yield from self._window()),
+            max(option(self._config, "num_predict") or 0, 0),
+        )
+        room, has_grown = window - windows.likely_tokens(payload), self._state.has_grown_for_reply
+        is_repeated, self._was_call_cut = self._was_call_cut, True
+        if not is_repeated and min(room, limit or room) > _FEW_TOKENS:
+            raise error
+        cause = "The reply was cut off inside a call."
+        if limit and (has_grown or limit < room):
             raise IncompleteReply(f"{cause} {_RAISE_LIMITS}") from error
         if has_grown:
             raise error
@@ -169,9 +187,11 @@ class Requester:
         cap, trained = self._config.max_context, self._state.model_info.trained_length
         window = max(window, self._asked_window() or 0)
         size = windows.grown(window, min(cap, trained or cap), payload, error.prompt_tokens)
-        if (fixed := option(self._config, "num_ctx")) is not None:
+        if self._state.model_info.has_fixed_window:
+            obstacle = "This model's window cannot grow: shorten the input or change the model"
+        elif (fixed := option(self._config, "num_ctx")) is not None:
             obstacle = f"`num_ctx` is set to {fixed}: raise or remove it"
-        elif size is None and trained and trained <= cap:
+        elif size is None and trained and trained <= max(cap, window):
             obstacle = f"This model holds {trained} tokens: shorten the input or change the model"
         elif size is None:
             obstacle = f"The window grows no further than {cap} tokens: raise `max_context`"
@@ -186,6 +206,12 @@ class Requester:
         size = option(self._config, "num_ctx") or info.num_ctx
         return min(size, info.trained_length or size) if size else None
 
+    def _known_window(self) -> Effects[int | None]:
+        if asked := self._asked_window():
+            return asked
+        # Asked in each run, since the server may have restarted with another default.
+        self._default_window = self._default_window or (yield from self.backend.window())
+        return self._default_window
+
     def _window(self) -> Effects[int]:
-        known = self._asked_window() or self._state.model_info.default_window
-        return known or (yield from self.backend.window()) or DEFAULT_WINDOW
+        return (yield from self._known_window()) or DEFAULT_WINDOW

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._util import jsonio
+from ..quirks.listing import find_listing
 from ..recording.manifest import Lookup
 from ..recording.player import CONTROL_FIELDS
 from ..recording.store import Fixture
@@ -23,6 +24,7 @@ _DETAILS = {
 }
 _TAG = {"modified_at": "1970-01-01T00:00:00Z", "size": 0, "digest": "0" * 64, "details": _DETAILS}
 _MODEL = {"object": "model", "created": 0, "owned_by": "library"}
+_PROBE_MARK = re.compile("PROBE_(?:SYSTEM|USER|TEXT|RESULT)")
 
 
 def is_stored(path: str) -> bool:
@@ -102,13 +104,31 @@ def _without_controls(request: Json) -> Json:
 def _for_other_tools(renders: list[Lookup], payload: Json) -> Any:
     """In format 1, an agent probed the template with its own tools. Their prompts show the same."""
     alike = [lookup for lookup in renders if _outline(lookup.request or {}) == _outline(payload)]
-    if not alike or not (names := tool_names(payload)):
+    if not (alike and (names := tool_names(payload)) and _PROBE_MARK.search(str(payload))):
         return None
     lookup = next((each for each in alike if tool_names(each.request) == names), alike[0])
-    old, text = tool_names(lookup.request)[0], jsonio.compact(lookup.response)
-    return jsonio.decode(re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", lambda _: names[0], text))
+    match lookup.response:
+        case {"_debug_info": {"rendered_template": str(prompt)}}:
+            prompt = _with_parts_of(payload, prompt, lookup.request)
+            return lookup.response | {"_debug_info": {"rendered_template": prompt}}
+    return lookup.response
+
+
+def _with_parts_of(payload: Json, prompt: str, recorded: Json) -> str:
+    """The prompt of `recorded`, with the tools and the text of `payload`."""
+    if listing := find_listing(prompt, functions_of(recorded)):
+        prompt = listing.fill(functions_of(payload))
+    else:
+        old, new = tool_names(recorded)[0], tool_names(payload)[0]
+        prompt = re.sub(rf"(?<!\w){re.escape(old)}(?!\w)", lambda _: new, prompt)
+    for was, now in zip(messages_of(recorded), messages_of(payload), strict=True):
+        prompt = prompt.replace(str(was.get("content")), str(now.get("content")))
+    return prompt
 
 
 def _outline(request: Json) -> object:
-    said = [(message.get("role"), message.get("content")) for message in messages_of(request)]
+    said = [
+        (message.get("role"), _PROBE_MARK.findall(str(message.get("content"))))
+        for message in messages_of(request)
+    ]
     return request.get("model"), said, {"parameters" in each for each in functions_of(request)}

@@ -30,12 +30,14 @@ class ModelInfo:
     can_render: bool = False
     allows_shift: bool = False
     """`shift:false` would reload the model, so a reply's length is checked against the window."""
-    default_window: int | None = None
-    """The window that the server uses when we ask for none."""
     sorts_format: bool = False
     """The server puts the properties of `format` in alphabetical order."""
     keeps_tools: bool = False
     """Whether a request for the final answer can list the tools, and so use the prompt cache."""
+    has_fixed_window: bool = False
+    """The cloud and MLX ignore `num_ctx`."""
+    has_parser: bool = False
+    """The model has one of Ollama's built-in parsers, in place of the generic one."""
 
     def predates(self, release: tuple[int, ...]) -> bool:
         """Whether the server is known to be older than `release`."""

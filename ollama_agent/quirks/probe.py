@@ -3,14 +3,15 @@
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
 
 from .._util import jsonio
 from .._util.effects import Effects, sleep
 from ..errors import ModelNotFound, OllamaError
 from ..results import Json
 from ..wire.http import Session
+from ..wire.messages import objects
 from ..wire.reply import Reply
-from . import template
 from .model_info import (
     DEFAULT_WINDOW,
     KEEPS_CONTEXT_SINCE,
@@ -19,9 +20,11 @@ from .model_info import (
     RENDERS_SINCE,
     ModelInfo,
 )
-from .template import Render, Template
+from .template import Template
+from .template_probe import learn
 
 LOOKUP_SECONDS = 10.0
+_MLX = "safetensors"
 
 
 class ProbeError(Exception):
@@ -32,6 +35,7 @@ class Probe:
     def __init__(self, session: Session, timeout: Callable[[], float]) -> None:
         self.may_know_more_later = False
         """A look-up failed because the server or the model was absent, not for good."""
+        self.url = session.host.url
         self._session = session
         self._timeout = timeout
 
@@ -53,40 +57,45 @@ class Probe:
             # Such a server cuts silently, which we can detect only in a window of known size.
             pinned = configured_window(shown) or DEFAULT_WINDOW
             pinned = min(pinned, trained or pinned)
-        is_local, is_llama_server = (
-            not is_cloud(model, shown),
-            known.is_at_least(LLAMA_SERVER_SINCE),
-        )
+        is_local = not self.is_cloud(model, shown)
+        has_fixed_window = not is_local or _section(shown, "details").get("format") == _MLX
+        is_llama_server = known.is_at_least(LLAMA_SERVER_SINCE) and not has_fixed_window
+        has_parser = _has_own_parser(shown)
         return ModelInfo(
             version,
             trained,
             pinned,
-            logprobs=uses_generic_parser(shown) and not known.predates(LOGPROBS_SINCE),
+            logprobs=not (has_parser or _is_jinja(shown) or known.predates(LOGPROBS_SINCE)),
             can_render=is_local and not known.predates(RENDERS_SINCE),
-            allows_shift=is_local and is_llama_server,
+            allows_shift=is_llama_server,
             sorts_format=is_llama_server and _is_jinja(shown),
             keeps_tools=is_local,
+            has_fixed_window=has_fixed_window,
+            has_parser=has_parser,
         ), shown
+
+    def is_cloud(self, model: str, shown: Json) -> bool:
+        """A local server relays `/api/show` for a cloud model, and then only its tag tells."""
+        is_tagged = re.search(r":([^/:]*-)?cloud$", model.strip(), re.I)
+        is_hosted = urlsplit(self.url).hostname == "ollama.com"
+        return bool(is_tagged or is_hosted or shown.get("remote_host"))
 
     def window(self, model: str) -> Effects[int | None]:
         """The size that the model is loaded with."""
-        loaded = (yield from self.ask("/api/ps")).get("models")
-        entries = [e for e in loaded if isinstance(e, dict)] if isinstance(loaded, list) else []
+        loaded = objects((yield from self.ask("/api/ps")).get("models"))
         names = (model.lower(), f"{model.lower()}:latest")
-        # Models that share weights are listed under the name that loaded them first.
-        ours = [entry for entry in entries if str(entry.get("name")).lower() in names] or entries
+        ours = [entry for entry in loaded if str(entry.get("name")).lower() in names]
+        if loaded and not ours:
+            # Models that share weights are listed under the name that loaded them first.
+            weights = _weights((yield from self.ask("/api/show", {"model": model})))
+            ours = [entry for entry in loaded if _weights(entry) == weights]
         return _size(ours[0].get("context_length")) if len(ours) == 1 else None
 
     def template(self, base: Json) -> Effects[Template]:
         """What the model's template loses, whichever tools it is given."""
-        return template.learn(self._renderer(base))
-
-    def template_for(self, found: Template, base: Json, tools: list[Json]) -> Effects[Template]:
-        """`found`, with the text that this template drops for these tools."""
-        return template.with_forgotten(self._renderer(base), found, tools)
-
-    def _renderer(self, base: Json) -> Render:
-        return lambda messages, tools: self.render(base | {"messages": messages, "tools": tools})
+        return learn(
+            lambda messages, tools: self.render(base | {"messages": messages, "tools": tools})
+        )
 
     def render(self, payload: Json) -> Effects[str]:
         """The prompt for `payload`. Call this only if `can_render`: older servers would answer."""
@@ -129,21 +138,19 @@ def _is_unsupported(error: OllamaError) -> bool:
     return error.status in (400, 404, 405, 501) and not isinstance(error, ModelNotFound)
 
 
-def is_cloud(model: str, shown: Json) -> bool:
-    """A local server relays `/api/show` for a cloud model, and then only its name tells."""
-    tag = model.rpartition(":")[2].lower() if ":" in model else ""
-    return bool(shown.get("remote_host")) or tag == "cloud" or model.lower().endswith("-cloud")
-
-
 def _is_jinja(shown: Json) -> bool:
+    """From 0.30, `template` is the one in use: the GGUF's Jinja one only on that path."""
     return "{%" in str(shown.get("template"))
 
 
-def uses_generic_parser(shown: Json) -> bool:
-    """True unless the model is known to have a parser of its own or a Jinja template."""
-    has_own = shown.get("parser") or re.search(r"^PARSER \S", str(shown.get("modelfile")), re.M)
-    is_harmony = _section(shown, "details").get("family") in ("gptoss", "gpt-oss")
-    return not (has_own or is_harmony or _is_jinja(shown))
+def _has_own_parser(shown: Json) -> bool:
+    is_named = shown.get("parser") or re.search(r"^PARSER \S", str(shown.get("modelfile")), re.M)
+    return bool(is_named) or _section(shown, "details").get("family") in ("gptoss", "gpt-oss")
+
+
+def _weights(described: Json) -> list[object]:
+    details = _section(described, "details")
+    return [details.get(key) for key in ("family", "parameter_size", "quantization_level")]
 
 
 def configured_window(shown: Json) -> int | None:

@@ -1,152 +1,124 @@
-"""Learn what a model's template loses by having the server render it, and work around it."""
+"""What a model's chat template loses, and how a request works around that."""
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
-from .._util.effects import Effects
 from .._util.jsonio import compact, decode
 from ..results import Json
 from ..tools.schema import as_served
-from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.messages import Message
+from .listing import Listing
 
-Render = Callable[[list[Message], list[Json]], Effects[str]]
-"""Messages and tools in, the prompt out."""
+Part = Literal["tools", "system text", "calls", "results"]
 
-_SYSTEM, _USER, _TEXT, _CALL = "PROBE_SYSTEM", "PROBE_USER", "PROBE_TEXT", "probe_call"
-_QUESTION = [wire.system(_SYSTEM), wire.user(_USER)]
-_TOOL: Json = {
-    "name": "probe_tool",
-    "description": "Does nothing.",
-    "parameters": {"type": "object", "properties": {"text": {"type": "string"}}},
-}
+
+class Described(Protocol):
+    """A tool as far as a prompt is concerned. See `Tool`."""
+
+    definition: Json
+    schema: Json
 
 
 @dataclass(frozen=True)
 class Template:
+    """A template's defects. Recordings keep this, so a value must always give the same requests."""
+
     tools: Literal["readable", "garbled", "missing"] = "readable"
     hides_calls: bool = False
     """Text in an assistant turn hides that turn's calls."""
     forgets_tools: bool = False
     """The tools vanish after a tool result."""
+    forgets_system: bool = False
+    """The system text vanishes after a tool result."""
+    listing: Listing | None = None
+    """The form of the tool list that vanishes, if it can be put back where it stood."""
     forgotten: str = ""
-    """The very text that vanishes, if it stands next to a message that can carry it."""
+    """In place of `listing`, in format 1: the very text, for the recorded agent's tools."""
     forgotten_by: Literal["system", "user"] = "system"
+    """The message that carries what is put back."""
     default_system: str = ""
     """What the model is told when we send no system message, which ours would displace."""
+    lost: tuple[Part, ...] = ()
+    """What no work-around brings into the prompt after a tool result."""
 
 
-def learn(render: Render) -> Effects[Template]:
-    tools = [{"type": "function", "function": _TOOL}]
-    asking = yield from render(_QUESTION, tools)
-    template = Template()
-    if is_garbled(asking, tools):
-        template, tools = Template("garbled"), _packed([_TOOL])
-        asking = yield from render(_QUESTION, tools)
-    elif not mentions(asking, tools):
-        template = Template("missing")
-
-    answering = yield from render(_round(_TEXT), tools)
-    if _CALL not in answering:
-        template = replace(template, hides_calls=_CALL in (yield from render(_round(""), tools)))
-    if mentions(answering, tools) < mentions(asking, tools):
-        template = replace(template, forgets_tools=True)
-
-    if template.tools == "missing" or template.forgets_tools:
-        before, _, after = asking.partition(_SYSTEM)
-        unprompted = yield from render(_QUESTION[1:], tools)
-        if unprompted.startswith(before) and unprompted.endswith(after):
-            default = unprompted[len(before) : len(unprompted) - len(after)]
-            template = replace(template, default_system=default)
-    return template
-
-
-def is_garbled(prompt: str, tools: list[Json]) -> bool:
+def is_garbled(prompt: str, sent: object) -> bool:
     """Go prints a struct's empty fields as <nil>."""
-    return prompt.count("<nil>") > compact(tools).count("<nil>")
+    return prompt.count("<nil>") > compact(sent).count("<nil>")
 
 
-def mentions(prompt: str, tools: list[Json]) -> int:
-    names = "|".join(re.escape(tool["function"]["name"]) for tool in tools)
-    return len(re.findall(rf"(?<!\w)(?:{names})(?!\w)", prompt))
-
-
-def _round(text: str) -> list[Message]:
-    reply = wire.assistant(text, calls=[wire.call("probe0001", _CALL, {})])
-    return [*_QUESTION, reply, wire.result("probe0001", "", "PROBE_RESULT")]
-
-
-def _between(prompt: str) -> str:
-    return prompt.partition(_SYSTEM)[2].partition(_USER)[0]
-
-
-def with_forgotten(render: Render, template: Template, tools: list[Json]) -> Effects[Template]:
-    """`tools` are as they are sent."""
-    whole = _between((yield from render(_QUESTION, tools)))
-    rest = _between((yield from render(_round(_TEXT), tools)))
-    if whole.endswith(rest):
-        return replace(template, forgotten=whole.removesuffix(rest))
-    if whole.startswith(rest):
-        return replace(template, forgotten=whole.removeprefix(rest), forgotten_by="user")
-    return template
-
-
-def tool_entries(template: Template | None, tools: Sequence[Tool[..., Any]]) -> list[Json]:
+def tool_entries(template: Template | None, tools: Sequence[Described]) -> list[Json]:
     """A request's `tools`."""
     if template and template.tools == "garbled":
-        return _packed([tool.definition for tool in tools])
+        return [{"type": "function", "function": _packed(tool.definition)} for tool in tools]
     return [tool.schema for tool in tools]
 
 
 def adapt(
-    template: Template, messages: list[Message], tools: Sequence[Tool[..., Any]]
+    template: Template, messages: list[Message], tools: Sequence[Described]
 ) -> tuple[list[Message], list[str]]:
-    """Return the messages to send, and what was changed and why."""
-    changes = []
+    """Return the messages to send with these tools, and what was changed and why."""
+    notes = []
     if template.hides_calls and any(m.get("tool_calls") and m.get("content") for m in messages):
         messages = [wire.with_content(m, "") if m.get("tool_calls") else m for m in messages]
-        changes.append("Text beside calls is left out, since this template would hide the calls.")
-    if not tools:
-        return messages, changes
-
-    is_forgotten = template.forgets_tools and messages[-1]["role"] == "tool"
-    if template.tools == "missing" or (is_forgotten and not template.forgotten):
-        listed = "\n".join(compact(_as_shown(tool.definition)) for tool in tools)
-        messages = _extend_system(template, messages, f"\n\nFunction definitions:\n{listed}")
-        changes.append(
-            "The tools are given as JSON in the system message: this template loses them."
-        )
-    if template.tools == "garbled":
-        changes.append(
+        notes.append("Text beside calls is left out, since this template would hide the calls.")
+    if tools and template.tools == "garbled":
+        notes.append(
             "Each tool is given as JSON in its description: this template garbles the rest."
         )
-    if is_forgotten and template.forgotten:
-        # Put back where it stood, the text leaves the prompt, and so its cache, unchanged.
-        asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        if template.forgotten_by == "user" and asked:
-            messages, question = list(messages), messages[asked[-1]]
-            messages[asked[-1]] = wire.with_content(
-                question, template.forgotten + question["content"]
-            )
-        else:
-            messages = _extend_system(template, messages, template.forgotten)
-        changes.append("The tools are put back after a result: this template drops them there.")
-    return messages, changes
+
+    follows_result = messages[-1]["role"] == "tool"
+    loses_tools = template.tools == "missing" or (template.forgets_tools and follows_result)
+    if tools and loses_tools and "tools" not in template.lost:
+        text, note = _tool_list(template, tools)
+        messages = _with_text(template, messages, text)
+        notes.append(note)
+    if template.forgets_system and follows_result and "system text" not in template.lost:
+        said = "\n\n".join(m["content"] for m in messages if m["role"] == "system")
+        if text := said or template.default_system:
+            messages = _with_text(template, messages, f"{text}\n\n")
+            notes.append("The system text is put back after a result: this template drops it.")
+    notes += [f"This template drops the {part}, with no work-around." for part in template.lost]
+    return messages, notes
 
 
-def _packed(functions: list[Json]) -> list[Json]:
+def _tool_list(template: Template, tools: Sequence[Described]) -> tuple[str, str]:
+    """The text that restates the tools, and the note that says so."""
+    # Put back where it stood, the text leaves the prompt, and so its cache, unchanged.
+    text = template.forgotten
+    if template.listing:
+        text = template.listing.fill([e["function"] for e in tool_entries(template, tools)])
+    if text:
+        return text, "The tools are put back after a result: this template drops them there."
+    listed = "\n".join(["Function definitions:", *(compact(as_shown(t.definition)) for t in tools)])
+    carrier = template.forgotten_by
+    return (
+        f"\n\n{listed}" if carrier == "system" else f"{listed}\n\n",
+        f"The tools are given as JSON in the {carrier} message: this template loses them.",
+    )
+
+
+def _with_text(template: Template, messages: list[Message], text: str) -> list[Message]:
+    """With `text` before the last question, or after the system text."""
+    asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    if template.forgotten_by == "user" and asked:
+        at = asked[-1]
+        question = wire.with_content(messages[at], text + messages[at]["content"])
+        return [*messages[:at], question, *messages[at + 1 :]]
+    if messages[0]["role"] == "system":
+        return [wire.with_content(messages[0], messages[0]["content"] + text), *messages[1:]]
+    return [wire.system((template.default_system + text).lstrip()), *messages]
+
+
+def _packed(function: Json) -> Json:
     """A garbling template prints descriptions intact, and the server's parser needs only names.
 
     Leaving `parameters` out keeps the garbled copy from being paid for as well.
     """
-    return [
-        {"type": "function", "function": {"name": f["name"], "description": compact(_as_shown(f))}}
-        for f in functions
-    ]
+    return {"name": function["name"], "description": compact(as_shown(function))}
 
 
 def unpacked(function: Json) -> Json:
@@ -170,11 +142,6 @@ def offered_tools(request: Json) -> dict[str, list[str]]:
     return offered
 
 
-def _as_shown(function: Json) -> Json:
+def as_shown(function: Json) -> Json:
+    """A tool's definition, as much of it as a sound template shows."""
     return function | {"parameters": as_served(function["parameters"])}
-
-
-def _extend_system(template: Template, messages: list[Message], text: str) -> list[Message]:
-    if messages[0]["role"] == "system":
-        return [wire.with_content(messages[0], messages[0]["content"] + text), *messages[1:]]
-    return [wire.system((template.default_system + text).lstrip()), *messages]

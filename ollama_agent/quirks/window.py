@@ -26,18 +26,20 @@ def cannot_fit(payload: Json, window: int) -> bool:
     return sum(len(str(m.get("content") or "").split()) for m in payload["messages"]) >= window
 
 
-def may_be_cut(payload: Json, usage: Usage, window: int) -> bool:
+def may_be_cut(payload: Json, usage: Usage, window: int, earlier: int | None = None) -> bool:
     """Whether a server that ignores `truncate` and `shift` can have dropped anything.
 
     It drops old messages only until the rest fits. So it can have stopped at a message only
     if that message would not fit beside the prompt it counted, and if the messages after it
-    are enough to account for that count.
+    are enough to account for that count. `earlier` is its count for the same payload in a
+    smaller window, which covers at least the template, the tools and the system text.
     """
     if usage.total_tokens >= window:
         return True
     messages = payload["messages"]
     sizes = [_most_tokens(message) for message in messages]
-    kept = sum(sizes) + len(compact(payload.get("tools", [])).encode()) + _TOKENS_PER_TEMPLATE
+    frame = len(compact(payload.get("tools", [])).encode()) + _TOKENS_PER_TEMPLATE
+    kept = sum(sizes) + min(frame, earlier or frame)
     for message, size in zip(messages[:-1], sizes, strict=False):
         if message["role"] != "system":
             kept -= size

@@ -15,28 +15,43 @@ from ..errors import (
 
 _OVERFLOW = re.compile(
     r"(exceed(s|ed)|longer than) (the )?(available |model's )?(max(imum)? )?context"
-    r"|exceed_context_size|prompt (is )?too long"
+    r"|prompt (is )?too long|Context size has been exceeded"
 )
 _PROMPT_SIZE = re.compile(r'(?:n_prompt_tokens": ?|(?:input length|request) \()(\d{1,9})')
 _WINDOW_SIZE = re.compile(r'(?:n_ctx": ?|context (?:length|size) \()(\d{1,9})')
-# Ollama's parsers report a bad call in their own words, or in those of Go's JSON and XML readers.
-_PARSER = re.compile(
-    r"tool[ _]call|function (call|name)|Glimmer|Laguna|arg_key|'call:' prefix"
-    r"|failed to parse (JSON|XML|arguments|value|input)|does not match the expected [\w-]+ format"
-    r"|invalid (argument(: | format)|object entry|character ')|empty argument name"
-    r"|^invalid format$|repair failed|required argument .* is missing"
-    r"|tool .{1,200} (not found|is not declared)"
-    r"|unexpected end of JSON|json: cannot unmarshal|XML syntax error|expected element type",
-    re.I,
+_RELAYED = re.compile(
+    r'\{"error": ?\{.{0,200}?"message": ?"((?:[^"\\]|\\.)*)"'
+    r"|llama-server chat error: map\[code:\d+ message:(.*) type:\w+\]$",
+    re.S,
 )
-_CUT_CALL = re.compile(r"invalid tool call arguments .*unexpected end of JSON")
+# Ollama relays a parser's error as it is. The server's own failures use some of the same words,
+# but always after words of their own, so only the start of a message counts.
+_PARSER_ERRORS = (
+    r"error parsing tool call",  # gpt-oss
+    r"llama-server returned invalid tool call arguments",
+    r"Failed to parse input at pos|Invalid diff: |The model produced output that does not match",
+    r"failed to parse (JSON|XML|Laguna|(function|tool) call|arguments|value)",
+    r"incomplete GLM tool call|mismatched arg_key|required argument .* is missing",
+    r"empty (\w+ )?(function|tool call|argument) name|no tool calls? found",
+    r"tool ['\"].*['\"] (not found|is not declared)",
+    r"(undeclared |parse )?Glimmer (function|call|recipient)",
+    r"(missing|malformed|unterminated) ATEM ",
+    r"invalid (format$|function call|tool call|argument(:| format)|object entry)",
+    r"expected ('call:' prefix|'\{' in tool call)|repair failed",
+    r"invalid character '|unexpected end of JSON input|json: cannot unmarshal",  # Go's readers
+    r"XML syntax error|expected element type|xml: ",
+)
+_PARSER = re.compile(rf"(500 [\w ]+: )?({'|'.join(_PARSER_ERRORS)})")
+_ENDS_EARLY = re.compile(r"unexpected end of JSON input$|unexpected EOF$|^incomplete GLM")
+_EMPTY_XML = "EOF"
+_LONGEST_READ = 2000
 _BUSY = (429, 502, 503)
 _ADVICE_BY_MESSAGE = {
     r"does not support tools": "Choose a model that does, such as qwen2.5:7b or llama3.2.",
     r"does not support thinking": "Leave out `think`, or choose a thinking model.",
     r"must be of type": "Correct that value in `options`.",
     r"cloud is disabled": "Choose a local model.",
-    r"runner|running the model": "The model's runner failed: see the server's log.",
+    r"runner|running the model|llama-server": "The model's runner failed: see the server's log.",
 }
 _ADVICE_BY_STATUS = {
     400: "Correct the request.",
@@ -51,20 +66,23 @@ _ADVICE_BY_STATUS = {
 }
 
 
-def refusal(status: int, message: str, model: str) -> AgentError:
-    # From 0.30, Ollama relays llama-server's JSON error as a string.
-    relayed = re.match(r'\{"error": ?\{.*?"message": ?"((?:[^"\\]|\\.)*)"', message)
-    cause = one_line(relayed[1] if relayed else message).rstrip(".") or "no reason given"
+def refusal(status: int, message: str, model: str, has_parser: bool = False) -> AgentError:
+    """`has_parser`: the model is known to have one of Ollama's built-in parsers."""
+    # From 0.30, Ollama relays llama-server's error inside its own.
+    relayed = _RELAYED.match(message)
+    whole = (relayed[1] or relayed[2] or "") if relayed else message
+    cause, said = one_line(whole).rstrip(".") or "no reason given", whole[:_LONGEST_READ]
     what = "Ollama's reply failed" if status == 200 else f"Ollama answered {status}"
-    # A parser's error quotes the model, whose words must not be taken for the server's.
-    said = re.split(r"raw=|output:", message[:2000], maxsplit=1)[0]
 
-    if _OVERFLOW.search(said):
-        return _overflow(said)
-    if status in (200, 500) and _PARSER.search(said) and not re.search("runner|templat", said):
-        kind = CallCutOff if _CUT_CALL.search(said) else MalformedCall
+    # A cut-off model file is a bare EOF too, but that comes before any output.
+    is_empty_xml = said == _EMPTY_XML and (has_parser or status == 200)
+    # First, since a parser's error quotes the model, whose words could pass for the server's.
+    if status in (200, 500) and (_PARSER.match(said) or is_empty_xml):
+        kind = CallCutOff if _ENDS_EARLY.search(whole) else MalformedCall
         return kind(f"{what}: {cause}. It could not read the model's call: ask again.", status)
-    if re.search(r"model .*not found", said):
+    if _OVERFLOW.search(said):
+        return _overflow(message[:_LONGEST_READ])
+    if re.search(r"\bmodel (\S+ )?not found", said):
         advice = f"Download it with: ollama pull {one_line(model)}"
         return ModelNotFound(f"{what}: {cause}. {advice}", status)
     if "logprobs" in said:

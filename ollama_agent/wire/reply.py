@@ -156,10 +156,10 @@ class Reply:
             merged["error"] = self._error
         return merged
 
-    def fault(self, model: str = "MODEL") -> AgentError | None:
+    def fault(self, model: str = "MODEL", has_parser: bool = False) -> AgentError | None:
         """Why this is not a complete reply, if it is not."""
         if self._error is not None or self.status != 200:
-            return refusal(self.status, self._error or "", model)
+            return refusal(self.status, self._error or "", model, has_parser)
         if self.last.get("done") is not True and "_debug_info" not in self.last:
             return IncompleteReply(
                 "The reply ended before the model was done. Ollama does this when a model keeps "
