@@ -9,7 +9,7 @@ from hypothesis import settings
 from ollama_agent import Agent
 from ollama_agent.cli import main
 from tests.support import open_library
-from tests.support.fake import FakeOllama
+from tests.support.fake import ENGINES, FakeOllama
 from tests.support.helpers import Mode
 
 pytest_plugins = ["pytester"]
@@ -23,6 +23,13 @@ def server():
     fake = FakeOllama()
     yield fake
     fake.stop()
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, server):
+    """Runs a test once for each Ollama that the server can act as."""
+    server.act_as(request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -1,18 +1,13 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from ollama_agent import ContextOverflow, IncompleteReply, OllamaError, Usage
+from ollama_agent import ContextOverflow, IncompleteReply, OllamaError
 from ollama_agent.events import Retry
-from ollama_agent.quirks import window as context
-from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line
+from tests.support.fake import DROP, Overflow, Raw, Say, call, capture, error, text_line
 from tests.support.helpers import plus
 
-OVERFLOW = capture("overflow_truncate_false")
+pytestmark = pytest.mark.usefixtures("engine")
 
-
-def windows(server):
-    return [request.get("options", {}).get("num_ctx") for request in server.requests]
+OVERFLOW = Overflow()
 
 
 @pytest.mark.parametrize(
@@ -79,13 +74,13 @@ def test_the_window_grows_and_the_agent_keeps_it(server, make, run):
     server.script(OVERFLOW, "word", "again")
     agent = make()
     assert (run(agent).text, run(agent).text) == ("word", "again")
-    assert windows(server) == [None, 8192, 8192]
+    assert server.windows == [None, 8192, 8192]
 
 
 def test_growth_skips_sizes_that_cannot_fit(server, make):
-    server.script(OVERFLOW, "word")
+    server.script(Overflow(9000), "word")
     make().run("filler " * 8000)
-    assert windows(server) == [None, 16384]
+    assert server.windows == [None, 16384]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +95,7 @@ def test_overflow_raises_when_the_window_cannot_grow(server, make, run, settings
     server.respond = lambda request: OVERFLOW
     with pytest.raises(ContextOverflow, match=said):
         run(make(**settings))
-    assert windows(server) == tried
+    assert server.windows == tried
 
 
 def test_a_reply_that_fills_the_window_gets_a_larger_one_once(server, make, run):
@@ -111,7 +106,7 @@ def test_a_reply_that_fills_the_window_gets_a_larger_one_once(server, make, run)
     server.respond = fill
     with pytest.raises(IncompleteReply):
         run(make())
-    assert windows(server) == [None, 8192]
+    assert server.windows == [None, 8192]
 
 
 def test_a_full_window_of_the_callers_own_size_is_both_errors(server, make):
@@ -119,42 +114,6 @@ def test_a_full_window_of_the_callers_own_size_is_both_errors(server, make):
     with pytest.raises(IncompleteReply, match="`num_ctx` is set to 256") as caught:
         make(options={"num_ctx": 256}).run("go")
     assert isinstance(caught.value, ContextOverflow)
-
-
-def test_an_old_server_cannot_cut_silently(server, make, run):
-    def cutting(request):
-        window = request["options"]["num_ctx"]
-        sizes = [len(message["content"]) // 4 for message in request["messages"]]
-        while sum(sizes) > window and len(sizes) > 1:
-            del sizes[0]
-        is_whole = len(sizes) == len(request["messages"]) and sum(sizes) <= window
-        return Say(
-            "right" if is_whole else "wrong", end={"prompt_eval_count": min(window, sum(sizes))}
-        )
-
-    server.version, server.respond = "0.9.6", cutting
-    history = [{"role": "user", "content": "x" * 20_000}, {"role": "assistant", "content": "ok"}]
-    assert run(make(plus), "Short.").text == "right"
-    assert run(make(plus), "Which word?", history=history).text == "right"
-    assert run(make(plus), "a b " * 5000).text == "right"
-    with pytest.raises(ContextOverflow):
-        run(make(plus), "x" * 80_000)
-    assert "/api/chat" not in server.lookups
-    assert not any("logprobs" in request for request in server.requests)
-
-
-@given(st.lists(st.tuples(st.integers(1, 3000), st.integers(1, 8)), min_size=1, max_size=8))
-def test_every_silent_cut_is_suspected(messages):
-    payload = {
-        "messages": [
-            {"role": "user", "content": "x" * (tokens * width)} for tokens, width in messages
-        ]
-    }
-    kept = [tokens + 5 for tokens, _ in messages]
-    while sum(kept) > 2048 and len(kept) > 1:
-        del kept[0]
-    suspected = context.may_be_cut(payload, Usage(1, min(sum(kept), 2048), 1), 2048)
-    assert suspected or (len(kept) == len(messages) and sum(kept) < 2048)
 
 
 def test_old_turns_are_dropped_whole_and_visibly(server, make, run):
@@ -172,9 +131,9 @@ def test_old_turns_are_dropped_whole_and_visibly(server, make, run):
 
 def test_a_model_that_was_absent_is_asked_about_again(server, make):
     agent, shown, server.shown = make(plus), server.shown, {"error": "model 'm' not found"}
-    server.script(capture("model_404"), "ok")
+    server.script(OVERFLOW, capture("model_404"), "ok")
     with pytest.raises(OllamaError):
         agent.run("go")
     server.shown = shown
     agent.run("go")
-    assert agent.model_info.trained_length == 16384
+    assert (agent.model_info.trained_length, server.windows[-1]) == (16384, 8192)

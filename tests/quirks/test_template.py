@@ -1,13 +1,20 @@
-import json
+import re
+import runpy
+from pathlib import Path
 
+import httpx
 import pytest
 
 from ollama_agent import tool
 from ollama_agent._util.effects import drive, ready
 from ollama_agent.events import Adjusted
-from ollama_agent.quirks.template import Template, adapt, learn
+from ollama_agent.proxy.lookups import _for_other_tools
+from ollama_agent.quirks.listing import Listing
+from ollama_agent.quirks.template import Template, tool_entries
+from ollama_agent.quirks.template_probe import learn
+from ollama_agent.recording.manifest import Lookup
 from tests.support.fake import Say, call, render
-from tests.support.helpers import plus
+from tests.support.helpers import Bank, plus, returning
 
 
 def prompts(server):
@@ -95,62 +102,138 @@ def test_what_was_learned_replays_without_a_server_and_shows(
     assert all(note in shown for note in ("given as JSON", "put back", "Text beside calls"))
 
 
-def test_tools_that_vanish_from_elsewhere_are_restated():
-    def tools_first(messages, tools):
-        listed = json.dumps(tools) if messages[-1]["role"] == "user" else ""
-        return ready(listed + json.dumps(messages))
-
-    def learning():
-        yield (yield from learn(tools_first))
-
-    (found,) = drive(learning())
-    assert found == Template(forgets_tools=True)
-    messages, _ = adapt(found, [{"role": "tool", "content": "3"}], [tool(plus)])
-    assert '"name":"plus"' in messages[0]["content"]
-
-
-def test_explain_names_each_loss(server, make, cli, tmp_path, one_round):
-    def bounded(count: int = 3):
-        """Count."""
-
-    make(plus, bounded, adapt=False).run("go", record=tmp_path)
-    server.faults = {"garbled", "forgetful", "hiding"}
-    first = cli("explain", tmp_path, "--host", server.url).stdout
-    assert "{plus Add. {object <nil> <nil>}}" in first
-    assert "The tools are garbled" in first
-    assert "drops `default` from bounded.count; its description restates it" in first
-    second = json.loads(
-        cli("explain", tmp_path, "--step", 2, "--host", server.url, "--json").stdout
-    )
-    assert "The tool plus is missing: the template does not show it here." in second["lost"]
-    assert "The call to plus is hidden: the template does not show it." in second["lost"]
-    assert len(server.requests) == 2
+MISTRAL = {"forgetful", "forgets system", "tools first", "hiding"}
+LLAMA = {"forgetful", "garbled", "in user turn"}
+TEMPLATES = {
+    "sound": set(),
+    "like qwen2.5": {"garbled", "hiding"},
+    "like llama3.2": LLAMA,
+    "like mistral": MISTRAL,
+    "like gpt-oss": {"signatures"},
+    "tools first": {"forgetful", "tools first"},
+    "only the system text vanishes": {"forgets system"},
+    "garbled past repair": {"garbled", "no descriptions"},
+    "no tools": {"missing"},
+}
 
 
-def test_explain_for_an_agent_shows_the_adjusted_prompt(server, cli):
-    assert "Nothing is lost" in cli("explain", "--agent", "shop", "--host", server.url).stdout
-    server.faults = {"garbled"}
-    shown = cli(
-        "explain", "Shoes?", "--agent", "shop", "--model", "other", "--host", server.url
-    ).stdout
-    assert all(
-        part in shown for part in ('{get_price {"name":"get_price"', "<user>Shoes?", "makes up for")
-    )
+@pytest.mark.parametrize("faults", TEMPLATES.values(), ids=TEMPLATES)
+def test_every_part_of_a_conversation_is_in_the_prompt_once(server, faults, monkeypatch, capsys):
+    server.faults = faults
+    monkeypatch.setenv("OLLAMA_HOST", server.url)
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/check_templates.py"))
+    with httpx.Client(base_url=server.url, trust_env=False) as http:
+        assert script["check"]("m", http), capsys.readouterr().out
+        server.faults = faults | {"no calls"}
+        assert not script["check"]("m", http)
     assert server.requests == []
 
 
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_tools_and_system_text_that_vanish_together_come_back(server, make, run, one_round, system):
+    server.faults = MISTRAL
+    run(make(plus, system=system))
+    for prompt in prompts(server):
+        assert (prompt.count(system or "Be helpful."), prompt.count("Add.")) == (1, 1)
+
+
 @pytest.mark.parametrize(
-    ("changes", "code", "said"),
+    ("faults", "lost"),
     [
-        ({}, 0, "window holds 4096 tokens, of 16384 trained"),
-        ({"faults": {"garbled"}}, 0, "garbles the tools"),
-        ({"version": "0.9.6"}, 0, "Upgrade Ollama"),
-        ({"shown": {"capabilities": ["completion"]}}, 1, "cannot call tools"),
-        ({"shown": {"error": "model 'm' not found"}}, 1, "ollama pull m"),
-        ({"version": None}, 1, "Check that the host is an Ollama server"),
+        (MISTRAL | {"no user"}, ("tools", "system text")),
+        ({"missing", "no system"}, ("system text",)),
+        ({"no calls", "no tool"}, ("calls", "results")),
     ],
 )
-def test_doctor(server, cli, changes, code, said):
-    vars(server).update(changes)
-    done = cli("doctor", "--model", "m", "--host", server.url)
-    assert (done.exit_code, said in done.stdout) == (code, True)
+def test_a_work_around_that_does_not_show_is_not_claimed(
+    server, make, run, one_round, faults, lost
+):
+    server.faults, events = faults, []
+    agent = make(plus, system="Be brief.", on_event=events.append)
+    run(agent)
+    said = " ".join(event.reason for event in events if isinstance(event, Adjusted))
+    assert agent.model_info.template.lost == lost
+    assert all(f"drops the {part}, with no work-around" in said for part in lost)
+    assert "put back" not in said
+    assert ("given as JSON" in said) == ('"name":"plus"' in prompts(server)[1])
+
+
+def test_a_template_that_renames_tools_gets_no_false_finding(server, make, run):
+    def resolve(id: int | str):
+        """Resolve."""
+
+    server.faults = {"signatures"}
+    server.script("Hello.")
+    agent = make(tool(resolve, name="resolve-library-id"))
+    run(agent)
+    assert agent.model_info.template == Template()
+    assert prompts(server)[0].count("Resolve.") == 1
+    assert "resolve_library_id(id: ['integer', 'string'])" in prompts(server)[0]
+
+
+@pytest.mark.parametrize("faults", [{"forgetful"}, LLAMA])
+def test_agents_with_other_tools_share_what_was_learned(server, make, one_round, faults):
+    server.faults = faults
+    agent = make(plus)
+    agent.run("go")
+    asked = list(server.lookups)
+    server.script(call("get"), "1")
+    agent.replace(tools=[returning(1), plus, Bank().tool]).run("go")
+    first, second = prompts(server)[2:]
+    assert (second.startswith(first), server.lookups) == (True, asked)
+
+
+@pytest.mark.parametrize(("faults", "is_listed"), [({"garbled"}, True), (LLAMA, False)])
+def test_the_final_request_lists_tools_only_where_they_stay_in_place(
+    server, make, faults, is_listed
+):
+    server.faults = faults
+    server.script(call("plus", x=1, y=2), "3", "3")
+    assert make(plus, single_round=True).run("go", output=int).output == 3
+    assert ["tools" in request for request in server.requests] == [True, is_listed, is_listed]
+
+
+def test_a_tool_list_is_written_as_go_prints_it():
+    point = {"type": "object", "properties": {"y": {"type": "integer"}, "x": {"type": "integer"}}}
+    properties = {
+        "to": {"default": None, **point},
+        "via": {"description": "<a> & é", "items": point, "type": "array"},
+    }
+    parameters = {"properties": properties, "required": [], "type": "object"}
+    function = {"name": "go", "description": "Go.", "parameters": parameters}
+    assert Listing("go_json", "[", ",", "]").fill([function]) == (
+        '[{"name":"go","description":"Go.","parameters":{"type":"object","properties":{'
+        '"to":{"type":"object","properties":{"y":{"type":"integer"},"x":{"type":"integer"}}},'
+        '"via":{"type":"array","items":{"properties":{"x":{"type":"integer"},'
+        '"y":{"type":"integer"}},"type":"object"},"description":"\\u003ca\\u003e \\u0026 é"}}}}]'
+    )
+
+
+def test_a_tool_list_of_unknown_form_is_restated_as_json(server, make, one_round):
+    server.faults = {"forgetful", "signatures"}
+    agent = make(plus)
+    agent.run("go")
+    assert agent.model_info.template.listing is None
+    assert '{"name":"plus","description":"Add."' in prompts(server)[1]
+
+
+@pytest.mark.parametrize("faults", [{"garbled", "hiding"}, LLAMA])
+def test_a_proxy_recording_in_format_1_answers_todays_probe(faults):
+    def learned(renderer):
+        yield (yield from learn(lambda m, t: ready(renderer({"messages": m, "tools": t}))))
+
+    def record(request):
+        """As release 0.1.0 probed: with the agent's own tools, and with no check at the end."""
+        if all(re.fullmatch(r"\w*", message["content"]) for message in request["messages"]):
+            is_packed = "parameters" not in request["tools"][0]["function"]
+            form = Template("garbled") if is_packed else None
+            own = request | {"tools": tool_entries(form, [tool(plus), returning(1)])}
+            response = {"_debug_info": {"rendered_template": render(own, faults)}}
+            recorded.append(Lookup(path="/api/chat", request=own, response=response))
+        return render(request, faults)
+
+    def replay(request):
+        return _for_other_tools(recorded, request)["_debug_info"]["rendered_template"]
+
+    recorded = []
+    assert list(drive(learned(record))) == list(drive(learned(replay)))

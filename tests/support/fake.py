@@ -5,11 +5,14 @@ import re
 import socket
 import threading
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 CAPTURES = Path(__file__).parents[1] / "captures"
+
+ENGINES = ("0.24", "0.33-go", "0.33-jinja")
+"""What the server can act as: Ollama's own runner, or llama-server by either of its chat paths."""
 
 
 @dataclass
@@ -84,6 +87,13 @@ class Raw:
 DROP = Raw([], status=0, drop=True)
 
 
+@dataclass
+class Overflow:
+    """The refusal of a prompt of this size, by default one token too many."""
+
+    tokens: int | None = None
+
+
 def call(name, /, **arguments):
     return Say(calls=[(name, arguments)])
 
@@ -112,25 +122,36 @@ def pieces(text):
 def render(request, faults):
     """A small chat template, with the faults that real ones have."""
     messages, tools = request["messages"], request.get("tools", [])
+    follows_result = messages[-1]["role"] != "user"
     system = "\n\n".join(m["content"] for m in messages if m["role"] == "system") or "Be helpful."
-    printed = [
-        "{{{name} {description} {{object <nil> <nil>}}}}".format(**tool["function"])
-        if "garbled" in faults
-        else json.dumps(tool)
-        for tool in tools
-    ]
-    is_shown = tools and not ("forgetful" in faults and messages[-1]["role"] != "user")
-    listing = f"\nTools: {' '.join(printed)}\n" if is_shown and "missing" not in faults else ""
-    prompt = f"<system>{system}{'' if 'in user turn' in faults else listing}</system>"
+    if "no system" in faults or ("forgets system" in faults and follows_result):
+        system = ""
+    is_shown = tools and "missing" not in faults and not ("forgetful" in faults and follows_result)
+    listing = f"\nTools: {' '.join(printed(tool, faults) for tool in tools)}\n" if is_shown else ""
+    place = next((each for each in ("in user turn", "tools first") if each in faults), None)
+    prompt = listing if place == "tools first" else ""
+    prompt += f"<system>{system}{'' if place else listing}</system>"
     for message in messages:
-        content, calls = message["content"], message.get("tool_calls")
-        if message is messages[-1] and "in user turn" in faults:
+        role, content, calls = message["role"], message["content"], message.get("tool_calls")
+        if message is messages[-1] and place == "in user turn":
             content = listing + content
-        if calls and not (content and "hiding" in faults):
+        if calls and "no calls" not in faults and not (content and "hiding" in faults):
             content += json.dumps([each["function"] for each in calls])
-        if message["role"] != "system":
-            prompt += f"<{message['role']}>{content}</>"
+        if role != "system" and not (f"no {role}" in faults and follows_result):
+            prompt += f"<{role}>{content}</>"
     return prompt
+
+
+def printed(tool, faults):
+    function = {"description": ""} | tool["function"]
+    if "garbled" in faults:
+        description = "" if "no descriptions" in faults else function["description"]
+        return f"{{{function['name']} {description} {{object <nil> <nil>}}}}"
+    if "signatures" in faults:  # As gpt-oss, which also renames tools and indexes their types.
+        properties = function.get("parameters", {}).get("properties", {})
+        types = ", ".join(f"{name}: {each['type']}" for name, each in properties.items())
+        return f"{re.sub('[-. ]', '_', function['name'])}({types}) // {function['description']}"
+    return json.dumps(tool)
 
 
 class FakeOllama(ThreadingHTTPServer):
@@ -151,8 +172,61 @@ class FakeOllama(ThreadingHTTPServer):
             "model_info": {"general.architecture": "llama", "llama.context_length": 16384},
         }
         self.bodies, self.lookups, self.headers = [], [], []
+        self.refused = set()
+        self.engine, self.loads, self._loaded = "0.24", 0, None
         self.hung_up = threading.Event()
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()
+
+    def act_as(self, engine):
+        self.engine = engine
+        if engine != "0.24":
+            self.version = "0.33.0-rc2"
+            is_jinja = engine == "0.33-jinja"
+            self.shown["template"] = "{% if tools %}{% endif %}" if is_jinja else "{{ .Tools }}"
+
+    def load(self, request):
+        """Load the model if the request needs other settings, and return its window."""
+        window = request.get("options", {}).get("num_ctx", self.window)
+        settings = window, self.engine != "0.24" and request.get("shift", True)
+        self.loads += settings != self._loaded
+        self._loaded = settings
+        return window
+
+    @property
+    def loaded_window(self):
+        return self._loaded[0] if self._loaded else self.window
+
+    def answer(self, request):
+        """The scripted reply, as the engine would send it."""
+        window = self.load(request)
+        if self.engine == "0.33-jinja" and request.get("logprobs") and request.get("tools"):
+            return capture("jinja_call_logprobs")
+        reply = self.respond(request)
+        if isinstance(reply, Overflow):
+            return self._overflow(reply.tokens or window + 1, window)
+        if not isinstance(reply, Say):
+            return reply
+        if self.engine != "0.24" and reply.end.get("done_reason") == "length":
+            count = reply.end.get("prompt_eval_count", 20) + reply.end.get("eval_count", 0)
+            if count >= window and request.get("shift", True):  # It forgets the start, and goes on.
+                end = {"done_reason": "stop", "eval_count": reply.end["eval_count"] + 9}
+                reply = replace(reply, end=reply.end | end)
+            elif reply.calls and self.engine == "0.33-jinja":
+                return capture("jinja_cut_in_call")
+        chunks = reply.chunks(request)
+        if self.engine == "0.33-jinja" and len(chunks) > 1 and reply.calls:
+            *chunks, last = chunks
+            calls = [each for chunk in chunks for each in chunk["message"].get("tool_calls", ())]
+            last["message"]["tool_calls"] = calls
+            chunks = [*chunks[: -len(calls)], last]
+        return Raw(list(map(line, chunks)))
+
+    def _overflow(self, tokens, window):
+        if self.engine == "0.24":
+            return capture("overflow_truncate_false")
+        (body,) = capture("go_overflow_truncate_false").parts
+        sizes = {b"3364": b"%d" % tokens, b"1024": b"%d" % window}
+        return Raw([re.sub(b"3364|1024", lambda size: sizes[size[0]], body)], 400)
 
     def script(self, *replies):
         self.replies += [Say(reply) if isinstance(reply, str) else reply for reply in replies]
@@ -160,6 +234,10 @@ class FakeOllama(ThreadingHTTPServer):
     @property
     def requests(self):
         return [json.loads(body) for body in self.bodies]
+
+    @property
+    def windows(self):
+        return [request.get("options", {}).get("num_ctx") for request in self.requests]
 
     def stop(self):
         self.shutdown()
@@ -182,20 +260,23 @@ class Handler(BaseHTTPRequestHandler):
             server.lookups.append(self.path)
             return self.send(self.look_up(request))
         server.bodies.append(body)
-        reply = server.respond(request)
-        return self.send(
-            Raw(list(map(line, reply.chunks(request)))) if isinstance(reply, Say) else reply
-        )
+        return self.send(server.answer(request))
 
     do_GET = do_POST
 
     def look_up(self, request):
         server = self.server
+        if self.path == "/api/chat":
+            server.load(request)
+        if self.path in server.refused:
+            return Raw([b"404 page not found"], 404)
         answer = server.version and {
             "/api/version": lambda: {"version": server.version},
             "/api/show": lambda: server.shown,
             "/api/tags": lambda: {"models": []},
-            "/api/ps": lambda: {"models": [{"name": "m:latest", "context_length": server.window}]},
+            "/api/ps": lambda: {
+                "models": [{"name": "m:latest", "context_length": server.loaded_window}]
+            },
             "/api/chat": lambda: {
                 "done": False,
                 "_debug_info": {"rendered_template": render(request, server.faults)},

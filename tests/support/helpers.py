@@ -70,20 +70,27 @@ class Mode:
         self.name, self.streams, self.events = name, "stream" in name, []
 
     def __call__(self, agent, prompt="go", **options):
+        return self._finish(getattr(agent, self.name)(prompt, **options))
+
+    def resume(self, agent, state, decisions, **options):
+        name = self.name.replace("stream", "resume_stream").replace("run", "resume")
+        return self._finish(getattr(agent, name)(state, decisions, **options))
+
+    def _finish(self, started):
         self.events = []
         if self.name == "run":
-            return agent.run(prompt, **options)
+            return started
         if self.name == "arun":
-            return asyncio.run(agent.arun(prompt, **options))
+            return asyncio.run(started)
         if self.name == "astream":
-            return asyncio.run(self._astream(agent, prompt, options))
-        with agent.stream(prompt, **options) as events:
+            return asyncio.run(self._astream(started))
+        with started as events:
             for event in events:
                 self.events.append(event)
         return events.result
 
-    async def _astream(self, agent, prompt, options):
-        async with agent.astream(prompt, **options) as events:
+    async def _astream(self, started):
+        async with started as events:
             async for event in events:
                 self.events.append(event)
         return events.result
