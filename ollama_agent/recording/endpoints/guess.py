@@ -9,7 +9,10 @@ from . import bodies
 
 
 def guess_path(request: Json, response: bytes = b"") -> str:
-    """A response settles it. A request counts as `/api/chat` unless that could not accept it."""
+    """A response settles it. A request alone counts as `/api/chat` unless its structure says no.
+
+    A top-level `temperature` does not, since sending that to `/api/chat` is a common mistake.
+    """
     with suppress(ValueError, IndexError):
         if path := _by_reply(bodies.chunks(response)[0]):
             return path
@@ -52,6 +55,7 @@ def _by_request(request: Json) -> str:
     ):
         return "/v1/messages"
     calls = [call for message in messages for call in functions_of(message, "tool_calls")]
-    if parts or any(isinstance(call.get("arguments"), str) for call in calls):
+    has_text_arguments = any(isinstance(call.get("arguments"), str) for call in calls)
+    if parts or has_text_arguments or "stream_options" in request:
         return "/v1/chat/completions"
     return "/api/chat"
