@@ -1,6 +1,6 @@
 """Say where two runs first differ, and whose doing that was."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -65,7 +65,7 @@ def compare_payloads(
     if exact:
         changes = _exact_changes(a.body, b.body, differ)
     else:
-        changes = list(differ.changes(lone.as_chat(a), lone.as_chat(b)))
+        changes = _without_lone_counts(differ.changes(lone.as_chat(a), lone.as_chat(b)))
         changes = _without_counts(changes) or changes
     return [Section(0, "file", "file", changes)] if changes else []
 
@@ -136,6 +136,11 @@ def _without_counts(changes: list[Change]) -> list[Change]:
     return [each for each in changes if not (len(each.path) == 1 and each.path[0] in TOKEN_COUNTS)]
 
 
+def _without_lone_counts(changes: Iterable[Change]) -> list[Change]:
+    """A `/v1` stream has token counts only if the request asks for them."""
+    return [c for c in changes if ABSENT not in (c.old, c.new) or _without_counts([c])]
+
+
 def _differs(a: Fixture, b: Fixture, step: int) -> bool:
     """Whether a step has a change that only the user's rules hide."""
     differ, old, new = _differ(False, ()), a.step(step), b.step(step)
@@ -196,9 +201,9 @@ def _response_changes(old: Exchange, new: Exchange, differ: Differ, exact: bool)
         return changes
     if old.is_chat and new.is_chat:
         bodies = lone.merged(old.response_body), lone.merged(new.response_body)
-    else:
-        bodies = old.reply().merged(), new.reply().merged()
-    return changes + list(differ.changes(*bodies))
+        return changes + list(differ.changes(*bodies))
+    replies = old.reply().merged(), new.reply().merged()
+    return changes + _without_lone_counts(differ.changes(*replies))
 
 
 def _result_changes(

@@ -38,6 +38,15 @@ def test_a_conversation_is_the_same_through_every_api(cli, name):
     assert all(each.response_body in raw for each in recorded(name))
 
 
+def test_a_stream_that_reports_no_usage_is_no_difference(cli, tmp_path):
+    counted = json.dumps(json.loads(HELLO) | {"model": "m", "usage": {"prompt_tokens": 9}})
+    write_fixture(tmp_path / "a", (COMPLETIONS, HI, counted.encode()))
+    streamed = events(delta("stop", content="Hello"))
+    write_fixture(tmp_path / "b", (COMPLETIONS, HI | {"stream": True}, streamed))
+    for pair in (["a", "b"], ["a/001.response.json", "b/001.response.sse"]):
+        assert cli("diff", *(tmp_path / name for name in pair)).exit_code == 0
+
+
 def test_the_other_endpoints_show_only_real_errors(cli):
     steps = json.loads(cli("show", RECORDINGS / "others", "--json").stdout)["steps"]
     assert [bool(step["error"]) for step in steps] == [False] * 6 + [True] * 2

@@ -73,7 +73,10 @@ def with_openai(stream):
             message = server.chat.completions.create(**request).choices[0].message
         if not message.tool_calls:
             return message.content
-        messages.append(message.model_dump(include={"role", "content", "tool_calls"}))
+        # Ollama 0.24 repeats the role in each chunk, and the SDK's stream helper joins them.
+        messages.append(
+            {"role": "assistant"} | message.model_dump(include={"content", "tool_calls"})
+        )
         for call in message.tool_calls:
             result = TOOLS[call.function.name](**json.loads(call.function.arguments))
             messages.append(
