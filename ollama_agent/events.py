@@ -1,5 +1,6 @@
 """What a run reports as it happens, to a stream and to `on_event`."""
 
+import time
 from dataclasses import dataclass, field
 
 from .results import Call, Result, Usage
@@ -9,6 +10,8 @@ from .results import Call, Result, Usage
 class _Event:
     run_id: str = field(default="", kw_only=True, compare=False, repr=False)
     """Tells runs apart in `on_event`, and is the same after a pause. Empty in a stream."""
+    invocation_id: str = field(default="", kw_only=True, compare=False, repr=False)
+    """Like `run_id`, but new with each resume."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class ToolResult(_Event):
 
     call: Call
     seconds: float = field(default=0.0, compare=False)
+    ended_at: float = field(default_factory=time.time, compare=False, repr=False)
+    """Calls that run at once are reported in their order, so this may be a while ago."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Report a run to its `on_event` function."""
 
+import os
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -15,9 +16,12 @@ from .config import EventHook
 def reporting(
     effects: Effects[None], hook: EventHook, run_id: str, model: str, result: Callable[[], Result]
 ) -> Effects[None]:
+    """Pass `effects` on unchanged, and give `hook` each event among them."""
+    invocation_id = os.urandom(8).hex()
+
     def report(event: HookEvent) -> None:
         try:
-            hook(replace(event, run_id=run_id))
+            hook(replace(event, run_id=run_id, invocation_id=invocation_id))
         except Exception:  # A broken log or trace must not stop a run between two writes.
             log.exception("on_event raised")
 

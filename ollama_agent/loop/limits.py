@@ -26,7 +26,8 @@ class Repeats:
             self.counts.clear()
         self.results |= results
         for key, call in dict(zip(keys, calls, strict=True)).items():
-            if not (call.status == "ok" and toolbox[call.name].repeatable):
+            tool = toolbox.get(call.name)  # It may have been removed during a pause.
+            if not (call.status == "ok" and tool and tool.repeatable):
                 self.counts[key] = self.counts.get(key, 0) + 1
 
     def is_stuck(self, config: Config, steps: int) -> bool:

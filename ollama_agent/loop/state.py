@@ -43,6 +43,13 @@ class Round:
         undecided = (at for at, approval in self.approvals.items() if not approval.is_granted)
         return [self.calls[at] for at in sorted(undecided)]
 
+    @property
+    def is_paused(self) -> bool:
+        """Whether this is a round as a pause leaves it."""
+        pending = {at for at, call in enumerate(self.calls) if call.status == "pending"}
+        is_whole = len(self.calls) == len(self.proposed) and self.approvals.keys() <= pending
+        return is_whole and bool(self.waiting)
+
 
 @dataclass
 class RunState:
@@ -136,10 +143,10 @@ class RunState:
                 )
             state = _adapter().validate_python(saved["run"] | {"messages": []})
             state.messages = history.checked(saved["run"]["messages"], "state.messages")
-            if not (state.round and state.round.waiting and state.messages[state.question_at]):
+            if not (state.round and state.round.is_paused):
                 raise ValueError("no write waits in it")
-            if len(state.round.calls) != len(state.round.proposed):
-                raise ValueError("its calls do not add up")
+            if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":
+                raise ValueError("it has no prompt")
         except DefinitionError:
             raise
         except ValidationError as error:

@@ -6,6 +6,7 @@ callers different lets a write be repeated, so that needs evidence, and the rest
 
 import dataclasses
 import datetime
+import re
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel
 
 from . import wrappers
-from .injection import Source
+from .injection import Source, injected_parameters
 from .tool import Tool
 
 Likeness = Literal["same", "different", "unsure"]
@@ -22,6 +23,7 @@ Likeness = Literal["same", "different", "unsure"]
 _MAX_DEPTH = 5
 _MAX_PARTS = 100
 _ID_FIELDS = ("id", "pk", "user", "user_id")
+_PER_REQUEST = re.compile(r"request|trace|span|correlation|session|token|time", re.IGNORECASE)
 # One caller's amounts, times and collections change from one request to the next.
 _CHANGING = (bool, float, Decimal, datetime.date, datetime.time, list, set, type(None))
 
@@ -35,19 +37,23 @@ class Caller(NamedTuple):
 
 def caller_of(tool: Tool[..., Any], context: Any) -> Caller:
     *_, function = wrappers.layers(tool.function)
-    # A tool that is not given the context does the same for everyone.
-    takes_context = any(each.source is Source.CONTEXT for each in tool.injected.values())
-    bound = wrappers.bound_arguments(tool.function).values()
-    return _snapshot((function, tuple(bound), context if takes_context else None))
+    # A tool that is not given the context, even in a guard, does the same for everyone.
+    injected = [tool.injected, *map(injected_parameters, (tool.state, tool.reconcile))]
+    takes_context = any(p.source is Source.CONTEXT for each in injected for p in each.values())
+    bound = wrappers.bound_arguments(tool.function)
+    return _snapshot((function, bound, context if takes_context else None))
 
 
 def compare(a: Caller, b: Caller) -> Likeness:
     if a.parts is None or b.parts is None:
         return _compare_values(a.value, b.value)
     parts = {key: compare(part, b.parts[key]) for key, part in a.parts.items() if key in b.parts}
+    for key, likeness in parts.items():
+        if likeness == "different" and not a.parts[key].parts and _PER_REQUEST.search(str(key)):
+            parts[key] = "unsure"
     likeness = _combined([*parts.values(), *["unsure"] * (a.parts.keys() != b.parts.keys())])
     ids = [parts[name] for name in _ID_FIELDS if name in parts]
-    is_one_record = a.value is b.value or (ids and "different" not in ids)
+    is_one_record = a.value is b.value or "same" in ids or set(ids) == {"unsure"}
     return "unsure" if likeness == "different" and is_one_record else likeness
 
 
@@ -68,9 +74,12 @@ def _compare_values(a: Any, b: Any) -> Likeness:
 
 def _snapshot(value: Any, depth: int = 0) -> Caller:
     parts = _parts(value) if depth < _MAX_DEPTH else None
-    if parts is None or len(parts) > _MAX_PARTS:
-        return Caller(value)
-    return Caller(value, {key: _snapshot(part, depth + 1) for key, part in parts.items()})
+    if parts is not None and len(parts) <= _MAX_PARTS:
+        return Caller(value, {key: _snapshot(part, depth + 1) for key, part in parts.items()})
+    # Of any other object, such as a database row, only an id says who it is.
+    fields = getattr(value, "__dict__", {}) if depth < _MAX_DEPTH else {}
+    ids = {name: _snapshot(fields[name], depth + 1) for name in _ID_FIELDS if name in fields}
+    return Caller(value, ids | {"the object": Caller(value)} if ids else None)
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:

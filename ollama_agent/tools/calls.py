@@ -26,6 +26,8 @@ class Approval:
     is_granted: bool = False
     reading: str | None = None
     """A digest of what the tool's `state` function returned before the approver was asked."""
+    key: str = ""
+    """The idempotency key of the unknown write that this one tries again."""
 
 
 class Outcome(NamedTuple):

@@ -3,7 +3,6 @@
 import contextvars
 import copy
 import functools
-import inspect
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,23 +12,33 @@ from .._util import jsonio
 from .._util.effects import Effects
 from .._util.log import log
 from ..results import Call
-from . import failures, writes
+from . import failures
 from .approval import Approver, Defer, denial
 from .callers import caller_of
-from .calls import Approval, IntentHook, Outcome, PendingCall, as_text, not_run, unknown
+from .calls import (
+    INTERRUPTED,
+    Approval,
+    IntentHook,
+    Outcome,
+    PendingCall,
+    as_text,
+    not_run,
+    unknown,
+)
 from .fingerprint import fingerprint
-from .injection import injected_parameters, values_for
+from .injection import Source, injected_parameters, values_for
 from .invoke import Invocation
+from .resumes import TAKEN, resumed
 from .tool import Tool
 from .wrappers import bound_arguments
-from .writes import Attempts, UnknownWrite, UnknownWrites, identity
+from .writes import UnknownWrite, UnknownWrites, identity
 
 is_nested = contextvars.ContextVar("is_nested", default=False)
 """Set while a tool runs. What it asks of Ollama may not be asked again on replay."""
 
 _APPLIED = Outcome("ok", "The earlier attempt was applied, so it was not repeated.")
 _STILL_UNKNOWN = unknown("an earlier attempt may have been applied. Not repeated.")
-_TAKEN = unknown("another run has just tried the same write.")
+_STATE_CHANGED = not_run("the state it depends on changed after approval.")
 _OUT_OF_TIME = not_run("the run is out of time.")
 
 
@@ -52,147 +61,169 @@ class Executor:
     deadline: float | None
 
     def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
-        if not pending.tool.writes:
-            if self._is_out_of_time():
-                return _OUT_OF_TIME
-            return (yield from _attempt(pending.tool, self._invocation(pending)))
-        try:
-            return (yield from self._write(pending, on_intent))
-        except _UnreadableState as error:
-            return Outcome("failed", f"Not run: its state is unreadable: {error}")
+        """Run a call, or say why it does not run."""
+        if pending.tool.writes:
+            try:
+                return (yield from _Write(self, pending).run(on_intent))
+            except _UnreadableState as error:
+                return Outcome("failed", f"Not run: its state is unreadable: {error}")
+        if self.is_out_of_time():
+            return _OUT_OF_TIME
+        key = jsonio.digest([self.run_id, identity(pending.tool, pending.call.arguments)])
+        read = pending.tool.bind(pending.arguments, self.context, key)
+        return (yield from _attempt(pending.tool, self.timed(read, pending.tool)))
 
-    def add_unknown(self, tool: Tool[..., Any], call: Call) -> UnknownWrite:
-        caller, bound = caller_of(tool, self.context), bound_arguments(tool.function)
-        write = UnknownWrite(tool.name, call.arguments, self.context, bound, caller)
+    def add_unknown(self, tool: Tool[..., Any], call: Call, **known: Any) -> UnknownWrite:
+        """Note a write that may have been applied, with any fields of it that are `known`."""
+        known.setdefault("caller", caller_of(tool, self.context))
+        bound = bound_arguments(tool.function)
+        write = UnknownWrite(tool.name, call.arguments, self.context, bound, **known)
         self.unknown_writes.add(identity(tool, call.arguments), write)
         return write
 
-    def _write(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
-        tool, approval = pending.tool, pending.approval
-        if not (self.approve or approval):
-            return not_run("this tool needs approval, and nobody can give it.")
-        key, caller = identity(tool, pending.call.arguments), caller_of(tool, self.context)
-        same = [
-            c for c in pending.earlier if c.name == tool.name and identity(tool, c.arguments) == key
+    def timed(self, function: Callable[[], Any], tool: Tool[..., Any]) -> Invocation:
+        """A call of `function` under the tool's timeout and the run's deadline."""
+        time_left = self.deadline and max(0.001, self.deadline - time.monotonic())
+        return Invocation(function, tool.timeout or self.default_timeout, time_left)
+
+    def is_out_of_time(self) -> bool:
+        """Whether `max_seconds` has passed."""
+        return bool(self.deadline and time.monotonic() >= self.deadline)
+
+
+class _Write:
+    """One call of a write, and the checks that stand before it."""
+
+    def __init__(self, executor: Executor, pending: PendingCall) -> None:
+        self._executor, self._pending = executor, pending
+        self._tool = tool = pending.tool
+        self._identity = identity(tool, pending.call.arguments)
+        self._caller = caller_of(tool, executor.context)  # Now, before the write can change it.
+        self._tried = [
+            call
+            for call in pending.earlier
+            if call.name == tool.name
+            and call.status != "denied"
+            and identity(tool, call.arguments) == self._identity
         ]
-        done = [call for call in same if call.status == "ok"]
-        if done and not tool.repeatable:
-            return not_run(f"this write is already done. Its result: {as_text(done[-1].output)}")
-        # Each attempt has one slot in the process, which the first resume of a state fills.
-        slot = jsonio.digest([self.run_id, key, sum(call.status != "denied" for call in same)])
-        if slot in writes.resumed:
-            return writes.resumed[slot]
+        self._done = [call for call in self._tried if call.status == "ok"]
+        self._id = jsonio.digest([executor.run_id, self._identity, len(self._done)])
+        self._attempts = executor.unknown_writes.find(self._identity, self._caller)
+        # A retry keeps the idempotency key of an unknown attempt, even one from another run.
+        self._earlier_key = self._attempts.key or (pending.approval or Approval()).key
+        self._key = self._earlier_key or self._id
 
-        attempts = self.unknown_writes.find(key, caller)
-        last = [call.status for call in same if call.status in ("ok", "unknown")][-1:]
-        is_unknown_here = last == ["unknown"] or (not last and key in self.unknown_before)
-        applied = yield from self._was_applied(pending, attempts, is_unknown_here, len(done))
-        if applied is None:
-            return _STILL_UNKNOWN
-        if applied:
-            self.unknown_writes.claim(key, caller, attempts)
-            return _APPLIED
-
+    def run(self, on_intent: IntentHook) -> Effects[Outcome]:
+        approval = self._pending.approval
+        if not (self._executor.approve or approval):
+            return not_run("this tool needs approval, and nobody can give it.")
+        if outcome := (yield from self._earlier_outcome()):
+            return outcome
         if approval is None:
-            reading = yield from self._read_state(pending, len(done))
-            decision = yield from self._ask(pending.call)
+            reading = yield from self._read_state()
+            decision = yield from self._ask()
             if decision is not True and not isinstance(decision, Defer):
                 return Outcome("denied", denial(decision))
-            approval = Approval(decision is True, reading)
-        if pending.must_wait or not approval.is_granted:
+            approval = Approval(decision is True, reading, self._earlier_key)
+        if self._pending.must_wait or not approval.is_granted:
             return Outcome("pending", approval=approval)
-        if (yield from self._read_state(pending, len(done))) != approval.reading:
-            changed = not_run("the state it depends on changed after approval.")
-            return writes.resumed.get(slot, changed)
-        if self._is_out_of_time():
+        if (yield from self._read_state()) != approval.reading:
+            return self._outcome_of_other_resume() or _STATE_CHANGED
+        if self._executor.is_out_of_time():
             return _OUT_OF_TIME
+        yield from on_intent()
+        writing = self._start()
+        if self._executor.is_resumed:
+            writing = resumed.once(self._id, len(self._tried), writing)
+        return (yield from writing)
 
-        in_flight = _TAKEN._replace()
-        if self.is_resumed and writes.resumed.setdefault(slot, in_flight) is not in_flight:
-            return writes.resumed[slot]
-        outcome = _TAKEN
-        if self.unknown_writes.claim(key, caller, attempts):
-            try:
-                yield from on_intent()
-            except BaseException:
-                writes.resumed.pop(slot, None)
-                raise
-            outcome = yield from self._start_write(pending, len(done))
-        if self.is_resumed:
-            writes.resumed[slot] = outcome
-        return outcome
-
-    def _start_write(self, pending: PendingCall, done: int) -> Effects[Outcome]:
-        attempt, outcome = self._invocation(pending, done), None
-        caller = caller_of(pending.tool, self.context)  # Before the write can change it.
-        try:
-            outcome = yield from _attempt(pending.tool, attempt)
+    def _earlier_outcome(self) -> Effects[Outcome | None]:
+        """What to say in place of a write that has been made, or may have been."""
+        if self._done and not self._tool.repeatable:
+            result = as_text(self._done[-1].output)
+            return not_run(f"this write is already done. Its result: {result}")
+        if outcome := self._outcome_of_other_resume():
             return outcome
-        finally:
-            if outcome is None or outcome.status == "unknown":
-                write = self.add_unknown(pending.tool, pending.call)
-                write.caller, write.is_running = caller, True
-                attempt.when_ended(functools.partial(_settle_late, write))
+        if applied := (yield from self._was_applied()):
+            self._claim()
+            return _APPLIED
+        return _STILL_UNKNOWN if applied is None else None
 
-    def _was_applied(
-        self, pending: PendingCall, attempts: Attempts, is_unknown_here: bool, done: int
-    ) -> Effects[bool | None]:
-        """Whether an earlier attempt at this write was applied. None if nobody can tell."""
-        everyones = [*attempts.own, *attempts.unsure]
-        if any(write.applied for write in attempts.own):
+    def _outcome_of_other_resume(self) -> Outcome | None:
+        return resumed.outcome(self._id, len(self._tried))
+
+    def _was_applied(self) -> Effects[bool | None]:
+        """Whether an earlier attempt was applied. None if nobody can tell."""
+        own, unsure, _ = self._attempts
+        attempts = [*own, *unsure]
+        if any(write.applied for write in own):
             return True
-        if all(write.applied is False for write in everyones) and (
-            everyones or not is_unknown_here
-        ):
+        if not attempts and not self._is_unknown_in_conversation():
             return False
-        reconcile = pending.tool.reconcile
-        if not reconcile or any(write.is_running for write in everyones):
+        if attempts and all(write.applied is False for write in attempts):
+            return False
+        if any(write.is_running for write in attempts):
             return None
+        return (yield from self._reconcile())
+
+    def _is_unknown_in_conversation(self) -> bool:
+        statuses = [call.status for call in self._tried if call.status in ("ok", "unknown")]
+        if statuses:
+            return statuses[-1] == "unknown"
+        return self._identity in self._executor.unknown_before
+
+    def _reconcile(self) -> Effects[bool | None]:
+        if not (reconcile := self._tool.reconcile):
+            return None
+        sources = {each.source for each in self._tool.injected_into(reconcile).values()}
+        if Source.IDEMPOTENCY_KEY in sources and (self._attempts.unsure or not self._earlier_key):
+            return None  # Under another key it would find nothing, and the write would be repeated.
         try:
-            applied = yield from self._guard(reconcile, pending, done)
+            applied = yield from self._call_guard(reconcile)
         except Exception:
-            log.exception("reconcile of %s raised, so its outcome stays unknown", pending.tool.name)
+            log.exception("reconcile of %s raised, so its outcome stays unknown", self._tool.name)
             return None
         return applied if isinstance(applied, bool) else None
 
-    def _ask(self, call: Call) -> Effects[object]:
-        assert self.approve
-        injected = values_for(injected_parameters(self.approve), self.context)
-        # The approver gets a copy, so what it sees is what runs.
-        return Invocation(functools.partial(self.approve, copy.deepcopy(call), **injected)).call()
+    def _ask(self) -> Effects[object]:
+        approve = self._executor.approve
+        assert approve
+        injected = values_for(injected_parameters(approve), self._executor.context, self._key)
+        call = copy.deepcopy(self._pending.call)  # So what the approver sees is what runs.
+        return Invocation(functools.partial(approve, call, **injected)).call()
 
-    def _read_state(self, pending: PendingCall, done: int) -> Effects[str | None]:
-        if not pending.tool.state:
+    def _read_state(self) -> Effects[str | None]:
+        if not self._tool.state:
             return None
         try:
-            state = yield from self._guard(pending.tool.state, pending, done)
-            return fingerprint(state)
+            return fingerprint((yield from self._call_guard(self._tool.state)))
         except Exception as error:
-            log.exception("state of %s raised", pending.tool.name)
+            log.exception("state of %s raised", self._tool.name)
             raise _UnreadableState(failures.describe(error)) from None
 
-    def _guard(self, guard: Callable[..., Any], pending: PendingCall, done: int) -> Effects[Any]:
-        """Call `state` or `reconcile`. A lambda has no hints, so the tool's names count too."""
-        listed = inspect.signature(guard).parameters
-        shared = {name: each for name, each in pending.tool.injected.items() if name in listed}
-        key = self._idempotency_key(pending, done)
-        injected = values_for(shared | injected_parameters(guard), self.context, key)
-        return self._timed(functools.partial(guard, **pending.arguments | injected), pending).call()
+    def _call_guard(self, guard: Callable[..., Any]) -> Effects[Any]:
+        injected = values_for(self._tool.injected_into(guard), self._executor.context, self._key)
+        bound = functools.partial(guard, **self._pending.arguments | injected)
+        return self._executor.timed(bound, self._tool).call()
 
-    def _invocation(self, pending: PendingCall, done: int = 0) -> Invocation:
-        key = self._idempotency_key(pending, done) if pending.tool.injected else ""
-        return self._timed(pending.tool.bind(pending.arguments, self.context, key), pending)
+    def _claim(self) -> bool:
+        return self._executor.unknown_writes.claim(self._identity, self._caller, self._attempts)
 
-    def _idempotency_key(self, pending: PendingCall, done: int) -> str:
-        """A retry keeps its key. Each success of a repeatable write leads to a new one."""
-        return jsonio.digest([self.run_id, identity(pending.tool, pending.call.arguments), done])
-
-    def _timed(self, function: Callable[[], Any], pending: PendingCall) -> Invocation:
-        time_left = self.deadline and max(0.001, self.deadline - time.monotonic())
-        return Invocation(function, pending.tool.timeout or self.default_timeout, time_left)
-
-    def _is_out_of_time(self) -> bool:
-        return bool(self.deadline and time.monotonic() >= self.deadline)
+    def _start(self) -> Effects[Outcome]:
+        if not self._claim():
+            return TAKEN
+        executor, tool, outcome = self._executor, self._tool, INTERRUPTED
+        bound = tool.bind(self._pending.arguments, executor.context, self._key)
+        attempt = executor.timed(bound, tool)
+        try:
+            outcome = yield from _attempt(tool, attempt)
+            return outcome
+        finally:
+            if outcome.status == "unknown":
+                write = executor.add_unknown(
+                    tool, self._pending.call, caller=self._caller, key=self._key, is_running=True
+                )
+                attempt.when_ended(functools.partial(_settle_late, write))
 
 
 def _attempt(tool: Tool[..., Any], attempt: Invocation) -> Effects[Outcome]:

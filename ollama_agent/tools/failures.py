@@ -18,7 +18,7 @@ _LOST = {
     *("ConnectionResetError", "ConnectionAbortedError", "BrokenPipeError", "IncompleteRead"),
     *("IncompleteReadError", "BadStatusLine", "ServerDisconnectedError", "ClientPayloadError"),
     *("SMTPServerDisconnected", "ConnectionClosed", "ConnectionClosedError"),
-    "ConnectionDoesNotExistError",
+    *("ConnectionDoesNotExistError", "ConnectionLost", "AutoReconnect"),
 }
 _LOST_GATEWAY = (502, 504)
 
@@ -26,20 +26,22 @@ _LOST_GATEWAY = (502, 504)
 def may_have_been_applied(error: BaseException) -> bool:
     """Whether a write that raised this may have reached its destination all the same."""
     chain = list(_chain(error))
-    kinds = [{cls.__name__ for cls in type(each).__mro__} for each in chain]
-    unsent = {name for names in kinds if names & _NOT_SENT for name in names}
-    others = {name for names in kinds if not names & _NOT_SENT for name in names}
-    if others & _LOST or any(_status(each) in _LOST_GATEWAY for each in chain):
+    unsent = list(filter(_is_unsent, chain))
+    others = [each for each in chain if not _is_unsent(each)]
+    if any(_names(each) & _LOST or _status(each) in _LOST_GATEWAY for each in others):
         return True
-    # A general error says nothing more than the one that it wraps, or that wraps it.
+    if not unsent and any(_is_named(each, "ConnectionError") for each in others):
+        return True
+    # A general timeout may be the cause or the wrapper of a timeout in connecting.
+    explained = {id(e) for each in unsent if _is_named(each, "Timeout") for e in _chain(each)}
     return any(
-        any(word in name for name in others) and not any(excuse in name for name in unsent)
-        for word, excuse in (("Timeout", "Timeout"), ("ConnectionError", ""))
+        _is_named(each, "Timeout") and not (id(each) in explained or _is_unsent(each.__cause__))
+        for each in others
     )
 
 
 def is_timeout(error: BaseException) -> bool:
-    return any("Timeout" in cls.__name__ for each in _chain(error) for cls in type(each).__mro__)
+    return any(_is_named(each, "Timeout") for each in _chain(error))
 
 
 def is_shutdown(error: BaseException) -> bool:
@@ -54,6 +56,18 @@ def describe(error: BaseException) -> str:
     message = str(error) or ("the tool took too long" if isinstance(error, TimeoutError) else "")
     safe = one_line(without_url_secrets(message[:8000]), 1000)
     return f"{type(error).__name__}: {safe}".removesuffix(": ")
+
+
+def _names(error: object) -> set[str]:
+    return {cls.__name__ for cls in type(error).__mro__}
+
+
+def _is_named(error: BaseException, word: str) -> bool:
+    return any(word in name for name in _names(error))
+
+
+def _is_unsent(error: BaseException | None) -> bool:
+    return bool(_names(error) & _NOT_SENT)
 
 
 def _chain(error: object, depth: int = 0) -> Iterator[BaseException]:

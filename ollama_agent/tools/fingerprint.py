@@ -1,7 +1,8 @@
 """A digest of what a write's `state` function returned, the same in every process."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Set
+from enum import Enum
 from typing import Any
 
 from pydantic import BaseModel
@@ -23,6 +24,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping | Set):
         items = value.items() if isinstance(value, Mapping) else value
         return sorted(jsonio.canonical(_plain(item)) for item in items)
-    if isinstance(value, Sequence | Iterator) and not isinstance(value, str | bytes):
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Enum):
         return [_plain(item) for item in value]
-    return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: _plain(vars(other)))
+    return to_jsonable_python(value, bytes_mode="hex", fallback=_attributes)
+
+
+def _attributes(value: object) -> Any:
+    return _plain(value.__getstate__() or vars(value))  # Only the first has `__slots__`.

@@ -12,6 +12,10 @@ from .wrappers import bound_arguments, namespace
 
 T = TypeVar("T")
 
+_MAX_DEPTH = 6
+"""An alias may refer to itself."""
+_STRING = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
+
 
 class Source(Enum):
     CONTEXT = "context"
@@ -54,21 +58,25 @@ def values_for(parameters: Mapping[str, Injected], context: Any, key: str = "") 
     return {name: given[p.source] for name, p in parameters.items() if given[p.source] is not None}
 
 
-def _source(annotation: Any, scope: dict[str, Any]) -> Source | None:
+def _source(annotation: Any, scope: dict[str, Any], depth: int = 0) -> Source | None:
+    if isinstance(annotation, Source):
+        return annotation
+    if annotation is None or depth > _MAX_DEPTH or typing.get_origin(annotation) is typing.Literal:
+        return None
     if isinstance(annotation, typing.ForwardRef):
         annotation = annotation.__forward_arg__
     if isinstance(annotation, str):
         # Names are looked up one by one, since `User` in `Context[User]` may exist only for mypy.
-        parts = [_look_up(name, scope) for name in re.findall(r"[\w.]+", annotation)]
-    elif typing.get_origin(annotation) is typing.Literal:
-        return None
+        parts = [_look_up(name, scope) for name in _names_in(annotation)]
     else:
         parts = [getattr(annotation, "__value__", None), *typing.get_args(annotation)]
-    for part in filter(lambda part: part is not None, parts):
-        is_note = isinstance(part, str)
-        if source := part if isinstance(part, Source) else not is_note and _source(part, scope):
-            return source
-    return None
+    types = (part for part in parts if not isinstance(part, str))  # A string here is a note.
+    return next(filter(None, (_source(each, scope, depth + 1) for each in types)), None)
+
+
+def _names_in(annotation: str) -> list[str]:
+    """Without the words of the strings inside it, as in `Annotated[str, "Context to add"]`."""
+    return re.findall(r"[\w.]+", _STRING.sub("", annotation.strip("'\"")))
 
 
 def _look_up(dotted: str, scope: dict[str, Any]) -> Any:

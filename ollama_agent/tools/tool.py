@@ -13,7 +13,7 @@ from ..results import Json
 from ..wire.options import misplaced_schema
 from . import schema, signatures, wrappers
 from .coerce import ArgumentError, Problem, convert, is_placeholder, literal
-from .injection import injected_parameters, values_for
+from .injection import Injected, injected_parameters, values_for
 from .signatures import Signature, Validated
 
 P = ParamSpec("P")
@@ -167,6 +167,12 @@ class Tool(Generic[P, R]):
         keywords |= values_for(self.injected, context, key)
         positional = [keywords.pop(name) for name in self._signature.positional if name in keywords]
         return functools.partial(self.function, *positional, **keywords)
+
+    def injected_into(self, guard: Callable[..., Any]) -> dict[str, Injected]:
+        """Those of `state` or `reconcile`. A lambda has no hints, so the tool's names count too."""
+        listed = inspect.signature(guard).parameters
+        shared = {name: each for name, each in self.injected.items() if name in listed}
+        return shared | injected_parameters(guard)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)

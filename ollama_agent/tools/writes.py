@@ -1,4 +1,4 @@
-"""The writes that may or may not have been applied, and those that resumed runs have made."""
+"""The writes that may or may not have been applied."""
 
 import threading
 import time
@@ -11,15 +11,12 @@ from .._util import jsonio
 from ..results import Json
 from ..wire.messages import Message, answered_calls
 from .callers import Caller, compare
-from .calls import Outcome, Toolbox
+from .calls import Toolbox
 from .coerce import ArgumentError
 from .tool import Tool
 
 SETTLED_SECONDS = 3600
 """For how long the same write counts as a retry of one that has been settled."""
-
-resumed: dict[str, Outcome] = {}
-"""What resumed runs have written in this process, so that a second resume does not write again."""
 
 
 @dataclass(eq=False)
@@ -27,6 +24,7 @@ class UnknownWrite:
     """A write that timed out, lost its connection or was interrupted.
 
     `context` and `bound`, the arguments that a partial or a method had fixed, say whose it was.
+    `key` is the idempotency key that it was made with.
     While `is_running`, its thread has not ended, and may yet settle it.
     """
 
@@ -35,6 +33,7 @@ class UnknownWrite:
     context: Any = field(repr=False)
     bound: dict[str, Any] = field(repr=False)
     caller: Caller = field(repr=False)
+    key: str = ""
     is_running: bool = False
     applied: bool | None = None
     retries: int = field(default=0, repr=False)
@@ -52,6 +51,11 @@ class Attempts(NamedTuple):
     unsure: list[UnknownWrite]
     """Made for a caller who cannot be told from this one."""
     retries: int
+
+    @property
+    def key(self) -> str:
+        """The idempotency key of the caller's last attempt, if there is one."""
+        return self.own[-1].key if self.own else ""
 
 
 class UnknownWrites:

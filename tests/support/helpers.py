@@ -4,9 +4,10 @@ import asyncio
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import strategies as st
 
-from ollama_agent import Agent, Tool, testing, tool
+from ollama_agent import Agent, Defer, Paused, Tool, testing, tool
 from ollama_agent.events import Text
 from tests.support.fake import call
 
@@ -49,6 +50,21 @@ def statuses(result):
 
 def yes(call):
     return True
+
+
+def defer(call):
+    return Defer()
+
+
+def pause(start, *args, **options):
+    """The `Paused` that a run or a resume ends in."""
+    with pytest.raises(Paused) as caught:
+        start(*args, **options)
+    return caught.value
+
+
+def approve_all(paused):
+    return {each.id: True for each in paused.calls}
 
 
 SCRIPT = str(Path(__file__).with_name("mcp_server.py"))

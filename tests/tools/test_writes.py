@@ -6,10 +6,10 @@ from urllib.error import URLError
 import httpx
 import pytest
 
-from ollama_agent import IncompleteReply, Tool
+from ollama_agent import IncompleteReply, Tool, tool
 from ollama_agent.examples import health
 from tests.support.fake import Raw, Say, call, line
-from tests.support.helpers import PAY, Bank, fail, statuses, yes
+from tests.support.helpers import PAY, Bank, fail, returning, statuses, yes
 
 
 async def async_yes(call):
@@ -206,3 +206,107 @@ def test_a_write_found_applied_can_be_made_afresh_in_a_later_run(server, make):
     assert bank.paid == [5]
     agent.run("again", history=first.messages)
     assert bank.paid == [5, 5]
+
+
+@pytest.mark.parametrize(
+    "replies", [[PAY, PAY, call("pay", amount=5, note="")], [Say(calls=PAY.calls * 3)]]
+)
+@pytest.mark.parametrize(("repeatable", "paid"), [(False, [5]), (True, [5, 5, 5])])
+def test_a_write_is_made_once_in_a_run_unless_repeatable(
+    server, make, run, replies, repeatable, paid
+):
+    bank = Bank(repeatable=repeatable)
+    server.script(*replies, "ok")
+    last = run(make(bank.tool, approve=yes)).calls[-1]
+    assert (bank.paid, "already done" in last.output) == (paid, not repeatable)
+
+
+def test_a_repeatable_read_may_be_polled(server, make, run):
+    server.script(*[call("get")] * 8, "ok")
+    assert statuses(run(make(returning("running", repeatable=True)))) == ["ok"] * 8
+    assert all("tools" in request for request in server.requests)
+
+
+def test_a_result_that_reads_like_our_marker_is_an_ordinary_result(server, make):
+    agent = make(returning("Outcome unknown: ask the referee.", writes=True), approve=yes)
+    server.script(call("get"), "ok", call("get"), "ok")
+    assert statuses(agent.run("again", history=agent.run("go").messages)) == ["ok"]
+
+
+def passing_on(function):
+    @functools.wraps(function)
+    def wrapper(*args, **keywords):
+        return function(*args, **keywords)
+
+    return wrapper
+
+
+class Till:
+    @tool(writes=True)
+    def __call__(self, amount: int):
+        """Pay."""
+        return amount
+
+    @classmethod
+    @tool(writes=True)
+    def under_classmethod(cls, amount: int):
+        """Pay."""
+        return cls is Till and amount
+
+    @tool(writes=True)
+    @classmethod
+    def over_classmethod(cls, amount: int):
+        """Pay."""
+        return cls is Till and amount
+
+    @staticmethod
+    @tool(writes=True)
+    def under_staticmethod(amount: int):
+        """Pay."""
+        return amount
+
+    @tool(writes=True)
+    @staticmethod
+    def over_staticmethod(amount: int):
+        """Pay."""
+        return amount
+
+    @passing_on
+    @tool(writes=True)
+    def decorated(self, amount: int):
+        """Pay."""
+        return amount
+
+    @tool(writes=True)
+    def with_note(self, note: str, amount: int):
+        """Pay."""
+        return amount
+
+    partly = functools.partialmethod(with_note, "note")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, functools.partial, passing_on, functools.cache])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("", "__call__", "decorated", "partly"),
+        *("under_classmethod", "over_classmethod", "under_staticmethod", "over_staticmethod"),
+    ],
+)
+def test_a_write_in_a_class_is_still_a_write(server, make, name, wrap):
+    agent = make(wrap(getattr(Till(), name) if name else Till()))
+    server.script(*[call(agent.tools[0].name, amount=5), "ok"] * 2)
+    assert statuses(agent.run("go")) == ["denied"]
+    assert agent.run("go", approve=yes).calls[0].output == 5
+
+
+@pytest.mark.parametrize("wrap", [passing_on, functools.cache, lambda f: passing_on(passing_on(f))])
+def test_what_a_wrapped_partial_has_fixed_stays_hidden(server, make, wrap):
+    def search(query: str, api_key: str):
+        """Search."""
+        return len(api_key)
+
+    agent = make(wrap(functools.partial(search, api_key="SECRET")))
+    server.script(call(agent.tools[0].name, query="q"), "ok")
+    assert agent.run("go").calls[0].output == 6
+    assert b"SECRET" not in server.bodies[0] and b"api_key" not in server.bodies[0]
