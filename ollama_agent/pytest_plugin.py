@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 if TYPE_CHECKING:
+    from .backends.options import RunTools
     from .recording.jsondiff import Rule
     from .testing.scope import Scope
 
@@ -23,7 +24,9 @@ T = TypeVar("T")
 
 _CURRENT: "pytest.StashKey[tuple[pytest.Item, Scope]]" = pytest.StashKey()
 _USED = pytest.StashKey[set[Path | str]]()
+_RUN_TOOLS: "pytest.StashKey[RunTools]" = pytest.StashKey()
 _SHARED = "setup."
+_RUN_TOOLS_VALUES: "dict[str, RunTools]" = {"false": False, "true": True, "reads": "reads"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,6 +40,16 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--ollama-unused", action="store_true", help="list the fixtures that no test uses"
     )
+    # Two flags, since one with an optional value would take the path that follows it.
+    for flag, value, what in (
+        ("--ollama-run-tools", "true", "the tools and the approver for real"),
+        ("--ollama-run-tools=reads", "reads", "reads for real; writes keep their recorded results"),
+    ):
+        help = f"while replaying, run {what}"
+        group.addoption(flag, action="store_const", const=value, dest="ollama_run_tools", help=help)
+    parser.addini(
+        "ollama_run_tools", "run tools while replaying: true, false or reads", default="false"
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -45,6 +58,12 @@ def pytest_configure(config: pytest.Config) -> None:
         "ollama(path=None, ignore=(), run_tools=False): replay agents and clients from a fixture",
     )
     config.stash[_USED] = set()
+    run_tools = str(config.getoption("ollama_run_tools") or config.getini("ollama_run_tools"))
+    if run_tools.lower() not in _RUN_TOOLS_VALUES:
+        raise pytest.UsageError(
+            f"ollama_run_tools must be true, false or reads, not {run_tools!r}."
+        )
+    config.stash[_RUN_TOOLS] = _RUN_TOOLS_VALUES[run_tools.lower()]
     if config.getoption("ollama_unused"):
         config.option.collectonly, config.option.verbose = True, -2
 
@@ -53,14 +72,59 @@ def fixture_path(item: pytest.Item) -> Path:
     for marker in item.iter_markers("ollama"):
         if given := (marker.args[0] if marker.args else marker.kwargs.get("path")):
             return item.config.rootpath / str(given)
-    classes = [node.name for node in item.listchain() if isinstance(node, pytest.Class)]
-    name = ".".join([*classes, item.name])
+    name = ".".join([*_classes(item), item.name])
+    return item.path.parent / "fixtures" / item.path.stem / _folder_name(name)
+
+
+def _classes(node: pytest.Item | pytest.Collector) -> list[str]:
+    return [each.name for each in node.listchain() if isinstance(each, pytest.Class)]
+
+
+def _folder_name(name: str) -> str:
     safe = re.sub(r"[^\w.\[\]-]", "_", name, flags=re.ASCII)[:100]
     parameters = name.partition("[")[2]
     # Names must stay apart after cleaning, and on file systems that ignore case.
     if safe != name or parameters != parameters.lower():
         safe += f"-{zlib.crc32(name.encode()):08x}"
-    return item.path.parent / "fixtures" / item.path.stem / safe
+    return safe
+
+
+def _shared_path(item: pytest.Item, fixturedef: "pytest.FixtureDef[Any]", request: Any) -> Path:
+    """Named for the class that defines it, the tests that share it, and its parameters."""
+    from .testing.scope import is_format_1
+
+    file = Path(getattr(inspect.getmodule(fixturedef.func), "__file__", None) or item.path)
+    folder, name = file.parent / "fixtures" / file.stem, f"{_SHARED}{fixturedef.argname}"
+    defined_in, labels = fixturedef.baseid.split("::")[1:], []
+    if request.scope in ("module", "class") and item.path != file:
+        labels.append(request.node.nodeid.partition("::")[0].removesuffix(".py"))
+    if request.scope == "class" and (users := request.node.nodeid.split("::")[1:]) != defined_in:
+        labels += users
+    labels += _parameters(item, fixturedef.argname)
+    suffix = ".".join(defined_in or "0") + (f"[{'-'.join(labels)}]" if labels else "")
+    path, in_0_1 = (
+        folder / _folder_name(f"{name}.{suffix}"),
+        folder / f"{name}.{request.param_index}",
+    )
+    is_recording = item.config.getoption("ollama_record") == "all"
+    return in_0_1 if not (is_recording or path.exists()) and is_format_1(in_0_1) else path
+
+
+def _parameters(item: Any, argname: str) -> list[str]:
+    """The values that a fixture, and all that it depends on, are parametrized with."""
+    if not hasattr(item, "callspec"):
+        return []
+    names, definitions = [argname], item._fixtureinfo.name2fixturedefs
+    for name in names:
+        needed = {each for fixture in definitions.get(name, ()) for each in fixture.argnames}
+        names += sorted(needed.difference(names))
+    values = {name: item.callspec.params[name] for name in names if name in item.callspec.params}
+    return [
+        str(value)
+        if isinstance(value, str | int | float)
+        else f"{name}{item.callspec.indices[name]}"
+        for name, value in values.items()
+    ]
 
 
 def _open_scope(item: pytest.Item, path: Path) -> "Scope":
@@ -71,7 +135,8 @@ def _open_scope(item: pytest.Item, path: Path) -> "Scope":
     ignore: list[Rule] = []
     for rules in (each.get("ignore", ()) for each in options):
         ignore += [rules] if isinstance(rules, str | re.Pattern) else rules
-    run_tools = next((each["run_tools"] for each in options if "run_tools" in each), False)
+    chosen = (each["run_tools"] for each in options if "run_tools" in each)
+    run_tools = next(chosen, item.config.stash[_RUN_TOOLS])
     test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
     record = item.config.getoption("ollama_record")
     return scope.Scope(path, record, f"pytest {test} --ollama-record=", ignore, run_tools)
@@ -105,9 +170,7 @@ def pytest_fixture_setup(
     current = request.config.stash.get(_CURRENT, None)
     if current is None or request.scope == "function":
         return (yield)
-    file = Path(getattr(inspect.getmodule(fixturedef.func), "__file__", None) or current[0].path)
-    name = f"{_SHARED}{fixturedef.argname}.{request.param_index}"
-    with closing(_open_scope(current[0], file.parent / "fixtures" / file.stem / name)) as scope:
+    with closing(_open_scope(current[0], _shared_path(current[0], fixturedef, request))) as scope:
         return (yield from _checked(scope))
 
 
@@ -155,7 +218,7 @@ def pytest_terminal_summary(
         folders = (place if place.is_dir() else place.parent).glob(f"{pattern}/manifest.json")
         found |= {manifest.parent.resolve() for manifest in folders if _is_ours(manifest)}
     used = config.stash[_USED]
-    unused = sorted(path for path in found - used if path.stem not in used)
+    unused = sorted(path for path in found - used if ".".join(path.name.split(".")[:2]) not in used)
     terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")
     for path in unused:
         terminalreporter.write_line(str(path))

@@ -62,17 +62,13 @@ def _check(options: ForkOptions) -> None:
 
 
 def _source(live: LiveBackend, options: ForkOptions, scope: Scope | None) -> Backend:
-    replay, fork, run_tools = (
-        options.get("replay"),
-        options.get("fork"),
-        options.get("run_tools", False),
-    )
+    replay, fork, run_tools = options.get("replay"), options.get("fork"), options.get("run_tools")
     if replay:
-        player = replay if isinstance(replay, Player) else Player(replay, run_tools=run_tools)
-        return ReplayBackend(player, live)
+        player = replay if isinstance(replay, Player) else Player(replay)
+        return ReplayBackend(player, live, run_tools)
     if scope and (shared := scope.player):
-        return ReplayBackend(shared, live)
-    return ForkBackend(load(fork), options.get("at"), live, run_tools) if fork else live
+        return ReplayBackend(shared, live, run_tools)
+    return ForkBackend(load(fork), options.get("at"), live, run_tools or False) if fork else live
 
 
 def _paused_in(path: Location, pause_id: str) -> Fixture | None:

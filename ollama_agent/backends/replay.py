@@ -11,21 +11,24 @@ from ..quirks.model_info import ModelInfo
 from ..recording.manifest import CallRecord
 from ..recording.player import Player, incomplete
 from ..recording.store import Exchange
-from ..results import Call
+from ..results import Call, Json
 from ..tools.approval import as_json
-from ..tools.calls import Approval, IntentHook, Outcome, PendingCall
+from ..tools.calls import Approval, IntentHook, Outcome, PendingCall, as_text
 from ..wire.http import ChatRequest, ResponseStream
+from ..wire.messages import messages_of
 from .live import LiveBackend
+from .options import RunTools
 
 
 class ReplayBackend:
     """It never reaches the server. Only with `run_tools` does it reach the tools."""
 
-    def __init__(self, player: Player, live: LiveBackend) -> None:
+    def __init__(self, player: Player, live: LiveBackend, run_tools: RunTools | None) -> None:
         self.run: int | None = None
         """The recorded run that is being played."""
         self._player = player
         self._live = live
+        self._run_tools = player.run_tools if run_tools is None else run_tools
         self._is_agent = False
         self._exchange: Exchange | None = None
         self._records: list[CallRecord] = []
@@ -51,16 +54,19 @@ class ReplayBackend:
         return ready(playback(fixture.path, exchange))
 
     def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
-        run_tools, writes = self._player.run_tools, pending.tool.writes
-        if run_tools and not (writes and run_tools == "reads"):
-            return self._live.execute(pending, on_intent)
         record, name = recorded_call(self._records, pending), one_line(pending.call.name)
-        if record is None:
-            raise self._no_result(name)
-        if self._was_write(record) not in (None, writes):
+        writes = pending.tool.writes
+        if record and self._was_write(record) not in (None, writes):
             now = "is a write now, and was a read" if writes else "was a write, and is a read now"
             raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
-        return ready(recorded_outcome(record))
+        if self._run_tools and not (writes and self._run_tools == "reads"):
+            outcome = yield from self._live.execute(pending, on_intent)
+            if record and not (self._is_cut_short() and record.status == "unknown"):
+                self._compare(record, outcome.of(pending.call))
+            return outcome
+        if record is None:
+            raise self._no_result(name)
+        return recorded_outcome(record)
 
     def refused(self, index: int, call: Call) -> None:
         """The next request shows whether it was refused in the recording too."""
@@ -79,6 +85,34 @@ class ReplayBackend:
         has_pauses = any(run.paused or run.resumes for run in self._player.fixture.manifest.runs)
         self._player.check_all_used(self.run if has_pauses else None)
 
+    def _compare(self, record: CallRecord, call: Call) -> None:
+        """The next request shows a changed result, unless it is cut there or the run ends first."""
+        name, now = one_line(call.name), "" if call.status == "pending" else as_text(call.output)
+        if call.status != record.status:
+            difference = f"{name} was `{record.status}`, and is `{call.status}` now"
+            raise self._mismatch(f"{difference} ({one_line(now)})" if now else difference)
+        if now == record.content:
+            return
+        exchanges = self._player.fixture.exchanges_of(self.run)
+        following = next((each for each in exchanges if each.number > self._step), None)
+        sent = messages_of(following.request()) if following else []
+        at = self._position(record, sent)
+        if at < len(sent) and sent[at].get("content") == record.content:
+            return
+        if changes := self._player.changes(("messages", at, "content"), record.content, now):
+            lines = [line for change in changes for line in change.lines()]
+            raise self._mismatch(f"{name} gives another result (- recorded, + now)", *lines)
+
+    def _position(self, record: CallRecord, sent: list[Json]) -> int:
+        """Where a result is among the messages `sent` after it, or would be."""
+        replies = [at for at, message in enumerate(sent) if message.get("role") == "assistant"]
+        before = messages_of(self._exchange.request()) if self._exchange else []
+        return max(replies, default=len(before)) + 1 + record.index
+
+    def _is_cut_short(self) -> bool:
+        runs = self._player.fixture.manifest.runs
+        return self.run is not None and runs[self.run].outcome == "incomplete"
+
     def _was_write(self, record: CallRecord) -> bool | None:
         """Format 1 does not say, but only a write is unknown, or denied before the time is up."""
         is_denied = record.status == "denied" and self._error_type() != LimitReached.__name__
@@ -94,25 +128,24 @@ class ReplayBackend:
 
     def _no_result(self, name: str) -> AgentError:
         fixture = self._player.fixture
-        is_cut_short = (
-            self.run is not None and fixture.manifest.runs[self.run].outcome == "incomplete"
-        )
-        if is_cut_short and (raised := self._error_type()):
+        if self._is_cut_short() and (raised := self._error_type()):
             return self._player.miss(
                 ReplayMismatch(
                     f"When {fixture.path} was recorded, the program raised {raised} before {name} "
                     "had a result, as an approver may. Replay asks no approver: to raise it again, "
-                    "use run_tools=True."
+                    "give the run or its `ollama` marker run_tools=True."
                 )
             )
         if fixture.outcome == "incomplete":
             return self._player.miss(incomplete(fixture.path, self._step))
         return self._mismatch(f"{name} would run now, and has no recorded result")
 
-    def _mismatch(self, difference: str, may_be_upgrade: bool = True) -> AgentError:
+    def _mismatch(self, difference: str, *details: str, may_be_upgrade: bool = True) -> AgentError:
         where = f"at step {self._step}" if self._step else "on resuming"
         line = f"Replay of {self._player.fixture.path} differs {where}: {difference}."
-        return self._player.miss(self._player.mismatch(line, may_be_upgrade=may_be_upgrade))
+        return self._player.miss(
+            self._player.mismatch(line, *details, may_be_upgrade=may_be_upgrade)
+        )
 
     @property
     def _step(self) -> int:

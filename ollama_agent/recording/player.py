@@ -12,7 +12,7 @@ from typing import Literal
 
 from .._util import jsonio
 from .._util.text import plural
-from ..errors import AgentError, FixtureError, ReplayMismatch
+from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..quirks.model_info import ModelInfo
 from ..results import Json
 from ..tools.schema import with_types
@@ -55,6 +55,8 @@ class Player:
         run_tools: bool | Literal["reads"] = False,
         how_to_record: str = "",
     ) -> None:
+        if run_tools not in (False, True, "reads"):
+            raise DefinitionError('`run_tools` must be True, False or "reads".')
         self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
@@ -129,6 +131,11 @@ class Player:
                 f"Replay of {self.fixture.path} ended early: step {unused[0].number} was never "
                 f"requested ({plural(len(unused), 'exchange')} left unused)."
             )
+
+    def changes(self, path: tuple[str | int, ...], old: str, new: str) -> list[Change]:
+        """How two texts at this place in a request differ, apart from what is ignored."""
+        places = (path[:length] for length in range(len(path), 0, -1))  # A rule covers all below.
+        return min((list(self._agent_differ.changes(old, new, at)) for at in places), key=len)
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """An error with these lines, and how to record again."""

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..backends import select
+from ..backends.options import RunTools
 from ..errors import AgentError, FixtureError, ReplayMismatch
+from ..recording.attempts import manifest_at
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.recorder import Recorder
@@ -21,7 +23,7 @@ class Scope:
     transport = None
 
     def __init__(
-        self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: bool
+        self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: RunTools
     ) -> None:
         self.misses: list[AgentError] = []
         self._path = path
@@ -72,6 +74,12 @@ class Scope:
         is_outdated = self._has_passed and self._path.exists()
         if recorder := self.recorder if is_outdated else self._recorder:
             recorder.close("ok" if self._has_passed else "failed")
+
+
+def is_format_1(path: Path) -> bool:
+    """Whether release 0.1.0 recorded a good fixture here."""
+    manifest = manifest_at(path)
+    return bool(manifest and manifest.format == 1 and manifest.outcome == "ok")
 
 
 def _is_missing(path: Path) -> bool:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
@@ -22,11 +23,13 @@ _LOOKUPS: dict[str, Json] = {
 
 
 class ScriptError(AssertionError):
-    """A script ran out of replies, or had some left over."""
+    """A script ran out of replies, had some left over, or holds something that is no reply."""
 
 
 @dataclass(frozen=True)
 class ScriptedReply:
+    """What `call`, `reply` and `error` return."""
+
     text: str = ""
     calls: tuple[Json, ...] = ()
     thinking: str = ""
@@ -44,6 +47,11 @@ def call(name: str, /, **arguments: object) -> ScriptedReply:
 
 def reply(*parts: str | ScriptedReply, thinking: str = "", cut_off: bool = False) -> ScriptedReply:
     """A reply made of text and calls. With `cut_off`, it ends as if at `num_predict`."""
+    for part in parts:
+        if not isinstance(part, str | ScriptedReply):
+            raise ScriptError(
+                f"A script cannot hold {one_line(repr(part))}. Use text, call, reply or error."
+            )
     replies = [ScriptedReply(part) if isinstance(part, str) else part for part in parts]
     return ScriptedReply(
         "".join(each.text for each in replies),
@@ -67,14 +75,14 @@ class ScriptedModel:
     def __init__(self, lines: Sequence[Line | Callable[[Json], Line]]) -> None:
         self.requests: list[Json] = []
         self.transport = httpx.MockTransport(self._answer)
-        self._lines = list(lines)
+        self._lines = [line if callable(line) else _as_reply(line) for line in lines]
         self._lock = threading.Lock()
-        self._ran_out: ScriptError | None = None
+        self._failure: AssertionError | None = None
 
     def check(self) -> None:
         """Raise `ScriptError` if the script ran out, even unnoticed, or was not used up."""
-        if self._ran_out:
-            raise self._ran_out
+        if self._failure:
+            raise self._failure
         if left := self._lines[len(self.requests) :]:
             raise ScriptError(
                 f"The script has {len(left)} of its {len(self._lines)} replies left over. "
@@ -90,22 +98,24 @@ class ScriptedModel:
         with self._lock:
             self.requests.append(payload)
             number = len(self.requests)
-        line = self._line(number, payload)
-        said = reply(line) if isinstance(line, str | ScriptedReply) else reply(*line)
+        try:
+            said = self._reply(number, payload)
+        except AssertionError as failure:  # Ours or the test's, which its code may swallow.
+            self._failure = self._failure or failure
+            raise
         if said.status != 200:
             return httpx.Response(said.status, json={"error": said.text})
         lines = (f"{jsonio.compact(chunk)}\n" for chunk in _chunks(said, payload, number))
         return httpx.Response(200, text="".join(lines))
 
-    def _line(self, number: int, payload: Json) -> Line:
+    def _reply(self, number: int, payload: Json) -> ScriptedReply:
         if number > len(self._lines) and not (self._lines and callable(self._lines[-1])):
             last = jsonio.compact(messages_of(payload)[-1:])
-            self._ran_out = ScriptError(
+            raise ScriptError(
                 f"The script has no reply for request {number}, which ends in: {one_line(last)}"
             )
-            raise self._ran_out
         line = self._lines[min(number, len(self._lines)) - 1]
-        return line(payload) if callable(line) else line
+        return _as_reply(line(payload)) if callable(line) else line
 
 
 @contextmanager
@@ -123,6 +133,10 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
     finally:
         select.active_scope = outer
     model.check()
+
+
+def _as_reply(line: Any) -> ScriptedReply:
+    return reply(*line) if isinstance(line, list | tuple) else reply(line)
 
 
 def _chunks(said: ScriptedReply, request: Json, number: int) -> list[Json]:
