@@ -13,6 +13,7 @@ _MODULES = {
     "serve": ("starlette", "uvicorn"),
     "mcp": ("mcp", "mcp_types", "dotenv", "regex"),
     "import": ("yaml",),
+    "otel": ("opentelemetry",),
 }
 
 
