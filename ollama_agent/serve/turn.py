@@ -9,6 +9,7 @@ from .._util.log import log
 from ..agent import Agent, Decisions
 from ..errors import AgentError, DefinitionError, Paused
 from ..events import Event, ToolResult
+from ..loop.state import RunState
 from ..results import Call, Json, Result
 from ..streams import AsyncStream
 from ..tools.approval import Defer, allowing
@@ -100,6 +101,7 @@ class Turn:
                     raise
                 state, waiting = error.state, error.calls
             decisions = await self._decide(waiting, emit)
+            state = _without_early_readings(state, decisions)
             if emit:
                 part = self._relay(agent.aresume_stream(state, decisions, replay=self.replay), emit)
             else:
@@ -153,6 +155,18 @@ class RecentTurns:
         if id not in self._turns:
             raise Refused(404, "The service does not know this turn.")
         return self._turns[id]
+
+
+def _without_early_readings(saved: str, decisions: Decisions) -> str:
+    """Have later writes read their `state` when their turn comes: an earlier one may change it."""
+    state = RunState.from_json(saved)
+    if round := state.round:
+        round.approvals = {
+            at: approval
+            for at, approval in round.approvals.items()
+            if approval.reading is None or round.calls[at].id in decisions
+        }
+    return state.to_json()
 
 
 def _closed(result: Result) -> Result:

@@ -1,6 +1,7 @@
 """Fixtures, their differences and evaluations, as the JSON that the page draws."""
 
 from collections.abc import Callable
+from itertools import chain
 
 from .._util.text import call_text, one_line, printable
 from ..evals.report import Evaluation
@@ -22,9 +23,11 @@ def run(fixture: Fixture) -> Json:
     story = timeline(fixture)
     del story["path"]
     steps = story["steps"]
-    for step in steps:
-        for call in step["calls"]:
-            call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
+    messages = [message for step in steps for message in step["said"] + step["added"]]
+    for call in chain(story["resumed_calls"], *(each["calls"] for each in steps + messages)):
+        call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
+    if story["paused"]:  # A recording counts that as a failure, but nothing went wrong.
+        story |= {"outcome": "paused", "error": None}
     answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
     return story | {"problems": _problems(story), "answer": answer}
 
@@ -83,7 +86,7 @@ def _problems(story: Json) -> list[Json]:
     """What ended the run comes first."""
     found: list[Json] = []
     for step in story["steps"]:
-        texts = [step["error"]] if step["error"] else []
+        texts = [text for text in dict.fromkeys([step["error"], step["run_error"]]) if text]
         texts += [
             f"{one_line(call['name'])} {_BAD_CALLS[call['status']]}. {one_line(call['result'])}"
             for call in step["calls"]

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from ollama_agent import AgentError
+from ollama_agent import AgentError, Defer, Paused
 from ollama_agent.evals import Case, evaluate
 from tests.support.fake import Say, call, error
 from tests.support.helpers import Bank, plus
@@ -86,6 +86,16 @@ def test_a_run_leads_with_what_went_wrong_and_a_step_has_a_url(server, record, b
     expect(step.get_by_text(f"plus(x={BIG})")).to_be_in_viewport()
     step.get_by_text("Request JSON").click()
     assert step.locator("pre").text_content().encode() == server.bodies[12]
+
+
+def test_a_pause_is_no_failure(server, make, browse, tmp_path):
+    server.script(call("pay", amount=5))
+    with pytest.raises(Paused):
+        make(Bank().tool, approve=lambda call: Defer()).run("Pay", record=tmp_path / "runs/pay")
+    page = browse("?name=./runs/pay")
+    expect(page.locator("#step-1")).to_contain_text("It waits for a decision")
+    expect(page.locator(".badge")).to_contain_text(["paused", "paused"])
+    expect(page.locator(".problems")).to_have_count(0)
 
 
 def test_a_comparison_opens_at_the_first_difference(record, browse):

@@ -253,6 +253,21 @@ def test_writes_are_asked_about_one_by_one_and_the_state_stays_here(server, serv
     assert "question_at" not in json.dumps(events)
 
 
+@pytest.mark.parametrize(("meddles", "paid"), [(False, [1, 2]), (True, [1, 0])])
+def test_a_write_depends_on_the_state_from_when_it_was_asked_about(
+    server, serve, make, meddles, paid
+):
+    def approve(event):
+        if meddles and bank.paid:
+            bank.paid.append(0)
+        return True
+
+    server.script(Say(calls=[("pay", {"amount": 1}), ("pay", {"amount": 2})]), "Done")
+    bank = Bank(state=lambda amount, note="": len(bank.paid))
+    converse(serve(make(bank.tool)), approve)
+    assert bank.paid == paid
+
+
 @pytest.mark.parametrize(
     ("own", "allowed", "asked", "paid"),
     [(Defer(), [], 1, [5]), (True, [], 0, [5]), (Deny("no"), [], 0, []), (False, ["pay"], 0, [5])],

@@ -10,10 +10,11 @@ import { currentRoute } from "./route.js";
 import { heading, runView } from "./run.js";
 
 const POLL_MS = 2000;
+const NOTHING = { fixtures: [], evaluations: [] };
 
 const [view, detail] = [byId("fixtures-view"), byId("detail")];
 let canSend = false;
-let listing = { fixtures: [], evaluations: [] };
+let listing = NOTHING;
 let visit = new AbortController();
 
 function content(route, leaving) {
@@ -53,13 +54,18 @@ async function refresh() {
   if (JSON.stringify(listing) !== JSON.stringify(before)) fillList(listing);
   const versions = ({ fixtures, evaluations }) =>
     String([...fixtures, ...evaluations].filter(({ name }) => [route.name, route.with, route.evaluation].includes(name)).map(({ version }) => version));
-  const isStale = before.fixtures.length > 0 && versions(before) !== versions(listing);
+  const isStale = before !== NOTHING && versions(before) !== versions(listing);
   if (isStale && !route.edit && JSON.stringify(route) === JSON.stringify(currentRoute())) await draw(route);
 }
 
 async function poll() {
   if (!view.hidden && !document.hidden) {
-    await refresh().catch((error) => (byId("count").textContent = error.message));
+    try {
+      await refresh();
+    } catch (error) {
+      byId("count").textContent = error.message;
+      listing = NOTHING;
+    }
   }
   setTimeout(poll, POLL_MS);
 }

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { badge, el, link, plural, set } from "./dom.js";
 import { outcomeBadge } from "./list.js";
 import { href } from "./route.js";
-import { recordedCard, usageText } from "./step.js";
+import { recordedCallRows, recordedCard, usageText } from "./step.js";
 
 export const heading = (text, ...beside) => el("div", "heading", set(el("h2", "", text), { tabIndex: -1 }), beside);
 
@@ -35,17 +35,19 @@ export function comparePicker(name, other = "") {
 
 export async function runView({ name }, canSend) {
   const run = await get("fixture", { name });
-  const stepLink = (step) => link(href({ name, step }), "", `Step ${step}`);
+  const stepLink = (step) => step > 0 && link(href({ name, step }), "", `Step ${step}`);
   const problems = run.problems.map(({ step, text }) => el("li", "", stepLink(step), el("span", "content", text)));
   const cards = run.steps.map((step) => {
     const card = fixtureCard(stepLink(step.step), name, step, canSend);
     return set(card, { id: `step-${step.step}`, tabIndex: -1 });
   });
+  const resumed = run.resumed_calls.flatMap(recordedCallRows);
   const tone = run.outcome === "failed" ? "bad" : "warn";
   return [
     heading(name, runBadge(run), comparePicker(name)),
     el("p", "note", runFacts(run), run.server && ` · Ollama ${run.server}`),
     problems.length > 0 && el("section", `problems ${tone}`, el("h3", "", "What went wrong"), el("ul", "", problems)),
+    resumed.length > 0 && el("article", "step", el("h3", "", "Resumed from an earlier pause"), el("div", "body", resumed)),
     cards,
   ];
 }

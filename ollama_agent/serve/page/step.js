@@ -1,6 +1,6 @@
 // The card for one request and its reply, live or recorded.
 
-import { code, el, fold } from "./dom.js";
+import { code, el, fold, plural } from "./dom.js";
 
 export function usageText({ prompt_tokens, output_tokens, seconds }) {
   return `${prompt_tokens} in · ${output_tokens} out · ${seconds.toFixed(1)} s`;
@@ -21,16 +21,34 @@ export function stepCard(title) {
   return { card, usage, body, footer, addJson };
 }
 
+export function recordedCallRows(call) {
+  const isWaiting = call.status === "pending";
+  return [
+    callRow(call),
+    call.paused && row("paused", isWaiting ? "It waits for a decision." : "The run paused here, and was resumed.", "pending"),
+    call.result !== null && !isWaiting && resultRow(call),
+  ];
+}
+
+function messageRows({ role, text, calls, images }) {
+  const content = [text, images && `[${plural(images, "image")}]`].filter(Boolean).join(" ");
+  return [content && row(role, content, "said"), ...calls.map(callRow)];
+}
+
 export function recordedCard(title, step) {
   const parts = stepCard(title);
   parts.usage.textContent = usageText(step.usage);
   const rows = [
     ...step.notes.map((note) => row("note", note)),
-    ...step.said.map(({ role, content }) => row(role, content, "said")),
+    step.endpoint !== "/api/chat" && row("endpoint", step.endpoint, "note"),
+    step.nested && row("note", "Sent by a tool."),
+    step.delay && row("slow", step.delay.message, "pending"),
+    ...[...step.said, ...step.added].flatMap(messageRows),
     step.thinking && row("thinking", step.thinking),
     step.text && row(step.is_answer ? "answer" : "text", step.text),
-    ...step.calls.flatMap((call) => [callRow(call), call.result !== null && resultRow(call)]),
+    ...step.calls.flatMap(recordedCallRows),
     step.error && row("error", step.error, "failed"),
+    step.run_error && step.run_error !== step.error && row("run ended", step.run_error, "failed"),
   ];
   parts.body.append(...rows.filter(Boolean));
   return parts;

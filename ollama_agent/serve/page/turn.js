@@ -8,6 +8,7 @@ const NOT_KNOWN = { status: "unknown", result: "The service did not say whether 
 
 export function turnView({ question, note }) {
   const node = el("section", "turn", el("p", "question", question), note && el("p", "note", note));
+  const starting = node.appendChild(el("p", "note", "Waiting for the model…"));
   const calls = [];
   let step = null;
   let isWaiting = false;
@@ -81,5 +82,9 @@ export function turnView({ question, note }) {
       node.append(is_stop ? el("p", "stopped", error) : errorBox(error));
     },
   };
-  return { node, show: (event) => handlers[event.type]?.(event) };
+  const show = (event) => {
+    starting.remove();
+    handlers[event.type]?.(event);
+  };
+  return { node, show };
 }
