@@ -28,7 +28,7 @@ function trialRow(trial, hasRepeats) {
       isMismatch && el("div", "note", "Expected ", trial.expected?.length ? calls(trial.expected) : "no call"),
       trial.answer && el("div", "content note", trial.answer),
     ),
-    el("td", "", trial.change && badge(trial.change, trial.passed ? "good" : "bad"), compared && link(compared, "", "Difference")),
+    el("td", "", compared && link(compared, "", "Difference"), trial.change && badge(trial.change, trial.change === "fixed" ? "good" : "bad")),
   );
 }
 
@@ -65,7 +65,7 @@ export async function evaluationView({ evaluation: name }) {
   const advice = " To open the differences, serve a folder that holds both with --fixtures.";
   return [
     heading(name),
-    baseline && el("p", "note", `Baseline: ${baseline}.`, !hasDifferences && advice),
+    baseline && el("p", "note", `Compared with the baseline in ${baseline}.`, !hasDifferences && advice),
     models.map((model) => modelSection(model, Boolean(baseline))),
   ];
 }

@@ -21,21 +21,28 @@ function item(query, name, about, mark) {
   return { node, name, words: `${name} ${about} ${mark?.textContent ?? ""}`.toLowerCase() };
 }
 
+const fixtureItem = ({ name, about, outcome, problems }) => item({ name }, name, about, outcomeBadge(outcome, problems));
+
+const evaluationItem = ({ name, about, outcome, failed }) =>
+  item({ evaluation: name }, name, about, failed ? badge(`${failed} failed`, "bad") : outcomeBadge(outcome));
+
 export function fillList({ fixtures, evaluations }) {
   const focused = list.contains(document.activeElement) && document.activeElement.title;
-  const ofFixtures = (isOwn) =>
-    fixtures
-      .filter(({ is_own }) => is_own === isOwn)
-      .map(({ name, about, outcome, problems }) => item({ name }, name, about, outcomeBadge(outcome, problems)));
-  const ofEvaluations = evaluations.map(({ name, about, outcome, failed }) =>
-    item({ evaluation: name }, name, about, failed ? badge(`${failed} failed`, "bad") : outcomeBadge(outcome)),
-  );
-  groups = Object.entries({ Evaluations: ofEvaluations, "Your fixtures": ofFixtures(true), Examples: ofFixtures(false) }).map(
-    ([title, items]) => ({ items, node: el("section", "", el("h2", "", title), items.map(({ node }) => node)) }),
-  );
+  const groupOf = ({ name, is_own }) => {
+    if (!is_own) return "Examples";
+    return evaluations.some((each) => name.startsWith(`${each.name}/`)) ? "Runs of evaluations" : "Your fixtures";
+  };
+  const grouped = { Evaluations: evaluations.map(evaluationItem), "Your fixtures": [], "Runs of evaluations": [], Examples: [] };
+  for (const fixture of fixtures) grouped[groupOf(fixture)].push(fixtureItem(fixture));
+  const isFirstFill = groups.length === 0;
+  groups = Object.entries(grouped).map(([title, items]) => {
+    const nodes = items.map(({ node }) => node);
+    return { items, node: el("section", "", el("h2", "", title), nodes) };
+  });
   list.replaceChildren(...groups.map(({ node }) => node));
   byId("names").replaceChildren(...fixtures.map(({ name }) => new Option(name)));
-  filter();
+  if (isFirstFill) markCurrent(current);
+  else filter();
   visible().find(({ name }) => name === focused)?.node.focus({ preventScroll: true });
 }
 
