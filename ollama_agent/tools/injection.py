@@ -1,6 +1,5 @@
 """Parameters that the program fills in, and the model can neither see nor set."""
 
-import inspect
 import re
 import typing
 from collections.abc import Callable, Mapping
@@ -8,7 +7,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypeVar
 
-from .wrappers import bound_arguments, namespace
+from . import wrappers
 
 T = TypeVar("T")
 
@@ -38,13 +37,13 @@ def injected_parameters(function: Callable[..., Any] | None) -> dict[str, Inject
     if function is None:
         return {}
     try:
-        parameters = inspect.signature(function).parameters
+        listed = wrappers.parameters(function)
     except ValueError:  # Some built-ins have no signature.
         return {}
-    scope, bound = namespace(function), bound_arguments(function)
+    scope, bound = wrappers.namespace(function), wrappers.bound_arguments(function)
     return {
         name: Injected(source, parameter.default is parameter.empty)
-        for name, parameter in parameters.items()
+        for name, parameter in listed.items()
         if name not in bound and (source := _source(parameter.annotation, scope))
     }
 

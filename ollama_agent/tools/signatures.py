@@ -112,7 +112,7 @@ def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     # What a partial has fixed is the program's decision, so the model is not offered it.
     bound = {"self", *wrappers.bound_arguments(function)}
-    listed = inspect.signature(function).parameters
+    listed = wrappers.parameters(function)
     if "." in getattr(function, "__qualname__", "").rpartition("<locals>.")[2]:
         bound |= {"cls"} & set(list(listed)[:1])
     return {

@@ -170,7 +170,7 @@ class Tool(Generic[P, R]):
 
     def injected_into(self, guard: Callable[..., Any]) -> dict[str, Injected]:
         """Those of `state` or `reconcile`. A lambda has no hints, so the tool's names count too."""
-        listed = inspect.signature(guard).parameters
+        listed = wrappers.parameters(guard)
         shared = {name: each for name, each in self.injected.items() if name in listed}
         return shared | injected_parameters(guard)
 

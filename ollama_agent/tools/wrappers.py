@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -38,6 +39,15 @@ def bound_arguments(function: Any) -> dict[str, Any]:
         elif inspect.ismethod(layer):
             positional.insert(0, layer.__self__)
     return {str(at): value for at, value in enumerate(positional)} | bound
+
+
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Those of its signature, even if a hint names something that exists only for mypy."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    return inspect.signature(function).parameters
 
 
 def namespace(function: Any) -> dict[str, Any]:

@@ -130,3 +130,22 @@ def test_the_advice_about_an_approver_that_raised_is_right(tmp_path, run):
         run(agent, replay=tmp_path / "f")
     with pytest.raises(PermissionError):
         run(agent, replay=tmp_path / "f", run_tools=True)
+
+
+def test_a_pause_that_was_recorded_twice_still_gets_its_resume(tmp_path, run):
+    agent = Agent("m", [Bank().tool], approve=defer)
+    with scripted([FIVE, SIX]):
+        pause(run, agent, record=tmp_path / "f")
+    with scripted([FIVE, SIX], "Done."):
+        recorded = in_three_parts(run, Bank(), *[{"record": tmp_path / "f"}] * 3)
+    with scripted():
+        assert in_three_parts(run, Bank(), *[{"replay": tmp_path / "f"}] * 3) == recorded
+
+
+def test_a_recorder_leaves_the_same_pauses_untouched(tmp_path, run):
+    def record():
+        with scripted([FIVE, SIX], "Done."), Recorder(tmp_path / "f") as recorder:
+            in_three_parts(run, Bank(), *[{"record": recorder}] * 3)
+        return {file.name: file.read_bytes() for file in (tmp_path / "f").iterdir()}
+
+    assert record() == record()

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -82,6 +83,24 @@ def test_a_tool_gets_the_context_and_the_model_can_neither_see_nor_set_it(run, f
         result = run(agent, context=ALICE)
     assert (statuses(result), result.calls[1].output) == (["invalid", "ok"], "alice")
     assert not model.requests[0]["tools"][0]["function"]["parameters"].get("properties")
+
+
+LAZY_HINTS = """
+def who(user: Context[OnlyForMypy]) -> OnlyForMypy:
+    return user.name
+
+def approve(call: OnlyForMypy, user: Context[OnlyForMypy]):
+    return user.name == "alice"
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="hints are evaluated at once")
+def test_a_lazy_hint_need_not_be_defined():
+    exec(compile(LAZY_HINTS, "lazy", "exec", dont_inherit=True), names := {"Context": Context})
+    write = tool(names["who"], description="Who.", writes=True, state=names["who"])
+    with scripted(call("who"), "ok"):
+        result = Agent("m", [write], approve=names["approve"]).run("go", context=ALICE)
+    assert result.calls[0].output == "alice"
 
 
 def test_the_word_context_in_a_hint_is_only_a_word():

@@ -5,6 +5,7 @@ import asyncio
 import copy
 import multiprocessing
 import pickle
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -184,3 +185,14 @@ def test_an_agent_can_be_copied(clone):
         agent.run("go")
         assert statuses(clone(agent).run("go")) == ["ok", "denied"]
     assert model.requests[0] == model.requests[1]
+
+
+def test_a_signal_handler_that_exits_during_a_write_ends_the_run():
+    agent = Agent("m", [Bank([lambda: signal.raise_signal(signal.SIGTERM)]).tool], approve=yes)
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+    try:
+        with scripted(PAY), pytest.raises(SystemExit):
+            agent.run("go")
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert [write.name for write in agent.unknown_writes] == ["pay"]
