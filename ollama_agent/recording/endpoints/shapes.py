@@ -76,7 +76,7 @@ def tool(fields: Json, schema_key: str) -> Json:
         for key, value in fields.items()
         if key != "type" and value is not None
     }
-    return {"type": "function", "function": function} if schema_key in fields else fields
+    return {"type": "function", "function": function} if "name" in fields else fields
 
 
 def think(reasoning: Json | None, effort: str | None = None) -> bool | str | None:
