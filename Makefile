@@ -40,6 +40,7 @@ bench: $(VENV)/.dev $(PEERS)/ollama/.done $(PEERS)/langchain/.done
 	$(BIN)/python benchmarks/speed.py $(PEERS)
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/proxy.py
+	$(BIN)/python benchmarks/review.py
 
 $(VENV)/.base: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: set PYTHON=")'

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
 from ollama_agent.examples import shop
 from ollama_agent.quirks import recovery as turns
+from tests.support.helpers import files_of
 
 pytestmark = pytest.mark.live
 
@@ -117,3 +118,11 @@ def test_the_window_grows_for_a_conversation_that_the_model_can_hold():
     result = agent.run("What is the code word?", history=code_word(3700))
     assert (agent.model_info.num_ctx, result.usage.prompt_tokens > 4096) == (8192, True)
     assert "PELICAN" in result.text.upper()
+
+
+def test_recording_again_leaves_the_fixture_untouched(tmp_path):
+    SHOP.run(QUESTION, record=tmp_path / "shoes")
+    before = files_of(tmp_path / "shoes")
+    again = SHOP.stream(QUESTION, record=tmp_path / "shoes").finish()
+    assert files_of(tmp_path / "shoes") == before
+    assert SHOP.run(QUESTION, replay=tmp_path / "shoes").text == again.text

@@ -81,7 +81,7 @@ def _compare(a: Path, b: Path, exact: bool, rules: "list[Rule]") -> "list[Sectio
         old, new = (load_payload(path, any_json=True) for path in (a, b))
         for payload in (old, new):
             if payload.form:
-                note(f"Comparing only the JSON from {payload.form} in {payload.name}.")
+                note(f"Reading {payload.name} as {payload.form}: only its JSON is compared.")
             if not exact and (path := lone.endpoint(payload)) != endpoints.CHAT:
                 note(f"Reading {payload.name} as {path}. --exact compares it as it is.")
         return compare.compare_payloads(old, new, exact, rules)

@@ -11,6 +11,7 @@ from ..recording.store import Fixture
 from ..results import Result
 from ..streams import Stream
 from ..tools.approval import Decision, Deny
+from ..tools.injection import needs_context
 from .loading import with_terminal_approval
 from .options import AgentFlags
 from .progress import follow
@@ -23,10 +24,14 @@ class Replay:
 
     def __init__(self, player: Player, agent: Agent, flags: AgentFlags, as_json: bool) -> None:
         self._player = player
-        self._flags = flags
         self._as_json = as_json
         self._runs = _runs_of(player.fixture)
-        self._agent = with_terminal_approval(agent, flags)
+        self._context: object = None
+        if player.run_tools or (callable(agent.system) and needs_context(agent.system)):
+            agent = with_terminal_approval(agent, flags)
+        else:  # Nothing runs that could ask for the context.
+            self._context = object()
+        self._agent = agent
         if sum(not run.resumes for run in self._runs) > 1:  # A chat, which drops old turns.
             self._agent = self._agent.replace(drop_old_turns=True)
         self._pauses: dict[str, tuple[Agent, Paused]] = {}
@@ -36,13 +41,14 @@ class Replay:
         for run in self._runs:
             if not run.resumes:
                 agent, prompt, asked = repeat_of(run, self._agent)
-                asked["replay"] = self._player
+                asked |= {"replay": self._player, "context": self._context}
                 self._follow(run, agent, agent.events(prompt, **asked))
-            # With --run-tools, an approver may have decided at once, so that nothing paused.
+            # With --run-tools nothing pauses: a write that really runs needs a new approval.
             elif run.resumes in self._pauses:
                 agent, paused = self._pauses[run.resumes]
-                decisions = self._decisions(run, paused)
-                events = agent.resume_stream(paused.state, decisions, replay=self._player)
+                events = agent.resume_stream(
+                    paused.state, _decisions(run), replay=self._player, context=self._context
+                )
                 self._follow(run, agent, events)
         self._player.check_all_used()
 
@@ -64,18 +70,9 @@ class Replay:
                 raise
             note(f"error, as recorded: {error}", "red")
 
-    def _decisions(self, run: RunRecord, paused: Paused) -> dict[str, Decision]:
-        decisions: dict[str, Decision] = {
-            id: Deny(decision) if isinstance(decision, str) else decision
-            for id, decision in run.decisions.items()
-        }
-        if self._player.run_tools is True:
-            # A recorded approval was for that day's write. One that really runs needs its own.
-            ask = with_terminal_approval(self._agent.replace(approve=None), self._flags).approve
-            assert ask
-            approved = [call for call in paused.calls if decisions.get(call.id) is True]
-            decisions |= {call.id: ask(call) is True for call in approved}
-        return decisions
+
+def _decisions(run: RunRecord) -> dict[str, Decision]:
+    return {id: Deny(each) if isinstance(each, str) else each for id, each in run.decisions.items()}
 
 
 def without_stopped_turns(fixture: Fixture) -> Fixture:

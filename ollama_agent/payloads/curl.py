@@ -21,8 +21,9 @@ _LATER_CURL = re.compile(r"(?:\||;|&&)\s*+curl\s")
 _PYTHON_BODY = re.compile(r"^-d '\{'\w", re.M)
 _ENDPOINT = re.compile(r"^[^\s{]*?(/(?:api|v1)/[\w/]*\w)/?(?:\?\S*)?$")
 # Signs of Windows count only before the body's first brace, after which any text may come.
-_POWERSHELL = re.compile(r"\APS |curl\.exe.*'\Z|[ \t]`[ \t]*\n|@'\n", re.S)
-_CMD = re.compile(r'\A[A-Z]:\\|curl\.exe|\^\n|\^"')
+_EXE = r"\Acurl\.exe(?!.*\\\n)"
+_POWERSHELL = re.compile(rf"\APS |{_EXE}.*'\Z|[ \t]`[ \t]*\n|@'\n", re.S)
+_CMD = re.compile(rf'\A[A-Z]:\\|{_EXE}|\^\n|\^"', re.S)
 
 _DATA = {"-d", "--data", "--data-ascii", "--data-binary", "--data-raw", "--json"}
 _DROPS_NEWLINES = {"-d", "--data", "--data-ascii"}
@@ -87,7 +88,7 @@ def _from_script(text: str, folder: Path, read: Callable[[str], str]) -> Sent | 
     last = max(each.start() for pattern in (_CURL, _LATER_CURL) for each in pattern.finditer(text))
     # What follows the last command may be its output, which is not shell.
     for command in script.commands(until=last):
-        if any(word.rpartition("/")[2] == "curl" for word in command.words[:2]):
+        if any(word.rpartition("/")[2] in ("curl", "curl.exe") for word in command.words[:2]):
             found.append(_sent(command, script.file))
     with_body = [sent for sent in found if sent.body]
     if len(with_body) > 1:

@@ -46,6 +46,8 @@ def load_payload(source: Path | str, any_json: bool = False) -> Payload:
         return _parse(name, data, path.parent, any_json)
     except UnicodeError:
         raise DefinitionError(f"Cannot read {name}: it is not UTF-8. Save it as UTF-8.") from None
+    except RecursionError:
+        raise DefinitionError(f"Cannot read {name}: it is nested too deeply.") from None
     except ValueError as error:
         raise DefinitionError(f"Cannot read {name}: {error}.") from None
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .._util.jsonio import MAX_BYTES
+
 UNKNOWN = "\0"
 
 _MAX_NESTING = 8
@@ -19,7 +21,7 @@ _PLAIN = re.compile(r"[^ \t\n|;&)<>'\"\\$`]+|\\[^\n]")
 _SINGLE = re.compile(r"'([^']*)'")
 _ANSI = re.compile(r"\$'((?:[^'\\]++|\\.)*+)'", re.S)
 _ANSI_ESCAPE = re.compile(rb"\\(x[\da-fA-F]{1,2}|u[\da-fA-F]{1,4}|U[\da-fA-F]{1,8}|[0-7]{1,3}|.)")
-_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*|[\d@*#?$!-])|\{([^}\n]*)\})|`[^`]*`", re.A)
+_VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*|[\d@*#?$!-])|\{([^{}\n]*)\})|`[^`]*`", re.A)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
 # The scripts that OLLAMA_DEBUG_LOG_REQUESTS writes find their own folder in this way.
 _OWN_FOLDER = re.compile(r'\$\(CDPATH= cd -- "\$\(dirname -- "\$0"\)" && pwd\)')
@@ -43,7 +45,7 @@ class Script:
         self._read = read
         self._variables: dict[str, str] = {}
         self._written: dict[Path, Command] = {}
-        self._nesting = 0
+        self._nesting = self._expanded = 0
 
     def commands(self, until: int) -> Iterator[Command]:
         """The commands of the lines that begin by offset `until`. Bad quotes raise `ValueError`."""
@@ -146,7 +148,11 @@ class Script:
         if self._take(_OWN_FOLDER):
             return str(self._folder.resolve())
         if variable := self._take(_VARIABLE):
-            return self._variables.get(variable[1] or variable[2], _unknown(variable[0]))
+            value = self._variables.get(variable[1] or variable[2], _unknown(variable[0]))
+            self._expanded += len(value)
+            if self._expanded > MAX_BYTES:
+                raise ValueError(f"its variables expand to more than {MAX_BYTES >> 20} MiB")
+            return value
         if not self._skip("$("):
             self._at += 1
             return self._text[self._at - 1]

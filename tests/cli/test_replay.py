@@ -94,3 +94,11 @@ def test_a_fixture_that_begins_at_a_pause(record, cli):
     record(True, Deny("Too much."), resume_in="later")
     assert "begins at a pause" in cli("replay", "later", "--agent", "bank.py").stderr
     assert "Too much." in cli("show", "later").stdout
+
+
+def test_a_tool_that_does_not_run_needs_no_context(record, cli):
+    record(True, True)
+    with_user = BANK.replace("amount: int", "amount: int, user: Context[str]")
+    Path("bank.py").write_text(f"from ollama_agent import Context\n{with_user}")
+    assert cli("replay", "f", "--agent", "bank.py").stdout == "Done\n"
+    assert "needs a context" in cli("replay", "f", "--agent", "bank.py", "--run-tools").stderr

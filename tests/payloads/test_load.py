@@ -56,6 +56,7 @@ FORMS = {
     "echo": f"echo {QUOTED} |\n  curl {URL} -d @-",
     "here-string": f"curl {URL} -d @- <<< {QUOTED}",
     "variable": f'BODY={QUOTED}\ncurl localhost/api/tags\ncurl {URL} -d "$BODY"',
+    "bash on windows": f"curl.exe {URL} \\\n -d {QUOTED}",
     "cmd": f"curl {URL} ^\n -d "
     + "".join(f"^{c}" if c in '"|%{}\\' else c for c in subprocess.list2cmdline([TEXT])),
     "powershell": "curl.exe " + URL + " `\n -d '" + TEXT.replace("'", "''") + "'",
@@ -121,6 +122,7 @@ def test_windows_quotes(program, body):
         (f"curl {URL} -d @- <<EOF\n{HI}", "no closing EOF"),
         (f"curl {URL} -d model=m", "not JSON"),
         ("curl -d " + "$(" * 5000, "nested"),
+        ("echo 1" + " | cat" * 2000 + " | curl -d @-", "nested"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(text, cause):
