@@ -1,6 +1,7 @@
 """Ask an agent again all that a fixture's runs were asked, pauses included."""
 
 from dataclasses import replace
+from typing import cast
 
 from ..agent import Agent
 from ..errors import AgentError, FixtureError, Paused
@@ -8,9 +9,9 @@ from ..events import Event
 from ..recording.manifest import RunRecord
 from ..recording.player import Player
 from ..recording.store import Fixture
-from ..results import Result
+from ..results import Call, Result
 from ..streams import Stream
-from ..tools.approval import Decision, Deny
+from ..tools.approval import Decision, Defer, Deny
 from ..tools.injection import needs_context
 from .loading import with_terminal_approval
 from .options import AgentFlags
@@ -31,7 +32,8 @@ class Replay:
             agent = with_terminal_approval(agent, flags)
         else:  # Nothing runs that could ask for the context.
             self._context = object()
-        self._agent = agent
+        self._ask = agent.approve or (lambda call: False)
+        self._agent = agent.replace(approve=self._approve)
         if sum(not run.resumes for run in self._runs) > 1:  # A chat, which drops old turns.
             self._agent = self._agent.replace(drop_old_turns=True)
         self._pauses: dict[str, tuple[Agent, Paused]] = {}
@@ -43,11 +45,13 @@ class Replay:
                 agent, prompt, asked = repeat_of(run, self._agent)
                 asked |= {"replay": self._player, "context": self._context}
                 self._follow(run, agent, agent.events(prompt, **asked))
-            # With --run-tools nothing pauses: a write that really runs needs a new approval.
             elif run.resumes in self._pauses:
                 agent, paused = self._pauses[run.resumes]
                 events = agent.resume_stream(
-                    paused.state, _decisions(run), replay=self._player, context=self._context
+                    paused.state,
+                    self._decisions(run, paused),
+                    replay=self._player,
+                    context=self._context,
                 )
                 self._follow(run, agent, events)
         self._player.check_all_used()
@@ -70,9 +74,24 @@ class Replay:
                 raise
             note(f"error, as recorded: {error}", "red")
 
+    def _approve(self, call: Call) -> Decision:
+        """Asked only with --run-tools. It pauses where the recording did."""
+        waited = any(
+            (each.name, each.arguments) == (call.name, call.arguments)
+            for each in self._player.fixture.manifest.calls
+            if each.status == "pending" and not each.approved
+        )
+        return Defer() if waited else cast(Decision, self._ask(call))
 
-def _decisions(run: RunRecord) -> dict[str, Decision]:
-    return {id: Deny(each) if isinstance(each, str) else each for id, each in run.decisions.items()}
+    def _decisions(self, run: RunRecord, paused: Paused) -> dict[str, Decision]:
+        """A recorded approval lets no write really run: that takes a new one."""
+        decisions: dict[str, Decision] = {}
+        for call in paused.calls:
+            decision = run.decisions.get(call.id, Defer())
+            if decision is True and self._player.run_tools is True:
+                decision = self._ask(call) is True
+            decisions[call.id] = Deny(decision) if isinstance(decision, str) else decision
+        return decisions
 
 
 def without_stopped_turns(fixture: Fixture) -> Fixture:
