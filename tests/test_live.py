@@ -31,7 +31,7 @@ def test_run_record_replay_and_diff(tmp_path, cli):
     ("model", "tools", "forgets"),
     [("smollm2-garbled", "garbled", False), ("smollm2-forgetful", "readable", True)],
 )
-def test_template_faults_are_learned_and_made_up_for(model, tools, forgets):
+def test_template_faults_are_learned_and_worked_around(model, tools, forgets):
     agent = shop.agent.replace(model=model)
     assert "799" in agent.run(QUESTION).text
     assert (agent.model_info.template.tools, agent.model_info.template.forgets_tools) == (
