@@ -129,5 +129,5 @@ def _tools_finding(config: Config, info: ModelInfo, window: int | None) -> Findi
     can_grow = not (info.has_fixed_window or option(config, "num_ctx"))
     ceiling = min(config.max_context, info.trained_length or config.max_context) if can_grow else 0
     largest = ", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
-    fix = f"Offer fewer tools, or use a larger window. The largest are: {largest}."
+    fix = f"Offer fewer tools (see --mcp-include), or raise `num_ctx`. The largest are: {largest}."
     return Finding("error" if tokens >= max(window, ceiling) else "warning", text, fix)

@@ -66,8 +66,8 @@ def build(
 
 def _lists_tools(config: Config, state: RunState, info: ModelInfo) -> bool:
     if state.phase in ("should answer", "must format"):
-        # A template that forgets the tools would move them, and invite a call, at the last turn.
-        moves_tools = config.adapt and info.template and info.template.forgets_tools
+        # Beside the last question, the tools would invite a call, and save no time.
+        moves_tools = config.adapt and info.template and info.template.moves_tools
         return info.keeps_tools and not moves_tools and state.tool_choice != "none"
     if state.phase == "may call":
         return not state.repeats.is_stuck(config, state.steps)

@@ -35,7 +35,7 @@ _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _SLACK = 8
 _FEW_TOKENS = 512
-"""No server's default window is smaller, and a call can well be this long."""
+"""A default window is taken to be larger than this, and a call can well be this long."""
 _RAISE_LIMITS = "Raise `num_predict` or `num_ctx` in `options`."
 
 
@@ -167,10 +167,8 @@ class Requester:
 
         It is a slip, unless a limit was near or it happens twice in a row.
         """
-        window, limit = (
-            (yield from self._window()),
-            max(option(self._config, "num_predict") or 0, 0),
-        )
+        window = yield from self._window()
+        limit = max(option(self._config, "num_predict") or 0, 0)
         room, has_grown = window - windows.likely_tokens(payload), self._state.has_grown_for_reply
         is_repeated, self._was_call_cut = self._was_call_cut, True
         if not is_repeated and min(room, limit or room) > _FEW_TOKENS:

@@ -44,6 +44,11 @@ class Template:
     lost: tuple[Part, ...] = ()
     """What no work-around brings into the prompt after a tool result."""
 
+    @property
+    def moves_tools(self) -> bool:
+        """Whether the tool list follows the last question, and does not stay at the start."""
+        return self.forgets_tools and not (self.listing and self.forgotten_by == "system")
+
 
 def is_garbled(prompt: str, sent: object) -> bool:
     """Go prints a struct's empty fields as <nil>."""

@@ -183,7 +183,9 @@ def test_agents_with_other_tools_share_what_was_learned(server, make, one_round,
     assert (second.startswith(first), server.lookups) == (True, asked)
 
 
-@pytest.mark.parametrize(("faults", "is_listed"), [({"garbled"}, True), (LLAMA, False)])
+@pytest.mark.parametrize(
+    ("faults", "is_listed"), [({"forgetful"}, True), (LLAMA, False), (MISTRAL, False)]
+)
 def test_the_final_request_lists_tools_only_where_they_stay_in_place(
     server, make, faults, is_listed
 ):
