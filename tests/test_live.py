@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
 from ollama_agent.examples import shop
-from ollama_agent.quirks import recovery as turns
+from ollama_agent.quirks import recovery
 from tests.support.helpers import files_of
 
 pytestmark = pytest.mark.live
@@ -67,7 +67,7 @@ def test_the_parser_renames_a_call_and_the_raw_tokens_reveal_it():
         .finish()
     )
     assert [call["function"]["name"] for call in reply.calls] == ["delete_file"]
-    assert [each.call.name for each in turns.read(reply, ["delete_file"]).proposals] == [
+    assert [each.call.name for each in recovery.parse(reply, {"delete_file": {}}).proposals] == [
         "delete_file_preview"
     ]
 
