@@ -14,6 +14,7 @@ from ..results import Call, Json, Result
 from ..streams import AsyncStream
 from ..tools.approval import Defer, allowing
 from ..tools.calls import not_run
+from ..tools.executor import finishes_writes
 from ..wire.messages import with_content
 from . import reports
 from .approvals import DECISIONS, Answer, Approvals
@@ -88,6 +89,7 @@ class Turn:
 
     async def _run(self) -> Result:
         agent, emit = self.agent, await self._started
+        finishes_writes.set(True)
         if emit:
             part = self._relay(self._events, emit)
         else:
@@ -172,7 +174,7 @@ def _without_early_readings(saved: str, decisions: Decisions) -> str:
 def _closed(result: Result) -> Result:
     """Calls that still wait when a turn ends will never run, and the history must say so."""
     calls, messages = [*result.calls], [*result.messages]
-    never = not_run("the run was stopped before it was approved.")
+    never = not_run("the run was stopped.")
     # A paused run's messages end in its last calls' results.
     for back, call in enumerate(reversed(result.calls), start=1):
         if call.status == "pending":

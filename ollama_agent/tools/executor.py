@@ -36,6 +36,9 @@ from .writes import UnknownWrite, UnknownWrites, identity
 is_nested = contextvars.ContextVar("is_nested", default=False)
 """Set while a tool runs. What it asks of Ollama may not be asked again on replay."""
 
+finishes_writes = contextvars.ContextVar("finishes_writes", default=False)
+"""Set by a server, so that an async write outlasts a cancelled run and settles its own outcome."""
+
 _APPLIED = Outcome("ok", "The earlier attempt was applied, so it was not repeated.")
 _STILL_UNKNOWN = unknown("an earlier attempt may have been applied. Not repeated.")
 _STATE_CHANGED = not_run("the state it depends on changed after approval.")
@@ -215,6 +218,7 @@ class _Write:
         executor, tool, outcome = self._executor, self._tool, INTERRUPTED
         bound = tool.bind(self._pending.arguments, executor.context, self._key)
         attempt = executor.timed(bound, tool)
+        attempt.is_detached = finishes_writes.get()
         try:
             outcome = yield from _attempt(tool, attempt)
             return outcome

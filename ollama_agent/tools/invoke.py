@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from .._util.effects import Effects, perform
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, Task
     from concurrent.futures import Future
 
 _idle_loops: list["AbstractEventLoop"] = []
+_detached_tasks: set["Task[None]"] = set()
 
 
 _inherited_loops: list["AbstractEventLoop"] = []
@@ -49,10 +50,12 @@ class Invocation:
         timeout: float | None = None,
         time_left: float | None = None,
     ) -> None:
+        self.is_detached = False
+        """Whether an async function goes on when its run is cancelled, as a thread does."""
         self._function = function
         self._needs_thread = timeout is not None
         self._timeout = min(filter(None, (timeout, time_left)), default=None)
-        self._thread: Future[Any] | None = None
+        self._future: Future[Any] | None = None
 
     def when_ended(self, report: Callable[[bool, BaseException | None], None]) -> None:
         """Report whether the function returned, or what it raised, once it has really ended.
@@ -64,8 +67,8 @@ class Invocation:
             error = thread.exception()
             report(error is None and not inspect.isawaitable(thread.result()), error)
 
-        if self._thread:
-            self._thread.add_done_callback(ended)
+        if self._future:
+            self._future.add_done_callback(ended)
         else:
             report(False, None)
 
@@ -84,6 +87,8 @@ class Invocation:
     async def _arun(self) -> Any:
         import asyncio
 
+        if self.is_detached and inspect.iscoroutinefunction(self._function):
+            return await asyncio.wrap_future(self._start_task())
         async with asyncio.timeout(self._timeout):
             if inspect.iscoroutinefunction(self._function):
                 return await self._function()
@@ -109,11 +114,32 @@ class Invocation:
         finally:
             _idle_loops.append(loop)
 
-    def _start(self, function: Callable[[], Any]) -> "Future[Any]":
+    def _new_future(self) -> "Future[Any]":
         from concurrent.futures import Future
 
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
+        self._future = Future()
+        self._future.set_running_or_notify_cancel()
+        return self._future
+
+    def _start_task(self) -> "Future[Any]":
+        import asyncio
+
+        future = self._new_future()
+
+        async def work() -> None:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    value = await self._function()
+                future.set_result(value)
+            except BaseException as error:
+                future.set_exception(error)
+
+        _detached_tasks.add(task := asyncio.create_task(work()))
+        task.add_done_callback(_detached_tasks.discard)
+        return future
+
+    def _start(self, function: Callable[[], Any]) -> "Future[Any]":
+        future = self._new_future()
 
         def work() -> None:
             try:
@@ -123,7 +149,6 @@ class Invocation:
             except BaseException as error:
                 future.set_exception(error)
 
-        self._thread = future
         # A daemon, unlike a pool's thread, does not keep the process alive.
         threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
         return future

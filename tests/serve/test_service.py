@@ -7,7 +7,7 @@ import time
 import httpx
 import pytest
 
-from ollama_agent import Defer, Deny, examples
+from ollama_agent import Defer, Deny, Tool, examples
 from ollama_agent.evals import Case, evaluate
 from ollama_agent.serve import api, guard
 from tests.support.fake import Raw, Say, call, error, until_hang_up
@@ -302,7 +302,7 @@ def test_stopping_ends_the_stream_with_the_history_and_voids_the_approval(server
     assert [converse(url, stop, turn=TURN)[-1]] == endings
     results = [message["content"] for message in json.loads(endings[0]["history"])[2:]]
     assert (results, bank.paid) == (
-        ["Not run: the run was stopped before it was approved."] * 2,
+        ["Not run: the run was stopped."] * 2,
         [],
     )
     again = httpx.post(f"{url}/api/agent/stream", json={"message": "a", "turn": TURN})
@@ -326,6 +326,16 @@ def test_an_approver_that_raises_ends_the_stream_with_what_ran(server, serve, ma
     assert ("division" in last["error"], "ZeroDivisionError" in caplog.text) == (False, True)
 
 
+def test_an_async_write_still_times_out(server, serve, make):
+    async def pay(amount: int) -> None:
+        """Pay."""
+        await asyncio.Event().wait()
+
+    server.script(PAY, "Perhaps")
+    url = serve(make(Tool(pay, writes=True, timeout=0.05)), ["pay"])
+    assert converse(url)[-1]["calls"][0]["status"] == "unknown"
+
+
 def test_an_unknown_write_stays_unknown_in_another_process(server, serve, make):
     def timing_out():
         raise TimeoutError
@@ -338,16 +348,23 @@ def test_an_unknown_write_stays_unknown_in_another_process(server, serve, make):
     assert b'"status"' not in server.bodies[-1]
 
 
+@pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(("error", "paid"), [(None, [5]), (ValueError("declined"), [5, 5])])
-def test_a_caller_who_leaves_mid_write_blocks_nobody_for_good(server, serve, make, error, paid):
+def test_a_caller_who_leaves_mid_write_blocks_nobody_for_good(
+    server, serve, make, error, paid, is_async
+):
     def slowly():
         release.wait(20)
         if error:
             raise error
 
+    async def pay(amount: int) -> str:
+        """Pay."""
+        return await asyncio.to_thread(bank.pay, amount)
+
     release, bank = threading.Event(), Bank([slowly])
     server.script(PAY, PAY, "Done")
-    url = serve(agent := make(bank.tool), ["pay"])
+    url = serve(agent := make(Tool(pay, writes=True) if is_async else bank.tool), ["pay"])
     with httpx.stream("POST", f"{url}/api/agent/stream", json={"message": "a"}):
         eventually(lambda: bank.paid)
     eventually(lambda: agent.unknown_writes)
