@@ -24,9 +24,12 @@ MESSAGE_COUNTS = (10, 1_000, 10_000)
 
 
 def measure(folder: Path, *arguments: str) -> str:
-    """The median of three runs: CPU time, git's included, then wall time and lines printed."""
+    """CPU time, git's included, then wall time and lines printed.
+
+    Times are the median of three runs, or of one that takes over ten seconds.
+    """
     cpu, wall = [], []
-    for _ in range(3):
+    while len(wall) < 3 and sum(wall[:1]) < 10:
         before, started = children_cpu(), time.perf_counter()
         command = [sys.executable, "-m", "ollama_agent", *arguments]
         done = subprocess.run(command, cwd=folder, capture_output=True)

@@ -132,7 +132,7 @@ def textconv(file: Path) -> None:
     """Print one file of a fixture for `git diff`, without what changes in every recording.
 
     \b
-    echo 'fixtures/**/*json diff=ollama' >> .gitattributes
+    echo 'tests/fixtures/** -text diff=ollama' >> .gitattributes
     git config diff.ollama.textconv 'ollama-agent textconv'
     """
     from ..payloads.load import Payload

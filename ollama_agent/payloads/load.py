@@ -1,6 +1,7 @@
 """Read a payload from a file or standard input, whatever form it has."""
 
 import codecs
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from . import curl, logs
 
 STDIN = Path("-")
 
+_TYPOGRAPHY = re.compile(r"[\u2018\u2019\u201c\u201d\xa0]")
 _LOG_FIELDS = {"level", "levelname", "severity", "msg", "time", "timestamp", "@timestamp", "ts"}
 
 
@@ -82,6 +84,16 @@ def _is_event_stream(data: bytes) -> bool:
 
 
 def _parse_text(name: str, text: str, folder: Path, as_json: ValueError) -> Payload:
+    try:
+        return _find(name, text, folder, as_json)
+    except ValueError as error:
+        if not _TYPOGRAPHY.search(text):
+            raise
+        hint = "It has curly quotes or non-breaking spaces, which pasting may have put there"
+        raise ValueError(f"{error}. {hint}") from None
+
+
+def _find(name: str, text: str, folder: Path, as_json: ValueError) -> Payload:
     if sent := curl.parse(text, folder):
         return Payload(name, sent.body, "a curl command", sent.endpoint)
     if body := logs.payload_in(text):

@@ -111,6 +111,7 @@ def test_windows_quotes(program, body):
         ("{'messages': [...]}", "plain values"),
         ("{'messages': " + "[" * 5000, "plain values"),
         (f"curl {URL}", "no body"),
+        (f"curl {URL} -d \u2018{HI}\u2019", "curly quotes"),
         (f"curl {URL} -d '{HI}' -d x", "more than one data option"),
         (f"curl {URL} -d '{HI}'\ncurl {URL} -d {QUOTED}", "more than one curl"),
         (f"curl {URL} -d '{HI}'; curl {URL} -d {QUOTED}", "more than one curl"),
