@@ -16,21 +16,27 @@ from ..tools.coerce import literal
 ToolNames = Mapping[str, Collection[str]]
 """Each tool's name, with the names of its parameters."""
 
-_NAME = r"(?:functions\.)?(?P<name>[\w.:/-]{1,128}?)"
+NAME_KEYS = ("name", "tool_name", "function_name", "recipient_name", "function", "tool", "action")
+ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "tool_input", "action_input", "input")
+_CALL_KEYS = ("tool_calls", "function_call", "tool_call")
+
+_NAMESPACE = r"(?:\w{1,20}:|\uff5cDSML\uff5c)?"
+XML_OPENING = rf"<(?:function=|(?:function|{_NAMESPACE}invoke) name=)"
+_NAME = r"(?:functions\.|call:)?(?P<name>[\w.:/-]{1,128}?)"
 # Mistral, Llama 3.1, DeepSeek, Kimi, gpt-oss and others put the name before a JSON object.
 _NAME_THEN_JSON = re.compile(
     rf"(?:<function=|to=|function<\uff5ctool\u2581sep\uff5c>)?{_NAME}(?::\d+)?"
-    r"(?:>|\[ARGS\]|\[CALL_ID\]\w+|<[|\uff5c][^<>]{1,40}>|```|\bjson\b|\s){0,12}(?=\{)"
+    r"(?:>|\[ARGS\]|\[CALL_ID\]\w+|<[|\uff5c][^<>]{1,40}>|commentary|```|\bjson\b|\s){0,12}(?=\{)"
 )
-_XML_CALL = re.compile(rf"<(?:function=|(?:\w+:)?invoke name=\"){_NAME}\"?>")
+_XML_CALL = re.compile(rf'{XML_OPENING}"?{_NAME}"?>')
 _XML_PARAMETER = re.compile(
-    r'\s*<(?:\w+:)?parameter(?:=| name=")([^">]{1,200})"?>\n?(.*?)\n?</(?:\w+:)?parameter>', re.S
+    rf'\s*<({_NAMESPACE}param(?:eter)?)(?:=| name=")(?P<key>[^">]{{1,200}})"?(?: string="\w+")?>'
+    r"\n?(?P<value>.*?)\n?</\1>",
+    re.S,
 )
-_XML_END = re.compile(r"\s*</(?:function|(?:\w+:)?invoke)>")
-_PYTHON_CALL = re.compile(rf"{_NAME}\(")
+_XML_END = re.compile(rf"\s*</(?:function|{_NAMESPACE}invoke)>")
+_PYTHON_CALL = re.compile(rf"{_NAME}(?:\.call)?\(")
 _PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
-_NAME_KEYS = ("name", "tool_name", "function", "tool", "action")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "tool_input", "action_input", "input")
 
 
 class TextCall(NamedTuple):
@@ -78,24 +84,24 @@ def _json(text: str, at: int) -> tuple[Any, int, str] | None:
         value = jsonio.decode(text[at:end])  # Stricter: no NaN, limited depth.
     except (ValueError, RecursionError):
         return None
-    return value, end, f"`{repeated[0]}` was given twice: give it once" if repeated else ""
+    return value, end, _given_twice(repeated[0]) if repeated else ""
+
+
+def _given_twice(key: str) -> str:
+    return f"`{key}` was given twice: give it once"
 
 
 def _json_call(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
     if not (parsed := _json(text, at)):
         return None
     value, end, flaw = parsed
-    inner = (
-        next(iter(value.values()))
-        if value.keys() <= {"tool_calls", "function_call", "tool_call"} and value
-        else value
-    )
-    calls = [
-        _as_call(item, tools, is_marked) for item in (inner if isinstance(inner, list) else [inner])
-    ]
-    return Read(
-        [call._replace(flaw=flaw) for call in calls if call] if all(calls) else [], end, value
-    )
+    # The calls may be wrapped, as in a message of the API.
+    keys = [key for key in value if key not in ("role", "content", "thought")]
+    inner = value[keys[0]] if len(keys) == 1 and keys[0] in _CALL_KEYS else value
+    items = inner if isinstance(inner, list) else [inner]
+    calls = [call for item in items if (call := _as_call(item, tools, is_marked))]
+    are_all_calls = len(calls) == len(items)
+    return Read([call._replace(flaw=flaw) for call in calls if are_all_calls], end, value)
 
 
 def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> TextCall | None:
@@ -108,21 +114,25 @@ def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> TextCall | None:
             return _as_call(inner, tools, is_marked)
         if isinstance(inner, dict) and key in tools and is_marked:
             return TextCall(key, inner)
-    name_key = next((key for key in _NAME_KEYS if isinstance(fields.get(key), str)), None)
+    name_key = next((key for key in NAME_KEYS if isinstance(fields.get(key), str)), None)
     if name_key is None:
         return None
     name = fields.pop(name_key).removeprefix("functions.")
     if not fields:
         is_bare_call = name in tools and (is_marked or name_key in ("name", "tool_name"))
         return TextCall(name, {}) if is_bare_call else None
-    key = next((key for key in _ARGUMENT_KEYS if key in fields), None)
+    key = next((key for key in ARGUMENT_KEYS if key in fields), None)
     if key is None or (key == "parameters" and "description" in fields):  # A tool's definition.
         return None
     arguments = as_object(fields[key])
-    # Nothing but its exact shape says that an unknown name is a call and not an answer.
-    is_exact = name_key == "name" and fields.keys() <= {"arguments", "parameters"}
-    is_call = is_marked or name in tools or (is_exact and isinstance(arguments, dict))
-    return TextCall(name, arguments) if is_call else None
+    is_object = isinstance(arguments, dict)
+    if name in tools:
+        is_call = is_object or len(fields) == 1
+    else:  # Nothing but its exact shape says that this is a call and not an answer.
+        is_exact = name_key == "name" and fields.keys() <= {"arguments", "parameters"}
+        is_function = value.get("type", "function") == "function"
+        is_call = is_exact and is_function and is_object and fields[key] is not None
+    return TextCall(name, arguments) if is_call or is_marked else None
 
 
 def _named_json(text: str, at: int) -> Read | None:
@@ -137,11 +147,12 @@ def _named_json(text: str, at: int) -> Read | None:
 def _xml_call(text: str, opening: re.Match[str]) -> Read | None:
     arguments, at, flaw = {}, opening.end(), ""
     while parameter := _XML_PARAMETER.match(text, at):
-        if "<parameter" in parameter[2]:  # A closing tag is missing.
+        tag, key, value = parameter.groups()
+        if f"<{tag}" in value:  # A closing tag is missing.
             return None
-        if parameter[1] in arguments:
-            flaw = f"`{parameter[1]}` was given twice: give it once"
-        arguments[parameter[1]], at = parameter[2], parameter.end()
+        if key in arguments:
+            flaw = _given_twice(key)
+        arguments[key], at = value, parameter.end()
     end = _XML_END.match(text, at)
     return Read([TextCall(opening["name"], arguments, flaw)], end.end()) if end else None
 

@@ -14,11 +14,12 @@ from ..tools.coerce import EXACT_INTEGERS
 from ..wire.reply import Reply
 from . import reasoning, text_calls
 from .call_syntax import TextCall, ToolNames, as_object
-from .text_calls import Found, Scan
+from .scanner import Found, Scan, scan
 
 _TOKENS_OF_A_CALL = 10
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 
@@ -62,24 +63,34 @@ def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
         return ParsedReply("", proposals=tuple(map(_recovered, calls)))
 
     raw, is_complete = _raw_after_thinking(reply)
+    leaked, raw = reasoning.split(raw)
+    if is_complete and raw and _is_any_drafted(served, leaked, raw, tools):
+        return ParsedReply("", is_malformed=True)
     # The server keeps the text before a call, so what follows it is what the server took away.
     taken = _after(raw, text.strip())
-    written = text_calls.scan(taken, tools)
+    written = scan(taken, tools)
+    if is_complete and _LOST not in raw and _is_answer_taken(text, taken, written, served, tools):
+        return ParsedReply(raw.strip())
     if is_complete and (parsed := _from_complete(written, served, text)):
         return parsed._replace(text=raw.strip()) if parsed.is_malformed else parsed
     if served:
         if any(_is_renamed(call, written, taken) for call in served):
             return ParsedReply("", is_malformed=True)
-        return ParsedReply(
-            text, proposals=tuple(Proposal(_exact(c, written.calls)) for c in served)
-        )
+        proposals = tuple(Proposal(_exact(call, written.calls)) for call in served)
+        return ParsedReply(text, proposals=proposals)
+    return _without_calls(reply, text, taken, written, tools)
 
-    if text_calls.is_empty_call(text) and text_calls.scan(text, {}).is_marked:
+
+def _without_calls(
+    reply: Reply, text: str, taken: str, written: Scan, tools: ToolNames
+) -> ParsedReply:
+    """Nothing can run: the reply is an answer, a failed call, or a choice not to call."""
+    if text_calls.is_empty_call(text) and scan(text, {}).is_marked:
         return ParsedReply(text, is_declined=True)
     if text_calls.is_attempt(text, tools):
         return ParsedReply(text, is_malformed=True)
     # A swallowed call cannot run from tokens with gaps, but the text before it is no answer.
-    is_swallowed = written.is_marked and not text_calls.scan(text, {}).is_marked
+    is_swallowed = written.is_marked and not scan(text, {}).is_marked
     if text.strip() and not (is_swallowed and (written.calls or written.is_broken)):
         return ParsedReply(text)
     if reply.logprobs:
@@ -100,7 +111,28 @@ def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
         raw = after if found else raw[_end_of_subsequence(raw, thinking) :]
         raw, is_complete = re.sub(r"^\s*(</\w+>|\[/\w+\])", "", raw), is_complete and bool(found)
     is_complete = is_complete and _is_subsequence(_ascii(reply.text).strip(), raw)
-    return reasoning.split(raw)[1], is_complete
+    return raw, is_complete
+
+
+def _is_any_drafted(served: list[Call], leaked: str, rest: str, tools: ToolNames) -> bool:
+    """Whether the server took a call from reasoning that it did not know for reasoning."""
+    drafted = [each.call for each in scan(leaked, tools).calls]
+    suspects = [call for call in served if any(_is_same(each, call) for each in drafted)]
+    made = [each.call for each in scan(rest, tools).calls] if suspects else []
+    return not all(any(_is_same(each, call) for each in made) for call in suspects)
+
+
+def _is_answer_taken(
+    text: str, taken: str, written: Scan, served: list[Call], tools: ToolNames
+) -> bool:
+    """Whether the server's parser took an answer, or the rest of one, for a call."""
+    if not served:  # It stopped at a marker in the middle of a sentence.
+        is_unfinished = bool(re.search(r"\w [`\"']?\Z", text[-3:]))
+        return is_unfinished and written.ends_in_prose and not written.is_broken
+    # Under a template without markers, any JSON that holds a tool's name becomes its arguments.
+    is_only_json = not (text.strip() or written.calls or written.is_marked or written.has_prose)
+    is_whole = [call.arguments for call in served] == written.objects
+    return is_only_json and is_whole and not text_calls.is_attempt(taken, tools)
 
 
 def _after(raw: str, text: str) -> str:
@@ -126,7 +158,7 @@ def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply 
     for each in made:
         call = each.call
         match = next((s for s in unclaimed if _is_same(call, s)), None)
-        is_quoted = each.follows_prose and (proposals or not match)
+        is_quoted = each.is_quoted and (proposals or not match)
         flaw = call.flaw or (_IN_PROSE if is_quoted else "")
         if match:
             unclaimed.remove(match)
@@ -157,9 +189,8 @@ def _is_renamed(served: Call, written: Scan, raw: str) -> bool:
     # In a syntax that we cannot read, the name still shows: inside a longer one, or a sentence.
     name = re.escape(served.name)
     is_whole = re.search(rf"(?<![\w-]){name}(?![\w-])", raw)
-    is_quoted = not written.calls and any(
-        re.search(rf"\s{name}|{name}\s", compact(each)) for each in written.objects
-    )
+    unquoted = _JSON_STRING.sub(lambda string: "" if " " in string[0] else string[0], raw)
+    is_quoted = not written.calls and served.name in raw and served.name not in unquoted
     return is_quoted or (not is_whole and bool(re.search(rf"[_-]{name}|{name}[_-]\w", raw)))
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from ollama_agent import IncompleteReply, Reply, tool
-from ollama_agent.quirks import recovery, text_calls
+from ollama_agent.quirks import recovery, scanner, text_calls
 from tests.support.fake import Say, call, capture, error, line, pieces, tagged, tagged_calls
 from tests.support.helpers import plus
 
@@ -214,7 +214,7 @@ def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, w
 
 @given(st.integers(1, len(CALL) - 1))
 def test_a_cut_call_is_never_completed(end):
-    assert text_calls.scan(CALL[:end], {"plus": ()}).calls == []
+    assert scanner.scan(CALL[:end], {"plus": ()}).calls == []
 
 
 def test_deep_nesting_is_not_a_call():
@@ -301,6 +301,10 @@ def test_arguments_that_look_like_a_call_are_not_one(server, make, run, opening)
         "The <tool_call> tag above calls plus.",
         "I called plus(x, y) for you.",
         '{"sum": 2}',
+        "\nplus(x=3, y=4) would be next.",
+        "\nUse `<tool_call>` tags.",
+        "\nI wrote a <tool_call>.",
+        '\n{"name": "plus", "sum": <number>}',
     ],
 )
 def test_prose_after_a_good_call_never_cancels_it(server, make, run, prose):
@@ -318,6 +322,38 @@ def test_a_second_call_after_a_stray_word_is_not_dropped_in_silence(server, make
         "ok",
     )
     assert [each.status for each in run(make(plus)).calls] == ["ok", "invalid"]
+
+
+def test_a_call_that_begins_a_sentence_does_not_run(server, make, run):
+    raw = f"{tagged('plus', x=1, y=1)}\n{CALL} is what I will not run."
+    server.script(Say(calls=[("plus", {"x": 1, "y": 1})], raw=raw), "ok")
+    assert ran(run(make(plus))) == [("plus", 2)]
+
+
+def test_a_call_that_the_server_took_from_leaked_reasoning_does_not_run(server, make, run):
+    raw = f"Maybe {tagged('plus', x=1, y=1)}\n</think>\n\nShall I add?"
+    server.script(Say("Maybe ", [("plus", {"x": 1, "y": 1})], raw=raw), "Shall I add?")
+    assert run(make(plus)).calls == []
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        Say("Qwen writes ", raw="Qwen writes <tool_call> before a call."),
+        Say("Qwen writes ", raw=f"Qwen writes {tagged('other', x=1)} to call."),
+        Say(calls=[("plus", {"name": "plus", "age": 3})], raw='{"name": "plus", "age": 3}'),
+    ],
+)
+def test_an_answer_that_the_server_took_for_a_call_is_given_back(server, make, run, said):
+    server.script(said)
+    result = run(make(plus))
+    assert (result.text, result.calls, run.shown) == (said.raw, [], said.raw * run.streams)
+
+
+def test_a_tools_name_in_its_own_argument_is_no_renaming(server, make, run):
+    served = [("delete_file", {"x": "on delete_file use"})]
+    server.script(Say(calls=served, raw='delete_file\n{"x": "on delete_file use"}'), "ok")
+    assert ran(run(make(ECHO))) == [("delete_file", "on delete_file use")]
 
 
 def test_a_key_that_is_split_over_tokens_is_the_servers(server, make, run):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ollama_agent import tool
 from ollama_agent.events import Retry, Text, Thinking
-from ollama_agent.quirks import reasoning, text_calls
+from ollama_agent.quirks import reasoning, scanner, text_calls
 from tests.support.fake import Say, call
 
 STOCK = tool(lambda item: "3", name="stock", description="Count.")
@@ -54,6 +54,16 @@ READABLE = {
     "gpt-oss": f"<|channel|>commentary to=functions.stock <|constrain|>json<|message|>{ARGS}<|call|>",
     "apertus": f'<|tools_prefix|>[{{"stock": {ARGS}}}]<|tools_suffix|>',
     "openai": json.dumps({"function_call": {"name": "stock", "arguments": ARGS}}),
+    "gemma4, as JSON": f"<|tool_call>call:stock{ARGS}<tool_call|>",
+    "deepseek 3.2": '<|DSML|function_calls>\n<|DSML|invoke name="stock">\n<|DSML|parameter name="item" string="true">mugs</|DSML|parameter>\n</|DSML|invoke>\n</|DSML|function_calls>'.replace(
+        "|", "\uff5c"
+    ),
+    "minicpm": '<function name="stock"><param name="item">mugs</param></function>',
+    "gpt-oss, recipient first": f"<|start|>assistant to=functions.stock<|channel|>commentary json<|message|>{ARGS}<|call|>",
+    "llama3.1, built in": '<|python_tag|>stock.call(item="mugs")',
+    "fenced XML": f"```xml\n<tools>{CALL}</tools>\n```",
+    "tool_use": f"<tool_use>{CALL}</tool_use>",
+    "a whole message": f'{{"role": "assistant", "content": "", "tool_calls": [{{"function": {CALL}}}]}}',
     "react": f'```json\n{{"action": "stock", "action_input": {ARGS}}}\n```',
 }
 UNREADABLE = {
@@ -65,6 +75,16 @@ UNREADABLE = {
     "bare": 'stock(item="mugs")',
     "python dict": "{'name': 'stock', 'arguments': {'item': 'mugs'}}",
     "flat": '{"name": "stock", "item": "mugs"}',
+    "glm, unopened": "stock\n<arg_key>item</arg_key>\n<arg_value>mugs</arg_value>\n</tool_call>",
+    "gemma4, unopened": 'call:stock{item:<|"|>mugs<|"|>}',
+    "ministral, unopened": f"stock[ARGS]{ARGS}",
+    "functionary": f">>>stock\n{ARGS}",
+    "react, in lines": f"Thought: I need a count.\nAction: stock\nAction Input: {ARGS}",
+    "command-r": f'Action: ```json\n[{{"tool_name": "stock", "parameters": {ARGS}}}]\n```',
+    "a list after a sentence": 'One moment.\n[stock(item="mugs")]',
+    "announced": f"I'll look it up:\n\n```json\n{CALL}\n```",
+    "unopened, after words": f"Looking it up\n{CALL}\n</tool_call>",
+    "a made-up result": f"One moment.\n<tool_call>{CALL}</tool_call>\n<tool_response>12</tool_response>",
     "then prose": f"<tool_call>{CALL}</tool_call>\nThere are 12 mugs.",
     "after a sentence": f"Let me check.\n{CALL}",
 }
@@ -111,6 +131,19 @@ def test_a_call_is_held_back_and_never_completed_when_cut(text):
         '{"name": "stock", "ticker": "ACME", "price": 12}',
         '{"stock": {"mugs": 3}}',
         '{"tool": "stock"}',
+        '{"name": "stock", "parameters": 3, "year": 2015}',
+        '{"name": "Adam", "type": "optimizer", "parameters": {"lr": 0.1}}',
+        "{'name': 'stock', 'price': 12}",
+        '{"tag": "a</think>B"}',
+        "[stock(s)](https://example.com) are low.",
+        "<tool_call>, <think> and <tools> are tags.",
+        "<tool_call>是一个标签。",
+        "<function=NAME> is how Llama calls.",
+        "Tags:\n<tool_call>: starts a call to stock",
+        "functools[0] is not Python.",
+        "The tag **</think>** closes it.",
+        "模型用</think>结束思考。",
+        f"Let me show you one:\n```json\n{CALL}\n```",
         f"Qwen writes <tool_call>{CALL}</tool_call> to call a tool.",
         f"It looks like this:\n<tool_call>{CALL}</tool_call>\nThat is all there is to it.",
         f"It looks like this:\n```xml\n{XML}\n```",
@@ -150,6 +183,8 @@ def test_an_answer_stays_whole(server, make, run, text):
         "<think>\nThey want a sum.\n</think>\n\nFour.",
         "\n<think>They want a sum.</think> Four.",
         "[THINK]They want a sum.[/THINK]Four.",
+        "They want a sum.\n</think>\n\n</think>\n\nFour.",
+        "<|START_THINKING|>They want a sum.<|END_THINKING|><|START_RESPONSE|>Four.<|END_RESPONSE|>",
         "<|channel|>analysis<|message|>They want a sum.<|end|><|start|>assistant<|channel|>final<|message|>Four.",
     ],
 )
@@ -169,6 +204,35 @@ def test_leaked_reasoning_is_thinking(server, make, run, text, tools):
             Thinking("They want a sum."),
             Text("Four."),
         ]
+
+
+@pytest.mark.parametrize(
+    ("thinking", "answer"),
+    [
+        ("They ask about <think> tags.\n", "Four."),
+        ("Use ``` for code.\n", "Four."),
+        ("<think>A sum", '"Four"'),
+        ("<think>A sum", "```\n4\n```"),
+    ],
+)
+def test_reasoning_ends_whatever_it_and_the_answer_are_about(thinking, answer):
+    assert reasoning.split(f"{thinking}</think>{answer}")[1] == answer
+
+
+@pytest.mark.parametrize(
+    "text",
+    [CALL.replace("mugs", "a.</think>B"), XML.replace("mugs", "a\n</think>\n[stock(item='B')]")],
+)
+def test_a_closing_tag_in_an_argument_ends_no_reasoning(text):
+    assert reasoning.split(text) == ("", text)
+
+
+@pytest.mark.parametrize("unit", ["<tool_call>a(", '<tool_call>f("', f"{CALL},[stock(", "{}"])
+def test_a_long_run_of_failures_is_not_read_again_and_again(unit, monkeypatch):
+    reads, read_at = [], scanner.read_at
+    monkeypatch.setattr(scanner, "read_at", lambda *args: reads.append(1) or read_at(*args))
+    assert scanner.scan(unit * 2000, TOOLS).has_prose
+    assert len(reads) <= 1000
 
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
