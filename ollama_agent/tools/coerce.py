@@ -4,7 +4,7 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from .._util import jsonio
@@ -26,7 +26,7 @@ EXACT_INTEGERS = 2**53
 """Ollama passes numbers through a float, which rounds integers from here on."""
 
 
-_PLACEHOLDERS = ("", "null", "none", "nil", "undefined", "n/a")
+_PLACEHOLDERS = ("", "null", "none", "nil", "<nil>", "undefined", "n/a", "[]", "{}")
 
 Path = tuple[str | int, ...]
 
@@ -54,6 +54,28 @@ def is_placeholder(value: Any) -> bool:
     if isinstance(value, str):
         return value.strip().lower() in _PLACEHOLDERS
     return value is None or value in ([], {})
+
+
+def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) -> Any:
+    """`value` less the optional properties at those paths, if they only say "nothing"."""
+    if not refused:
+        return value
+    below: dict[str | int, list[Path]] = {}
+    for path in filter(None, refused):
+        below.setdefault(path[0], []).append(path[1:])
+    options = [schema, *map(_subschema, schema.get("anyOf", ()))]
+    if isinstance(value, list):
+        items = next((_subschema(each["items"]) for each in options if "items" in each), {})
+        return [without_placeholders(v, items, below.get(at, ())) for at, v in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    shape = next((each for each in options if "properties" in each), {})
+    kept = {}
+    for name, item in value.items():
+        if not (name in below and is_placeholder(item)) or name in shape.get("required", ()):
+            inner = _subschema(shape.get("properties", {}).get(name))
+            kept[name] = without_placeholders(item, inner, below.get(name, ()))
+    return kept
 
 
 def convert(value: Any, schema: Json, path: Path = ()) -> Any:

@@ -12,7 +12,7 @@ from ..errors import DefinitionError
 from ..results import Json
 from ..wire.options import misplaced_schema
 from . import schema, signatures, wrappers
-from .coerce import ArgumentError, Problem, convert, is_placeholder, literal
+from .coerce import ArgumentError, Problem, convert, literal, without_placeholders
 from .injection import Injected, injected_parameters, values_for
 from .signatures import Signature, Validated
 
@@ -135,10 +135,9 @@ class Tool(Generic[P, R]):
             return self._check(arguments)
         except ArgumentError as error:
             # A placeholder can have the right type and still break a constraint.
-            refused = {p.path[0] for p in error.problems if isinstance(p, Problem) and p.path}
-            optional = refused - set(self.inlined.get("required", ()))
-            kept = {k: v for k, v in arguments.items() if not (k in optional and is_placeholder(v))}
-            if len(kept) == len(arguments):
+            refused = [each.path for each in error.problems if isinstance(each, Problem)]
+            kept = without_placeholders(arguments, shape, refused)
+            if kept == arguments:
                 raise
         return self._check(kept)
 

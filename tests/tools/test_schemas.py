@@ -18,7 +18,7 @@ from ollama_agent import Agent, DefinitionError, Tool, tool
 from ollama_agent.tools import docstrings
 from ollama_agent.tools.coerce import ArgumentError
 from ollama_agent.tools.schema import as_served
-from tests.support.helpers import JSON
+from tests.support.helpers import JSON, called
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -391,3 +391,26 @@ def test_branches_do_not_open_a_schema_to_extra_arguments():
     assert invoke(made, {"b": 1}) == {"b": 1}
     with pytest.raises(ArgumentError, match="`force` is not allowed"):
         invoke(made, {"a": 1, "force": True})
+
+
+class Period(BaseModel):
+    start: datetime.date
+    end: datetime.date | None = None
+
+
+def report(period: Period | None = None, others: list[Period] = (), top: int = 3) -> str:
+    """Report."""
+
+
+def test_a_placeholder_that_breaks_a_constraint_is_left_out_at_any_depth():
+    filled, start = {"start": "2026-01-01", "end": "null"}, {"start": "2026-01-01"}
+    made = called([report], "report", period=filled, others=[start, filled], top="[]")
+    assert (made.status, made.arguments) == ("ok", {"period": start, "others": [start, start]})
+    assert "valid date" in called([report], "report", period={"start": "null"}).output
+
+
+def test_a_nested_placeholder_is_left_out_under_a_hand_written_schema():
+    inner = {"type": "object", "properties": {"code": {"type": "string", "pattern": "^A"}}}
+    parameters = {"type": "object", "properties": {"by": inner}}
+    find = Tool.from_schema({"name": "find", "description": "F.", "parameters": parameters}, dict)
+    assert called([find], "find", by={"code": ""}).output == {"by": {}}
