@@ -1,7 +1,8 @@
 """Known-right runs, which the model is shown as earlier turns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from ..errors import DefinitionError
@@ -18,6 +19,8 @@ Example = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 def load_examples(examples: Sequence[Example], toolbox: Toolbox) -> tuple[list[Message], ...]:
     if isinstance(examples, str | os.PathLike):
         examples = [examples]
+    if not isinstance(examples, Iterable):
+        raise DefinitionError("`examples` must be a list of fixtures' paths or of message lists.")
     return tuple(_load(example, at, toolbox) for at, example in enumerate(examples))
 
 
@@ -58,7 +61,7 @@ def _renumbered(given: list[Message], prefix: str) -> list[Message]:
     """Without thinking, and with ids that are the same however the example was made."""
     messages: list[Message] = []
     waiting: list[wire.WireCall] = []
-    for message in given:
+    for message in _in_call_order(given):
         if message["role"] == "assistant":
             functions = [call["function"] for call in message.get("tool_calls") or ()]
             waiting = [
@@ -71,3 +74,16 @@ def _renumbered(given: list[Message], prefix: str) -> list[Message]:
             message = wire.result(call["id"], call["function"]["name"], message["content"])
         messages.append(message)
     return messages
+
+
+def _in_call_order(given: list[Message]) -> list[Message]:
+    """Results are paired with calls by position, so those that have ids are sorted by them."""
+    ordered: list[Message] = []
+    for is_result, group in groupby(given, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls") if is_result else None
+        places = {call.get("id"): at for at, call in enumerate(calls or ())}
+        run = list(group)
+        if len(places) == len(run) and all(each.get("tool_call_id") in places for each in run):
+            run.sort(key=lambda each: places[each.get("tool_call_id")])
+        ordered += run
+    return ordered

@@ -137,3 +137,17 @@ def test_a_repeatable_tool_may_be_polled_up_to_the_step_limit(server, make):
     status = tool(lambda: "running", name="status", description="Poll.", repeatable=True)
     with pytest.raises(LimitReached, match="max_steps"):
         make(status).run("go")
+
+
+def test_an_examples_results_stay_with_their_calls(server, make):
+    calls = [{"id": x, "function": {"name": "plus", "arguments": {"x": x, "y": 0}}} for x in "12"]
+    results = [{"role": "tool", "tool_call_id": x, "content": x} for x in "21"]
+    asked = [{"role": "user", "content": "Add."}, {"role": "assistant", "tool_calls": calls}]
+    server.script("ok")
+    make(plus, examples=[[*asked, *results, {"role": "assistant", "content": "Done."}]]).run("go")
+    assert [message["content"] for message in server.requests[0]["messages"][2:4]] == ["1", "2"]
+
+
+def test_examples_must_be_a_list(make):
+    with pytest.raises(DefinitionError, match="must be a list"):
+        make(plus, examples=4)
