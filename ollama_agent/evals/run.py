@@ -13,10 +13,13 @@ from ..agent import Agent
 from ..errors import DefinitionError
 from .cases import Case, load_cases
 from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
-from .trial import for_case, run_options, run_trial
+from .stand_ins import for_case
+from .trial import run_options, run_trial
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
+_OTHER_NAMES = {"anyOf", "patternProperties"}
+"""Keywords by which a schema allows arguments that it does not list."""
 
 
 def evaluate(
@@ -48,16 +51,19 @@ def evaluate(
         raise DefinitionError("An evaluation needs a case, and `repeat` and `jobs` of at least 1.")
     names = list(dict.fromkeys([models] if isinstance(models, str) else models)) or [agent.model]
     before = _baselines(baseline, record, names) if baseline else {}
-    agents = [_checked(agent, case, context) for case in listed]
+    for case in listed:
+        _check(agent, case, context)
 
     def trials(model: str) -> Iterator[Trial]:
+        tested = agent.replace(model=model)
+
         def attempt(task: tuple[int, int]) -> Trial:
             number, at = task
             name = (
                 f"{_folder_name(model)}/{_folder_name(listed[at].id)}{f'+{number}' * (number > 1)}"
             )
             fixture = Path(record) / name if record else None
-            trial = run_trial(agents[at].replace(model=model), listed[at], context, fixture)
+            trial = run_trial(tested, listed[at], context, fixture)
             trial.repeat, trial.fixture = number, name if record else None
             return trial
 
@@ -88,12 +94,26 @@ def _with_ids(cases: list[Case]) -> list[Case]:
     return named
 
 
-def _checked(agent: Agent, case: Case, context: Any) -> Agent:
-    """The case's agent. A case that cannot run is found out here, before any does."""
+def _check(agent: Agent, case: Case, context: Any) -> None:
+    """A case that cannot run, or cannot pass, is found out here, before any runs."""
     prepared = for_case(agent, case)
+    if case.first_round and case.answer_contains and case.calls:
+        raise DefinitionError(
+            f"The case {case.id} has `first_round`, so it gets no answer for `answer_contains`. "
+            "Remove one of them."
+        )
+    # The Berkeley leaderboard's own cases list arguments that their tools lack.
+    for call in () if case.match == "bfcl" else case.calls or ():
+        schema = agent.toolbox[call.name].inlined
+        is_open = schema["additionalProperties"] is not False or schema.keys() & _OTHER_NAMES
+        if not is_open and (unknown := (call.arguments or {}).keys() - schema["properties"].keys()):
+            raise DefinitionError(
+                f"The case {case.id} gives {call.name} the argument {min(unknown)!r}. "
+                f"It takes {', '.join(schema['properties']) or 'none'}."
+            )
     try:
         with prepared.events(case.prompt, **run_options(case, context)):
-            return prepared
+            return
     except DefinitionError as error:
         raise DefinitionError(f"The case {case.id} cannot run. {error}") from None
 

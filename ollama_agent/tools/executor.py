@@ -36,6 +36,9 @@ from .writes import UnknownWrite, UnknownWrites, identity
 is_nested = contextvars.ContextVar("is_nested", default=False)
 """Set while a tool runs. What it asks of Ollama may not be asked again on replay."""
 
+is_evaluated = contextvars.ContextVar("is_evaluated", default=False)
+"""Set by an evaluation, so that an agent which a tool runs makes no write either."""
+
 finishes_writes = contextvars.ContextVar("finishes_writes", default=False)
 """Set by a server, so that an async write outlasts a cancelled run and settles its own outcome."""
 
@@ -118,6 +121,8 @@ class _Write:
 
     def run(self, on_intent: IntentHook) -> Effects[Outcome]:
         approval = self._pending.approval
+        if is_evaluated.get() and is_nested.get():
+            return not_run("writes do not run in an evaluation.")
         if not (self._executor.approve or approval):
             return not_run("this tool needs approval, and nobody can give it.")
         if outcome := (yield from self._earlier_outcome()):
