@@ -7,12 +7,12 @@ from .call_syntax import NAME_KEYS, XML_OPENING, TextCall, ToolNames
 from .scanner import FENCES, MARKER, TOKEN, scan
 
 _CODE = re.compile(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
-# A colon before plain JSON introduces an example, so there only a full stop counts.
-_SENTENCE_THEN_CALL = re.compile(
-    rf"(?:\n|[.!?:\u3002])\s{{0,20}}(?={MARKER}|{XML_OPENING}|<tools?>|<\|tool\|>)"
-    r"|[.!\u3002][ \n]{1,20}(?=\[?\{|\[[\w-]{1,128}\()",
-    re.I,
+_SENTENCE_THEN_MARKER = re.compile(
+    rf"(?:\n|[.!?:\u3002])\s{{0,20}}(?={MARKER}|{XML_OPENING}|<tools?>|<\|tool\|>)", re.I
 )
+# Without a marker, the words before a call must tell whether it is made or only shown.
+_SENTENCE_THEN_PLAIN_CALL = re.compile(r"[.!\u3002][ \n]{1,20}(?=\[?\{|\[[\w-]{1,128}\()")
+_INTRODUCTION = re.compile(r"\b(?:example|here is|here's|looks? like|format|would)\b", re.I)
 _ANNOUNCEMENT = re.compile(
     r"(?:^Action:|\b(?:Let me|I'll|I will) (?!show|explain|give|write|not))"
     r"[^\n{\[`]{0,200}+\n{0,4}(?=```|\[|\{)",
@@ -47,7 +47,10 @@ def is_attempt(text: str, tools: ToolNames) -> bool:
     if may_be_calls(text, tools) and _opens_with_attempt(text, tools):
         return True
     prose = _CODE.sub(lambda code: "`" * len(code[0]), text)
-    starts = [_SENTENCE_THEN_CALL.search(prose), _ANNOUNCEMENT.search(prose)]
+    starts = [_SENTENCE_THEN_MARKER.search(prose), _ANNOUNCEMENT.search(prose)]
+    plain = _SENTENCE_THEN_PLAIN_CALL.search(prose)
+    if plain and not _INTRODUCTION.search(prose, 0, plain.start()):
+        starts.append(plain)
     if prose.rstrip().endswith("</tool_call>") and "<tool_call>" not in prose:
         starts.append(re.search(rf"(?=\{{|{XML_OPENING})", prose))
     is_after_prose = any(_is_last_call(text[start.end() :], tools) for start in starts if start)

@@ -149,6 +149,7 @@ def test_a_call_is_held_back_and_never_completed_when_cut(text):
         f"It looks like this:\n```xml\n{XML}\n```",
         f"Send this:\n```json\n{CALL}\n```",
         f"The request would be:\n{CALL}",
+        f"Here is an example. {CALL}",
         f"Write `functools[{CALL}]`",
         '```python\nstock(item="mugs")\n```',
         'stock(item="mugs") counts the mugs.',
