@@ -84,7 +84,7 @@ def eval_(
     paths = [
         examples.CASES if name == "shop" and not Path(name).exists() else name for name in cases
     ]
-    listed = [case for path in paths for case in load_cases(path)]
+    listed = load_cases(*paths)
     agent = build_agent(cast(AgentFlags, flags | {"model": None}))
     count = itertools.count(1)
     total = len(listed) * repeat * max(1, len(set(models)))

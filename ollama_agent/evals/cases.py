@@ -42,7 +42,8 @@ class Case(_Strict):
     calls: list[ExpectedCall] | None = None
     """All that should run, in any order. An empty list means that no call is right."""
     answer_contains: Annotated[
-        list[str], BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts)
+        list[Annotated[str, Field(min_length=1)]],
+        BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts),
     ] = []
     """Texts that the answer must hold, in any letter case."""
     results: Json = {}
@@ -70,16 +71,19 @@ class Case(_Strict):
         return images
 
 
-def load_cases(source: str | os.PathLike[str]) -> list[Case]:
-    """The cases of a file with one JSON object a line, or of a fixture or a tree of fixtures."""
-    path = Path(source)
-    cases = list(_from_fixtures(path) if path.is_dir() else _from_file(path))
-    if not cases:
-        raise DefinitionError(f"{path} holds no case. Give a case file, or good fixtures.")
+def load_cases(*sources: str | os.PathLike[str]) -> list[Case]:
+    """The cases of files with one JSON object a line, of fixtures, or of trees of fixtures."""
+    cases: list[Case] = []
+    for path in map(Path, sources):
+        id_prefix = f"{path.stem}-line" if sources[1:] else "line"
+        found = list(_from_fixtures(path) if path.is_dir() else _from_file(path, id_prefix))
+        if not found:
+            raise DefinitionError(f"{path} holds no case. Give a case file, or good fixtures.")
+        cases += found
     return cases
 
 
-def _from_file(path: Path) -> Iterator[Case]:
+def _from_file(path: Path, id_prefix: str) -> Iterator[Case]:
     try:
         data = jsonio.read(path)
     except ValueError as error:
@@ -96,7 +100,7 @@ def _from_file(path: Path) -> Iterator[Case]:
                 else f"is wrong: {one_line(problem['msg']).rstrip('.')}"
             )
             raise DefinitionError(f"{path}, line {number}: {where} {text}. Correct it.") from None
-        yield case if case.id else case.model_copy(update={"id": f"line-{number}"})
+        yield case if case.id else case.model_copy(update={"id": f"{id_prefix}-{number}"})
 
 
 def _values(path: Path, data: bytes) -> Iterator[tuple[int, Any]]:

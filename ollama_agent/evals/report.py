@@ -49,7 +49,7 @@ class Comparison(BaseModel):
 
     model: str
     cases: int
-    """How many the two evaluations share."""
+    """How many the two evaluations share, with the same id and prompt."""
     fixed: list[str]
     broken: list[str]
     p_value: float
@@ -100,7 +100,10 @@ class ModelScore(BaseModel):
 
     def compare_with(self, baseline: "ModelScore", folder: str = ".") -> None:
         """Set `comparison` and each trial's `change`. `folder` leads to the baseline's fixtures."""
-        before, now = baseline._shares(), self._shares()
+        # An id such as `line-3` passes to another case when a line is added above it.
+        prompts = {trial.case: trial.prompt for trial in self.trials}
+        alike = [trial for trial in baseline.trials if prompts.get(trial.case) == trial.prompt]
+        before, now = _shares(alike), _shares(self.trials)
         shared = [case for case in now if case in before]
         fixed = [case for case in shared if now[case] > before[case]]
         broken = [case for case in shared if now[case] < before[case]]
@@ -114,12 +117,6 @@ class ModelScore(BaseModel):
                 trial.change = "fixed" if now[trial.case] > before[trial.case] else "broken"
             fixture = fixtures.get((trial.case, trial.repeat)) or fixtures.get((trial.case, 1))
             trial.baseline_fixture = fixture and f"{folder}/{fixture}"
-
-    def _shares(self) -> dict[str, float]:
-        outcomes: dict[str, list[bool]] = {}
-        for trial in self.trials:
-            outcomes.setdefault(trial.case, []).append(trial.passed)
-        return {case: statistics.fmean(passed) for case, passed in outcomes.items()}
 
 
 class Evaluation(BaseModel):
@@ -153,6 +150,13 @@ def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
         pending.replace(folder / EVALUATION)
     except OSError as error:
         raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None
+
+
+def _shares(trials: Iterable[Trial]) -> dict[str, float]:
+    outcomes: dict[str, list[bool]] = {}
+    for trial in trials:
+        outcomes.setdefault(trial.case, []).append(trial.passed)
+    return {case: statistics.fmean(passed) for case, passed in outcomes.items()}
 
 
 def _count(marks: Iterable[bool | None]) -> Count:

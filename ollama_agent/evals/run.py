@@ -5,7 +5,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -137,11 +137,14 @@ def _map(function: Callable[[T], Trial], tasks: list[T], jobs: int) -> Iterator[
     if jobs == 1:  # On the caller's thread, which tools such as sqlite's may need.
         yield from map(function, tasks)
         return
-    pool = ThreadPoolExecutor(jobs)
-    try:
-        yield from pool.map(function, tasks)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Unlike an executor's, these threads do not keep the program from ending at Ctrl-C.
+    with ThreadPool(jobs) as pool:
+        try:
+            yield from pool.imap(function, tasks)
+        except Exception:
+            pool.terminate()
+            pool.join()  # The runs under way finish their recordings.
+            raise
 
 
 def _folder_name(name: str) -> str:

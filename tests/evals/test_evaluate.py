@@ -258,3 +258,41 @@ def test_calls_match_if_any_order_does(pairs):
 def test_statistics():
     assert scoring.interval(0.8, 10) == pytest.approx((0.490, 0.943), abs=0.001)
     assert [scoring.p_value(*split) for split in [(0, 0), (5, 0), (1, 9)]] == [1, 1 / 16, 22 / 1024]
+
+
+def test_cases_without_ids_may_come_from_several_files(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text('{"prompt": "Hi"}')
+    cases = load_cases(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
+    assert [case.id for case in cases] == ["a-line-1", "b-line-1"]
+
+
+def test_an_empty_text_is_no_check_of_an_answer(case_file):
+    with pytest.raises(DefinitionError, match="line 1: `answer_contains"):
+        load_cases(case_file({"prompt": "Hi", "answer_contains": [""]}))
+
+
+def test_a_case_that_moved_down_a_line_is_not_broken(case_file, tmp_path):
+    right, wrong = {"prompt": "Hi"}, {"prompt": "Yo", "answer_contains": "bye"}
+    with scripted(shopkeeper):
+        evaluate(Agent("m"), case_file(right), record=tmp_path / "before")
+        scored = evaluate(Agent("m"), case_file(wrong, right), baseline=tmp_path / "before")
+    assert scored.models[0].comparison.broken == []
+
+
+def test_ctrl_c_does_not_wait_for_the_other_jobs(server, make):
+    release, answered = threading.Event(), []
+
+    def respond(request):
+        if request["messages"][-1]["content"] == "slow":
+            answered.append(release.wait(10))
+        return fake.Say("Hi")
+
+    def interrupt(model, trial):
+        raise KeyboardInterrupt
+
+    server.respond = respond
+    with pytest.raises(KeyboardInterrupt):
+        trials(make(), {"prompt": "quick"}, {"prompt": "slow"}, jobs=2, on_trial=interrupt)
+    assert answered == []
+    release.set()
