@@ -63,7 +63,8 @@ def respond(request):
             "tool_calls": [{"id": f"call_{made}", "function": call}],
         }
         raw = f"<tool_call>{json.dumps(call)}</tool_call>"
-    return [line({**HEAD, "message": message, **END, **(logprobs(raw) if with_logprobs else {})})]
+    tokens = logprobs(raw) | {"eval_count": len(logprobs(raw)["logprobs"]) + 1}
+    return [line({**HEAD, "message": message, **END, **(tokens if with_logprobs else {})})]
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -29,9 +29,9 @@ class Worker:
         self._command = [python, Path(__file__).parent / f"clients/{name}_client.py", host]
         self._process = stack.enter_context(self._start())
 
-    def _start(self, *flags: str) -> subprocess.Popen[str]:
+    def _start(self) -> subprocess.Popen[str]:
         return subprocess.Popen(
-            [*self._command, *flags], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+            self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
     def time(self, job: str, process: subprocess.Popen[str] | None = None) -> list[float]:
@@ -41,9 +41,9 @@ class Worker:
         assert size == (15_000 if job.startswith("stream") else len("Done.")), "a wrong answer"
         return times
 
-    def time_from_cold(self, *flags: str) -> float:
+    def time_from_cold(self) -> float:
         started = time.perf_counter()
-        with self._start(*flags) as process:
+        with self._start() as process:
             self.time("run calls 1", process)
             return time.perf_counter() - started
 
@@ -71,10 +71,6 @@ def main() -> None:
 
         cold = medians({name: worker.time_from_cold for name, worker in workers.items()})
         rows = [row("New process to first answer, one tool round (wall)", cold)]
-        cold = medians(
-            {name: lambda w=worker: w.time_from_cold("literal") for name, worker in workers.items()}
-        )
-        rows.append(row("The same, with a `Literal` parameter", cold))
         for title, job in CPU_JOBS.items():
             rows.append(
                 row(

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from typing import Literal
 
 HOST = sys.argv[1]
 
@@ -14,10 +13,6 @@ def get_price(item: str) -> str:
         item: The item's name.
     """
     return "799 rupees"
-
-
-if sys.argv[2:] == ["literal"]:
-    get_price.__annotations__["item"] = Literal["item 0"]
 
 
 def work(**jobs):
