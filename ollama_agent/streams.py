@@ -1,7 +1,7 @@
 """What the streaming methods return. Leaving the `with` block closes the request."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, contextmanager
 from typing import Generic, Self, TypeVar
 
 from ._util.effects import Effects, adrive, drive
@@ -26,17 +26,19 @@ class Work(Generic[Value]):
         self._session = session
 
     def items(self) -> Generator[Item, None, None]:
-        with closing(self._session):
-            yield from drive(self._tracked())
+        with self._tracking(), closing(self._session):
+            yield from drive(self._effects)
 
     async def aitems(self) -> AsyncGenerator[Item, None]:
-        async with aclosing(self._session), aclosing(adrive(self._tracked())) as items:
-            async for item in items:
-                yield item
+        with self._tracking():
+            async with aclosing(self._session), aclosing(adrive(self._effects)) as items:
+                async for item in items:
+                    yield item
 
-    def _tracked(self) -> Effects[None]:
+    @contextmanager
+    def _tracking(self) -> Iterator[None]:
         try:
-            yield from self._effects
+            yield
         except AgentError as error:
             self.error = error
             raise
