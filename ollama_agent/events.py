@@ -8,9 +8,9 @@ from .results import Call, Result, Usage
 
 @dataclass(frozen=True)
 class _Event:
-    run_id: str = field(default="", kw_only=True, compare=False, repr=False)
-    """Tells runs apart in `on_event`, and is the same after a pause. Empty in a stream."""
-    invocation_id: str = field(default="", kw_only=True, compare=False, repr=False)
+    run_id: str = field(default="", init=False, compare=False, repr=False)
+    """Set where there is an `on_event`, to tell runs apart. It is the same after a pause."""
+    invocation_id: str = field(default="", init=False, compare=False, repr=False)
     """Like `run_id`, but new with each resume."""
 
 

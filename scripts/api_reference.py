@@ -80,7 +80,7 @@ def signature(value: Any, name: str) -> str:
     node = tree(value)
     arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
     prefix = "async " * isinstance(node, ast.AsyncFunctionDef)
-    text = f"{prefix}{name}({arguments}) -> {ast.unparse(node.returns)}"
+    text = f"{prefix}{name}({arguments}) -> {ast.unparse(node.returns) if node.returns else None}"
     return textwrap.fill(text, 100, subsequent_indent="    ")
 
 

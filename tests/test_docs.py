@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ollama_agent import examples
+from ollama_agent.cli import main
 from tests.support.helpers import STDIO
 
 ROOT = Path(__file__).parents[1]
@@ -62,3 +64,13 @@ def test_links(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
             ]
+
+
+def test_the_api_reference_is_current():
+    page = runpy.run_path(ROOT / "scripts/api_reference.py")["page"]()
+    assert PAGES["api"].read_text() == page, "Run: python scripts/api_reference.py"
+
+
+def test_every_command_is_in_the_manual():
+    listed = re.findall(r"^\| `([a-z]+)", PAGES["cli"].read_text(), re.M)
+    assert set(listed) == set(main.commands)

@@ -126,3 +126,12 @@ def test_recording_again_leaves_the_fixture_untouched(tmp_path):
     again = SHOP.stream(QUESTION, record=tmp_path / "shoes").finish()
     assert files_of(tmp_path / "shoes") == before
     assert SHOP.run(QUESTION, replay=tmp_path / "shoes").text == again.text
+
+
+def test_an_examples_own_question_is_looked_up_again(monkeypatch):
+    monkeypatch.setitem(shop.PRICES, "shoes", 850)
+    agent = SHOP.replace(examples=[examples.FIXTURES / "shoes", examples.FIXTURES / "hat"])
+    agent.warm()
+    result = agent.run(QUESTION)
+    assert [call.output for call in result.calls] == ["850 rupees"]
+    assert ("850" in result.text, "799" in result.text) == (True, False)

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -119,10 +120,12 @@ def _from_fixtures(root: Path) -> Iterator[Case]:
     for first in sorted(root.glob("**/001.request.json")):
         fixture = load(first.parent)
         name = first.parent.relative_to(root if first.parent != root else root.parent).as_posix()
-        if fixture.outcome == "ok":
-            runs = list(_runs(fixture))
-            for number, case in enumerate(runs, start=1):
-                yield case.model_copy(update={"id": f"{name}#{number}" if runs[1:] else name})
+        runs = list(_runs(fixture)) if fixture.outcome == "ok" else []
+        if not runs:
+            message = f"{first.parent} gives no case: it has no `/api/chat` run that was answered."
+            warnings.warn(message, stacklevel=3)
+        for number, case in enumerate(runs, start=1):
+            yield case.model_copy(update={"id": f"{name}#{number}" if runs[1:] else name})
 
 
 def _runs(fixture: Fixture) -> Iterator[Case]:

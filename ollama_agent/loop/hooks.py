@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 from .._util.effects import Effect, Effects
@@ -20,8 +19,10 @@ def reporting(
     invocation_id = os.urandom(8).hex()
 
     def report(event: HookEvent) -> None:
+        # Set here, so that a stream with no hook does not pay for them with every token.
+        vars(event).update(run_id=run_id, invocation_id=invocation_id)
         try:
-            hook(replace(event, run_id=run_id, invocation_id=invocation_id))
+            hook(event)
         except Exception:  # A broken log or trace must not stop a run between two writes.
             log.exception("on_event raised")
 
