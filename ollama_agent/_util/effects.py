@@ -13,6 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 T = TypeVar("T")
 Effects = Generator[object, Any, T]
 
+_TOGETHER_SECONDS = 0.1
+
 
 class Effect(NamedTuple):
     """A sync and an async way to do one thing."""
@@ -98,7 +100,7 @@ def is_async() -> Effects[bool]:
 
 
 def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
-    """Run tasks at once for an async caller, else one by one. Their items come in task order."""
+    """Run tasks at once for an async caller, else one by one. Items come as each task ends."""
     if len(tasks) < 2 or not (yield from is_async()):
         for task in tasks:
             yield from task
@@ -108,10 +110,19 @@ def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
     async def collect(task: Effects[None]) -> list[object]:
         return [item async for item in adrive(task)]
 
+    async def next_items() -> list[object]:
+        await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        # Tasks that end together keep their order, whichever thread happened to win.
+        if not running[0].done():
+            await asyncio.wait(running[:1], timeout=_TOGETHER_SECONDS)
+        ended = next(each for each in running if each.done())
+        running.remove(ended)
+        return ended.result()
+
     running = [asyncio.create_task(collect(task)) for task in tasks]
     try:
-        for each in running:
-            yield from (yield from perform(each.result, lambda each=each: each))  # type: ignore[misc]
+        while running:
+            yield from (yield from perform(list, next_items))
     finally:
         for each in running:
             each.cancel()

@@ -370,3 +370,22 @@ def test_async_tools_keep_their_event_loop_between_calls(server, make):
     server.script(call("loop_id"), call("loop_id"), "ok")
     make(loop_id).run("go")
     assert loops[0] is loops[1]
+
+
+def test_a_quick_result_is_not_held_up_by_a_slow_one(server, make):
+    async def slow() -> str:
+        """Wait until the other result has been seen."""
+        await asyncio.wait_for(seen.wait(), 20)
+        return "late"
+
+    async def outputs():
+        async with make(slow, plus).astream("go") as events:
+            return [
+                (seen.set(), event.call.output)[1]
+                async for event in events
+                if isinstance(event, ToolResult)
+            ]
+
+    seen = asyncio.Event()
+    server.script(Say(calls=[("slow", {}), ("plus", {"x": 1, "y": 1})]), "ok")
+    assert asyncio.run(outputs()) == [2, "late"]
