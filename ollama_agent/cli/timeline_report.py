@@ -1,6 +1,5 @@
 """Lay out a timeline, or one request, for a terminal."""
 
-import sys
 import textwrap
 from collections.abc import Callable
 
@@ -123,7 +122,7 @@ class _Rows:
 
 
 def _call_text(call: Json) -> str:
-    return call_text(call["name"], call["arguments"], limit=sys.maxsize)
+    return call_text(call["name"], call["arguments"], limit=None)
 
 
 def _usage(usage: Json) -> str:
