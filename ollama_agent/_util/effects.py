@@ -122,7 +122,8 @@ def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
     running = [asyncio.create_task(collect(task)) for task in tasks]
     try:
         while running:
-            yield from (yield from perform(list, next_items))
+            items: list[object] = yield from perform(list, next_items)
+            yield from items
     finally:
         for each in running:
             each.cancel()
