@@ -122,7 +122,7 @@ def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
     running = [asyncio.create_task(collect(task)) for task in tasks]
     try:
         while running:
-            items: list[object] = yield from perform(list, next_items)
+            items: list[object] = yield Effect(list, next_items)
             yield from items
     finally:
         for each in running:

@@ -59,7 +59,7 @@ def is_attempt(text: str, tools: ToolNames) -> bool:
 
 def is_empty_call(text: str) -> bool:
     """A call's markers with nothing between them, which is how some models decline to call."""
-    return bool(text.strip()) and all(token.lastgroup != "word" for token in _TOKEN.finditer(text))
+    return bool(text.strip()) and all(token.lastgroup != "word" for token in TOKEN.finditer(text))
 
 
 def may_be_calls(beginning: str, tools: ToolNames) -> bool:
