@@ -19,7 +19,8 @@ def message_editor(commands: list[str]) -> PromptSession[str]:
     keys = _enter_unless_pasted(commands)
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     return PromptSession(
-        "> ",
+        # Without a colour the space is skipped, and a script that waits for "> " never sees it.
+        [("fg:ansidefault", "> ")],
         multiline=True,
         key_bindings=keys,
         completer=WordCompleter(commands, sentence=True),

@@ -222,3 +222,9 @@ def test_warming_starts_before_the_first_message_and_does_not_delay_the_exit(ser
     chat = terminal(*CHAT, "--record", "out")
     assert (warming.wait(60), chat.end(), Path("out").exists()) == (True, 0, False)
     released.set()
+
+
+def test_a_script_can_wait_for_the_prompt(terminal):
+    chat = terminal(*CHAT)
+    chat.expect("> ", "\x04")
+    assert chat.process.wait(60) == 0
