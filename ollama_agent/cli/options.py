@@ -138,7 +138,7 @@ agent = _together(
     click.option(
         "--think/--no-think", default=None, help="Turn thinking on or off, if the model has it."
     ),
-    click.option("--max-steps", type=int, metavar="N", help="Give up after N requests."),
+    click.option("--max-steps", type=int, metavar="N", help="Give up after N replies."),
     click.option(
         "--adapt/--no-adapt", default=None, help="Work around chat-template bugs [default: on]."
     ),

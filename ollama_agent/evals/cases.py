@@ -14,6 +14,7 @@ from .._util.text import one_line, spell_path
 from ..errors import DefinitionError
 from ..loop import history
 from ..recording.store import Fixture, load
+from ..recording.trees import fixtures_in
 from ..results import Json
 
 
@@ -117,12 +118,11 @@ def _values(path: Path, data: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _from_fixtures(root: Path) -> Iterator[Case]:
-    for first in sorted(root.glob("**/001.request.json")):
-        fixture = load(first.parent)
-        name = first.parent.relative_to(root if first.parent != root else root.parent).as_posix()
+    for name, folder in fixtures_in(root).items():
+        fixture = load(folder)
         runs = list(_runs(fixture)) if fixture.outcome == "ok" else []
         if not runs:
-            message = f"{first.parent} gives no case: it has no `/api/chat` run that was answered."
+            message = f"{folder} gives no case: it has no `/api/chat` run that was answered."
             warnings.warn(message, stacklevel=3)
         for number, case in enumerate(runs, start=1):
             yield case.model_copy(update={"id": f"{name}#{number}" if runs[1:] else name})

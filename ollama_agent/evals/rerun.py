@@ -129,8 +129,8 @@ def _send(client: Client, payload: Json) -> Reply:
 
 
 def _is_usable(reply: Reply, request: Json) -> bool:
-    turn = recovery.parse(reply, offered_tools(request))
-    return bool(turn.proposals or (turn.text.strip() and not turn.is_malformed))
+    parsed = recovery.parse(reply, offered_tools(request))
+    return bool(parsed.proposals or (parsed.text.strip() and not parsed.is_malformed))
 
 
 def _calls(reply: Reply, request: Json) -> tuple[list[Json], int]:

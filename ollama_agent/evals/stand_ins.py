@@ -39,10 +39,7 @@ def defaults_for(agent: Agent, case: Case) -> scoring.Defaults:
     """The Berkeley leaderboard lists what may be left out itself, and ignores defaults."""
     if case.match == "bfcl":
         return {}
-    return {
-        name: {k: v["default"] for k, v in tool.inlined["properties"].items() if "default" in v}
-        for name, tool in agent.toolbox.items()
-    }
+    return {name: tool.defaults for name, tool in agent.toolbox.items()}
 
 
 def for_case(agent: Agent, case: Case) -> Agent:

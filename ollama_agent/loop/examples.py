@@ -37,7 +37,7 @@ def _load(example: Example, at: int, toolbox: Toolbox) -> list[Message]:
     elif isinstance(example, Mapping):
         raise DefinitionError("Each example is a list of messages: use examples=[messages].")
     given = [m for m in history.checked(example, f"examples[{at}]") if m["role"] != "system"]
-    calls = [call["function"] for message in given for call in message.get("tool_calls") or ()]
+    calls = [each for message in given for each in wire.functions_of(message, "tool_calls")]
     if not given or given[0]["role"] != "user" or given[-1]["role"] == "user":
         raise DefinitionError(f"{name} must begin with a question and end with its reply.")
     for function in calls:
@@ -63,7 +63,7 @@ def _renumbered(given: list[Message], prefix: str) -> list[Message]:
     waiting: list[wire.WireCall] = []
     for message in _in_call_order(given):
         if message["role"] == "assistant":
-            functions = [call["function"] for call in message.get("tool_calls") or ()]
+            functions = wire.functions_of(message, "tool_calls")
             waiting = [
                 wire.call(f"{prefix}_{len(messages)}_{at}", each["name"], each.get("arguments"))
                 for at, each in enumerate(functions)

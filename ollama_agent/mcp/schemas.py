@@ -59,8 +59,8 @@ def _named_places(value: Any, pointer: str = "#") -> Iterator[tuple[str, str]]:
             if isinstance(name := value.get(key), str) and not name.startswith("#/"):
                 yield prefix + name, pointer
     if isinstance(value, dict | list):
-        for step, item in value.items() if isinstance(value, dict) else enumerate(value):
-            escaped = str(step).replace("~", "~0").replace("/", "~1")
+        for at, item in value.items() if isinstance(value, dict) else enumerate(value):
+            escaped = str(at).replace("~", "~0").replace("/", "~1")
             yield from _named_places(item, f"{pointer}/{escaped}")
 
 

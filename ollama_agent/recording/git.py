@@ -24,8 +24,8 @@ def export(revision: str, path: Path, target: Path) -> None:
     listing = _git(folder, "git failed", "ls-tree", "-rz", commit.decode().strip(), f"./{inside}")
     files: list[tuple[bytes, Path]] = []
     for line in listing.split(b"\0")[:-1]:
-        facts, _, name = line.partition(b"\t")
-        mode, _, blob = facts.split()
+        entry, _, name = line.partition(b"\t")
+        mode, _, blob = entry.split()
         file = PurePosixPath(os.fsdecode(name)).relative_to(inside)
         is_wanted = file.name in ("", MANIFEST, JOURNAL) or NUMBERED.fullmatch(file.name)
         if is_wanted and mode.startswith(b"100") and ".." not in file.parts:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .._util import jsonio
 from .._util.text import printable, spell_path
 from ..results import Json
+from ..wire.messages import functions_of
 from .align import Item, Pair, align, common_ends, shifted
 
 Path = tuple[str | int, ...]
@@ -179,12 +180,7 @@ class Differ:
         """What lines two items up. For messages it leaves out call ids, which are random."""
         role = None
         if isinstance(item, dict) and "role" in item:
-            calls = item.get("tool_calls")
-            made = (
-                [c.get("function") for c in calls if isinstance(c, dict)]
-                if isinstance(calls, list)
-                else ()
-            )
+            made = functions_of(item, "tool_calls")
             content = item.get("content")
             role = str(item["role"])
             item = [self.mask(content) if isinstance(content, str) else content, made]

@@ -159,5 +159,5 @@ def _error(exchange: Exchange, reply: Reply, model: str) -> str | None:
 
 
 def _call(call: Call, result: str | None, paused: bool) -> Json:
-    facts = {"name": call.name, "arguments": call.arguments, "recovered": call.recovered}
-    return facts | {"status": call.status, "result": result, "paused": paused}
+    fields = {"name": call.name, "arguments": call.arguments, "recovered": call.recovered}
+    return fields | {"status": call.status, "result": result, "paused": paused}

@@ -20,26 +20,26 @@ _BAD_CALLS = {
 
 def run(fixture: Fixture) -> Json:
     """A timeline, with what went wrong in it and how it ended."""
-    story = timeline(fixture)
-    del story["path"]
-    steps = story["steps"]
+    view = timeline(fixture)
+    del view["path"]
+    steps = view["steps"]
     messages = [message for step in steps for message in step["said"] + step["added"]]
-    for call in chain(story["resumed_calls"], *(each["calls"] for each in steps + messages)):
+    for call in chain(view["resumed_calls"], *(each["calls"] for each in steps + messages)):
         call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
-    if story["paused"]:  # A recording counts that as a failure, but nothing went wrong.
-        story |= {"outcome": "paused", "error": None}
+    if view["paused"]:  # A recording counts that as a failure, but nothing went wrong.
+        view |= {"outcome": "paused", "error": None}
     answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
-    return story | {"problems": _problems(story), "answer": answer}
+    return view | {"problems": _problems(view), "answer": answer}
 
 
 def run_summary(fixture: Fixture) -> Json:
     """What the list says of a fixture."""
-    story = run(fixture)
-    said = [each for step in story["steps"][:1] for each in step["said"] if each["role"] == "user"]
+    view = run(fixture)
+    said = [each for step in view["steps"][:1] for each in step["said"] if each["role"] == "user"]
     return {
-        "outcome": story["outcome"],
+        "outcome": view["outcome"],
         "about": one_line(said[-1]["content"], 200) if said else "",
-        "problems": len(story["problems"]),
+        "problems": len(view["problems"]),
     }
 
 
@@ -82,10 +82,10 @@ def evaluation_summary(scores: Evaluation) -> Json:
     }
 
 
-def _problems(story: Json) -> list[Json]:
+def _problems(view: Json) -> list[Json]:
     """What ended the run comes first."""
     found: list[Json] = []
-    for step in story["steps"]:
+    for step in view["steps"]:
         texts = [text for text in dict.fromkeys([step["error"], step["run_error"]]) if text]
         texts += [
             f"{one_line(call['name'])} {_BAD_CALLS[call['status']]}. {one_line(call['result'])}"
@@ -93,7 +93,7 @@ def _problems(story: Json) -> list[Json]:
             if call["status"] in _BAD_CALLS and call["result"] is not None
         ]
         found += [{"step": step["step"], "text": text} for text in texts]
-    if story["error"]:
-        last = {"step": len(story["steps"]), "text": story["error"]}
+    if view["error"]:
+        last = {"step": len(view["steps"]), "text": view["error"]}
         return [last, *(each for each in found if each != last)]
     return found

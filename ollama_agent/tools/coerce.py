@@ -35,7 +35,6 @@ class Problem(NamedTuple):
     path: Path
     text: str
     """Follows the path in a sentence."""
-    is_missing: bool = False
 
     def __str__(self) -> str:
         return f"`{spell_path(self.path)}`{self.text}" if self.path else f"the value{self.text}"
@@ -128,9 +127,7 @@ def _object(value: Json, schema: Json, path: Path) -> Json:
             is_unset = is_placeholder(item) or item == properties.get(name, {}).get("default")
             if name in required or not is_unset:
                 problems += error.problems
-    problems += [
-        Problem((*path, name), " is required", True) for name in required if name not in value
-    ]
+    problems += [Problem((*path, name), " is required") for name in required if name not in value]
     if problems:
         # The server's key order varies, and the message must not.
         raise ArgumentError(sorted(problems, key=str))

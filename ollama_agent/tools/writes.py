@@ -98,9 +98,7 @@ class UnknownWrites:
 
 def identity(tool: Tool[..., Any], arguments: Json) -> str:
     # Spelling out a default does not make it another write.
-    properties = tool.inlined["properties"].items()
-    defaults = {name: schema["default"] for name, schema in properties if "default" in schema}
-    return jsonio.digest([tool.name, defaults | arguments])
+    return jsonio.digest([tool.name, tool.defaults | arguments])
 
 
 def unknown_in(history: Iterable[Message], toolbox: Toolbox) -> set[str]:

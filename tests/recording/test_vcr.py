@@ -79,16 +79,16 @@ def test_dropped_parts_may_hold_anything_and_run_nothing(cli, tmp_path, dropped)
 
 
 def test_every_endpoint_imports(cli, tmp_path):
-    def facts(each):
+    def stored(each):
         return each.entry.path, each.entry.status, each.request_body, each.response_body
 
     names = ("completions_stream", "responses_stream", "messages", "others")
-    real = [facts(each) for name in names for each in recorded(name)]
+    real = [stored(each) for name in names for each in recorded(name)]
     listed = [interaction(sent, got, f"/llm{path}?a=1", status) for path, status, sent, got in real]
     (tmp_path / "c").write_text(yaml.safe_dump({"interactions": [*listed, interaction("{")]}))
     said = cli("import", "c", "out").stderr
     assert "2 of them got an error" in said and "/api/chat (its body cannot be read)" in said
-    assert list(map(facts, load("out").exchanges)) == real
+    assert list(map(stored, load("out").exchanges)) == real
     assert (tmp_path / "out/001.response.sse").exists()
 
 

@@ -78,5 +78,5 @@ def generate_reply(chunks: list[Json]) -> Json:
         thinking=shapes.joined(chunks, "thinking"),
     )
     # `context` is the prompt and the reply again, as tokens.
-    facts = {k: v for k, v in chunks[-1].items() if k not in ("response", "thinking", "context")}
-    return facts | {"message": said}
+    ending = {k: v for k, v in chunks[-1].items() if k not in ("response", "thinking", "context")}
+    return ending | {"message": said}

@@ -100,7 +100,7 @@ def reply(model: str | None, said: Json, ending: str | None, usage: Json | None)
     for index, made in enumerate(said.get("tool_calls", ())):
         made["function"] = {"index": index, **made["function"]}
     usage = usage or {}
-    facts = {
+    fields = {
         "done_reason": "length"
         if ending in _CUT_OFF
         else "stop"
@@ -109,7 +109,7 @@ def reply(model: str | None, said: Json, ending: str | None, usage: Json | None)
         "prompt_eval_count": usage.get("prompt_tokens", usage.get("input_tokens")),
         "eval_count": usage.get("completion_tokens", usage.get("output_tokens")),
     }
-    present = {name: value for name, value in facts.items() if value}
+    present = {name: value for name, value in fields.items() if value}
     return {"model": model, "message": said, "done": bool(ending), **present}
 
 

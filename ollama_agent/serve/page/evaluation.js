@@ -39,7 +39,7 @@ function againstBaseline({ model, fixed, broken, p_value }) {
 
 function modelSection(model, hasBaseline) {
   const parts = { "with a call": model.with_call, "without a call": model.without_call, answers: model.answers };
-  const facts = [
+  const figures = [
     `95% interval ${model.interval.map(percent).join(" to ")}`,
     ...Object.entries(parts).flatMap(([label, [right, total]]) => (total ? [`${label} ${right}/${total}`] : [])),
     ...(model.errors ? [plural(model.errors, "error")] : []),
@@ -53,7 +53,7 @@ function modelSection(model, hasBaseline) {
     "section",
     "scores",
     el("h3", "", `${model.model}: ${model.passed} of ${model.total} passed (${percent(model.share)})`),
-    el("p", "note", facts.join(" · ")),
+    el("p", "note", figures.join(" · ")),
     model.comparison && el("p", "note", againstBaseline(model.comparison)),
     el("table", "", el("thead", "", head), el("tbody", "", rows)),
   );
