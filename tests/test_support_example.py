@@ -137,3 +137,10 @@ def test_a_customer_lists_only_their_own_orders(shop):
     support.refund(1, 100, alice, "key")
     assert [order["refunded"] for order in support.list_orders(alice)] == [100, 0]
     assert [order["refunded"] for order in support.list_orders(bob)] == [0, 0]
+
+
+def test_a_missing_extra_is_named_with_no_traceback():
+    code = "import runpy, sys; sys.modules['uvicorn'] = None; "
+    code += f"runpy.run_module({support.__name__!r}, run_name='__main__')"
+    stderr = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert stderr.startswith("This needs the extra 'serve'")

@@ -17,9 +17,11 @@ _MODULES = {
 }
 
 
-def require(extra: str) -> None:
+def require(extra: str, is_program: bool = False) -> None:
+    """A module that is run as a program exits with the message, and shows no traceback."""
     if not all(map(util.find_spec, _MODULES[extra])):
-        raise SetupError(f"This needs the extra {extra!r}. Install it with: {_command(extra)}")
+        message = f"This needs the extra {extra!r}. Install it with: {_command(extra)}"
+        raise SystemExit(message) if is_program else SetupError(message)
 
 
 def _command(extra: str) -> str:

@@ -1,9 +1,11 @@
 """What an agent has learned. Its runs, and the agents derived from it, share this."""
 
+import copy
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 from .._util.effects import Effects, sleep
 from ..loop import payload
@@ -25,6 +27,12 @@ class AgentCache:
         self._models: dict[Key, ModelInfo] = {}
         self._windows: dict[Key, int] = {}
         self._learning = threading.Lock()
+
+    def without_writes(self) -> Self:
+        """A cache that shares what is known about models, and has no unknown writes."""
+        other = copy.copy(self)
+        other.unknown_writes = UnknownWrites()
+        return other
 
     def known(self, config: Config, session: Session) -> ModelInfo | None:
         return self._models.get(_key(config, session))

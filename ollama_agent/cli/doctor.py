@@ -12,7 +12,7 @@ from ..errors import DefinitionError
 from . import options
 from .options import AgentFlags
 from .running import first_request
-from .terminal import Spinner, out, out_json
+from .terminal import Spinner, note, out, out_json
 
 if TYPE_CHECKING:
     from .._util.effects import Effects
@@ -76,7 +76,6 @@ def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
 
 def _payload(agent: "Agent", subject: str | None, step: int | None, flags: AgentFlags) -> "Json":
     from .._util import jsonio
-    from ..payloads.load import load_payload
     from ..recording.store import load
 
     # Unlike pathlib, os.path does not fail on a prompt that is too long for a file's name.
@@ -86,8 +85,21 @@ def _payload(agent: "Agent", subject: str | None, step: int | None, flags: Agent
         return request
     if not subject:
         raise DefinitionError("Give a fixture, a file with a request, or an agent and a prompt.")
-    source = load(subject).step(step or 1) if is_fixture else load_payload(subject)
-    return source.request() | ({"model": agent.model} if flags["model"] else {})
+    request = load(subject).step(step or 1).request() if is_fixture else _lone_request(subject)
+    return request | ({"model": agent.model} if flags["model"] else {})
+
+
+def _lone_request(source: str) -> "Json":
+    """Ollama turns a request to `/v1` into one to `/api/chat` before it renders it."""
+    from ..payloads.load import load_payload
+    from ..recording import endpoints, lone
+
+    payload = load_payload(source)
+    request, path = payload.request(), lone.endpoint(payload)
+    if not path.startswith("/v1/"):
+        return request
+    note(f"Read as a request to {path}.")
+    return endpoints.as_chat_request(path, request)
 
 
 def _with_probe(agent: "Agent", work: "Callable[[Probe], Effects[None]]") -> list[Any]:

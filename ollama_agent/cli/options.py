@@ -11,7 +11,15 @@ from .terminal import show_log
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path)
+
+class _Path(click.Path):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "":  # Say from an unset variable. pathlib would read it as the current folder.
+            self.fail("the path is empty. Give a file or a folder.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+PATH = _Path(path_type=Path)
 
 
 class AgentFlags(TypedDict):

@@ -46,6 +46,8 @@ def evaluate(
         context: Given to every run.
         on_trial: Called with the model and each trial, as it ends.
     """
+    if "" in (cases, record, baseline):  # Say from an unset variable.
+        raise DefinitionError("The path of the cases, `record` or `baseline` is empty. Give one.")
     listed = _with_ids(load_cases(cases) if isinstance(cases, str | os.PathLike) else list(cases))
     if not listed or repeat < 1 or jobs < 1:
         raise DefinitionError("An evaluation needs a case, and `repeat` and `jobs` of at least 1.")

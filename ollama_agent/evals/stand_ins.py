@@ -54,7 +54,10 @@ def for_case(agent: Agent, case: Case) -> Agent:
         _StandIn(tool, case, given) if tool.writes or name in given.names else tool
         for name, tool in agent.toolbox.items()
     ]
-    return agent.replace(tools=tools, approve=lambda call: True, format=case.format or agent.format)
+    tested = agent.replace(tools=tools, approve=lambda _: True, format=case.format or agent.format)
+    # A real write that is unknown must not block its stand-in, nor be settled by it.
+    object.__setattr__(tested, "_cache", agent._cache.without_writes())
+    return tested
 
 
 class _StandIn(Tool[..., Any]):

@@ -13,16 +13,22 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-import uvicorn
 from pydantic import BaseModel, Field, StrictBool, ValidationError
-from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import JSONResponse
-from starlette.routing import Route
 
 from ollama_agent import Agent, AgentError, Context, Defer, IdempotencyKey, Paused, Result, tool
+from ollama_agent._util import extras
+
+try:
+    import uvicorn
+    from starlette.applications import Starlette
+    from starlette.concurrency import run_in_threadpool
+    from starlette.exceptions import HTTPException
+    from starlette.requests import Request
+    from starlette.responses import JSONResponse
+    from starlette.routing import Route
+except ImportError:
+    extras.require("serve", is_program=__name__ == "__main__")
+    raise
 
 Body = TypeVar("Body", bound=BaseModel)
 

@@ -123,8 +123,9 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
     """Answer every agent and client in the block with these replies, in order, with no server.
 
     A reply is text, a `call`, a list of calls, a `reply`, an `error`, or a function that gets the
-    request and returns one of those. A function that comes last answers all further requests.
-    Tools and approvers run for real.
+    request and returns one of those. A function that comes last answers all further requests too.
+    Every reply, that function included, must be used at least once, or the block raises
+    `ScriptError`. Tools and approvers run for real.
     """
     model = ScriptedModel(replies)
     outer, select.active_scope = select.active_scope, model

@@ -138,3 +138,11 @@ def test_what_an_agent_put_back_is_not_lost(server, make, cli, tmp_path, adapt, 
     make(plus, system="Be brief.", adapt=adapt).run("go", record=tmp_path)
     shown = cli("explain", tmp_path, "--step", 2, "--host", server.url, "--json")
     assert len(json.loads(shown.stdout)["lost"]) == count
+
+
+def test_explain_converts_a_request_to_v1(explain):
+    asked = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+    done = explain({"model": "m", "messages": [asked], "temperature": 0})
+    shown = json.loads(done.stdout)
+    assert (shown["prompt"].endswith("<user>Hi</>"), shown["lost"]) == (True, [])
+    assert "/v1/chat/completions" in done.stderr

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 from ollama_agent import Agent, DefinitionError, tool
 from ollama_agent.evals import Case, evaluate
 from ollama_agent.testing import call, error, scripted
-from tests.support.helpers import Bank, plus, yes
+from tests.support.helpers import Bank, fail, plus, yes
 
 
 class Filter(BaseModel):
@@ -95,3 +95,23 @@ def test_a_write_beside_reads_is_scored():
     made = [call("plus", x=1, y=1), call("plus", x=2, y=2), call("pay", amount=5)]
     with scripted(made, "Done."):
         assert len(trial(Agent("m", [plus, Bank().tool])).calls) == 3
+
+
+def test_an_unknown_write_stays_out_of_the_evaluation_and_stays_unknown():
+    bank = Bank([fail(TimeoutError())])
+    agent = Agent("m", [bank.tool], approve=yes)
+    with scripted(calling(call("pay", amount=5))):
+        agent.run("go")
+        assert trial(agent).answer == "Done."
+    assert (bank.paid, len(agent.unknown_writes)) == ([5], 1)
+
+
+def test_an_empty_path_is_not_the_current_folder(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with scripted():
+        for command in (["eval", "shop"], ["run", "Hi"]):
+            done = cli(*command, "--agent", "shop", "--record", "")
+            assert (done.exit_code, "the path is empty" in done.stderr) == (2, True)
+        with pytest.raises(DefinitionError, match="is empty"):
+            trial(Agent("m"), record="")
+    assert list(tmp_path.iterdir()) == []

@@ -124,3 +124,8 @@ def test_a_transport_carries_all_that_agents_and_clients_send(server, make, run)
 def test_a_transport_of_the_wrong_kind_is_refused(make):
     with pytest.raises(DefinitionError, match="AsyncBaseTransport"):
         asyncio.run(make(transport=httpx.BaseTransport()).arun("go"))
+
+
+def test_a_final_function_must_be_used_too():
+    with pytest.raises(ScriptError, match="1 of its 2"), scripted("Hi", lambda request: "More"):
+        Agent("m").run("go")
