@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         SetupError,
     )
     from .quirks.model_info import ModelInfo
+    from .quirks.template import Template
     from .recording.player import Player
     from .recording.recorder import Recorder
     from .results import Call, Result, Usage
@@ -36,6 +37,7 @@ _EXPORTS = {
     "agent": "Agent ResumeOptions RunOptions",
     "client": "Client",
     "quirks.model_info": "ModelInfo",
+    "quirks.template": "Template",
     "recording.player": "Player",
     "recording.recorder": "Recorder",
     "results": "Call Result Usage",
@@ -76,6 +78,7 @@ __all__ = [
     "RunOptions",
     "SetupError",
     "Stream",
+    "Template",
     "Tool",
     "UnknownWrite",
     "Usage",

@@ -1,11 +1,12 @@
 """Measure how often an agent is right, on cases or on its own recordings."""
 
 from .cases import Case, ExpectedCall, load_cases
-from .report import Evaluation, ModelScore, Trial, load_evaluation
+from .report import Comparison, Evaluation, ModelScore, Trial, load_evaluation
 from .run import evaluate
 
 __all__ = [
     "Case",
+    "Comparison",
     "Evaluation",
     "ExpectedCall",
     "ModelScore",
