@@ -1,4 +1,4 @@
-"""Build the request for a run's next step."""
+"""Build the payload of a run's next request."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""Get one complete reply from the model, whatever the server does on the way."""
+"""Send a request until it gets one complete reply: retries, and a window that grows."""
 
 import logging
 import time

@@ -1,1 +1,1 @@
-"""`/api/chat` and nothing else: the address, the connection, messages and replies."""
+"""The server's address, the HTTP connection, and the messages and replies of `/api/chat`."""
