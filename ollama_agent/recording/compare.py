@@ -192,7 +192,7 @@ def _ending(fixture: Fixture) -> Json:
 def _response_changes(old: Exchange, new: Exchange, differ: Differ, exact: bool) -> list[Change]:
     def ending(exchange: Exchange) -> Json:
         entry = exchange.entry
-        return {"status": entry.status, "broke": entry.error and entry.error.type}
+        return {"status": entry.status, "failure": entry.error and entry.error.type}
 
     changes = list(differ.changes(ending(old), ending(new)))
     if exact:
