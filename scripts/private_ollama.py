@@ -66,7 +66,7 @@ def find_ollama() -> str:
 
 
 def download_weights(work: Path) -> None:
-    say(f"Downloading {WEIGHTS} from huggingface.co (3.4 GB). The models take 8 GB in {CACHE}.")
+    say(f"Downloading {WEIGHTS} from Hugging Face (3.4 GB). The models take 8 GB in {CACHE}.")
     subprocess.run([sys.executable, "-m", "venv", work / "hub"], check=True)
     subprocess.run([work / "hub/bin/pip", "install", "-q", "huggingface_hub"], check=True)
     download = [work / "hub/bin/hf", "download", WEIGHTS, "--local-dir", work / "weights", *FILES]

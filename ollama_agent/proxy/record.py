@@ -86,18 +86,18 @@ class RecordingProxy:
         self, request: Request, endpoint: str, body: bytes, streamed: bool, send: Send
     ) -> None:
         number = self._recorder.add_request(body, Entry(path=endpoint))
-        received, started, broke = _Received(), time.monotonic(), None
+        received, started, failure = _Received(), time.monotonic(), None
         try:
             await self._pass_on(await self._forward(request, body), send, received)
         except (Refused, ConnectionError) as error:
-            broke = Failure(type="OllamaError", message=str(error))
+            failure = Failure(type="OllamaError", message=str(error))
             raise
         finally:
             reply = endpoints.read_reply(endpoint, bytes(received.body), received.status, streamed)
             reply.has_ended = received.has_ended
-            self._recorder.add_response(number, reply, started, broke)
+            self._recorder.add_response(number, reply, started, failure)
             self.recorded[endpoint] += 1
-            self.answered += not (broke or reply.fault())
+            self.answered += not (failure or reply.fault())
 
     async def _record_lookup(
         self, request: Request, body: bytes, payload: Json | None, send: Send

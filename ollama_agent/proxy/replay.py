@@ -52,11 +52,11 @@ class _ReplayingProxy:
         except AgentError as error:
             log.warning(error)
             raise Refused(400, str(error)) from None
-        broke = exchange.entry.error
-        if broke and not exchange.response_body:
-            raise Refused(502, broke.message)
+        failure = exchange.entry.error
+        if failure and not exchange.response_body:
+            raise Refused(502, failure.message)
         response, content_type = exchange.response_for(payload)
-        kind = _BrokenOff if broke and not broke.is_interruption else Response
+        kind = _BrokenOff if failure and not failure.is_interruption else Response
         return kind(response, exchange.entry.status or 200, media_type=content_type)
 
     def _look_up(self, path: str, payload: Json) -> Response:

@@ -24,8 +24,8 @@ def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Rules = ())
     def answer(request: httpx.Request) -> httpx.Response:
         path, sent = endpoints.endpoint_of(request.url.path) or endpoints.CHAT, request.read()
         exchange = player.take(sent, path=path)
-        if broke := exchange.entry.error:
-            raise httpx.ReadError(broke.message, request=request)
+        if failure := exchange.entry.error:
+            raise httpx.ReadError(failure.message, request=request)
         body, content_type = exchange.response_for(endpoints.decode_request(path, sent))
         return httpx.Response(
             exchange.entry.status or 200, content=body, headers={"content-type": content_type}
