@@ -118,7 +118,7 @@ def _values(path: Path, data: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _from_fixtures(root: Path) -> Iterator[Case]:
-    for name, folder in fixtures_in(root).items():
+    for name, folder in fixtures_in(root.absolute()).items():
         fixture = load(folder)
         runs = list(_runs(fixture)) if fixture.outcome == "ok" else []
         if not runs:

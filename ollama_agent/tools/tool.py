@@ -81,7 +81,7 @@ class Tool(Generic[P, R]):
             raise DefinitionError(f"Cannot use the tool {self.name!r}: {error}.") from None
         # Unlike JSON Schema, a tool takes only the arguments that it lists.
         self.inlined: Json = {"properties": {}, "additionalProperties": False} | inlined
-        listed = self.inlined["properties"].items()
+        listed = inlined.get("properties", {}).items()
         self.defaults: Json = {name: each["default"] for name, each in listed if "default" in each}
         shown = schema.for_model(inlined)
         self.definition: Json = {
