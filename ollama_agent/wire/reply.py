@@ -12,7 +12,6 @@ from .._util.text import one_line
 from ..errors import AgentError, IncompleteReply
 from ..results import Json, Usage
 from .http import ResponseStream
-from .refusals import refusal
 
 
 class Reply:
@@ -159,6 +158,8 @@ class Reply:
     def fault(self, model: str = "MODEL", has_parser: bool = False) -> AgentError | None:
         """Why this is not a complete reply, if it is not."""
         if self._error is not None or self.status != 200:
+            from .refusals import refusal  # Its patterns are slow to compile, and seldom needed.
+
             return refusal(self.status, self._error or "", model, has_parser)
         if self.last.get("done") is not True and "_debug_info" not in self.last:
             return IncompleteReply(
