@@ -5,10 +5,12 @@ from typing import NamedTuple
 from ..quirks import template
 from ..quirks.model_info import ModelInfo
 from ..results import Json
-from ..wire.messages import as_sent
+from ..wire.messages import as_sent, user
 from . import output
 from .config import Config
 from .state import RunState
+
+ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
 
 
 class Payload(NamedTuple):
@@ -42,11 +44,14 @@ def build(
     messages = list(map(as_sent, state.messages))
     opening = next(at for at, message in enumerate(messages) if message["role"] != "system")
     messages[opening:opening] = config.example_messages
+    if is_stuck := state.phase == "may call" and config.toolbox and not tools:
+        # Leaving the tools out is not enough: a model also imitates its own earlier calls.
+        messages.append(user(ASK_FOR_ANSWER))
     found, adjustments = info.template if config.adapt else None, list[str]()
     if found:
         messages, adjustments = template.adapt(found, messages, tools)
-    if state.phase == "may call" and config.toolbox and not tools:
-        adjustments.append("The tools are left out, since the model repeats a call.")
+    if is_stuck:
+        adjustments.append("The model repeats a call, so it is asked to answer without tools.")
 
     format = schema.format if schema and state.phase == "must format" else None
     if state.phase == "must call":

@@ -25,8 +25,6 @@ from .state import Round
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
 
-_ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
-
 
 class RetryPrompt(NamedTuple):
     """Why a reply is no answer."""
@@ -111,7 +109,7 @@ class Run:
         yield from self._requester.relay.release(reply.text, reply.thinking)
         round, checked = rounds.of_reply(reply, state, config.toolbox)
         allowed = payload.allowed_tools(config, state)
-        instead = f"Call {allowed[0]} instead." if allowed else _ASK_FOR_ANSWER
+        instead = f"Call {allowed[0]} instead." if allowed else payload.ASK_FOR_ANSWER
         unwanted = [at for at, call in enumerate(round.calls) if call.name not in allowed]
         rounds.deny(checked, unwanted, f"this tool is not available now. {instead}")
         is_usable = any(isinstance(each, PendingCall) for each in checked.values())
@@ -166,7 +164,7 @@ class Run:
                 f"call it with valid JSON arguments: {names}. If none fits, answer in plain words.",
             )
         if reply.is_declined:
-            return RetryPrompt("declined to call, and gave no answer", _ASK_FOR_ANSWER)
+            return RetryPrompt("declined to call, and gave no answer", payload.ASK_FOR_ANSWER)
         if reply.is_malformed or not reply.text.strip():
             return RetryPrompt(
                 "gave no answer", "Your reply held no answer. Answer my request now."

@@ -129,7 +129,10 @@ def test_a_model_that_repeats_itself_is_asked_without_tools(
 ):
     server.faults = faults
     server.respond = lambda r: call("plus", x=1, y=2) if "Tools:" in render(r, faults) else Say("3")
-    assert (run(make(plus, **settings)).text, len(server.requests)) == ("3", requests)
+    result = run(make(plus, **settings))
+    assert (result.text, len(server.requests)) == ("3", requests)
+    assert server.requests[-1]["messages"][-1]["content"].startswith("Answer in plain words")
+    assert [message["role"] for message in result.messages[-2:]] == ["tool", "assistant"]
 
 
 def test_a_repeatable_tool_may_be_polled_up_to_the_step_limit(server, make):
