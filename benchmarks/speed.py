@@ -11,7 +11,7 @@ from pathlib import Path
 
 from harness import print_table, scripted_server
 
-ROUNDS = 31
+ROUNDS = 21
 ENVIRONMENTS = {"floor": "ollama", "ollama": "ollama", "langchain": "langchain", "ours": "ours"}
 CPU_JOBS = {
     "Ten-request run (client CPU)": "run calls 9",

@@ -87,6 +87,8 @@ def _without_calls(
     """Nothing can run: the reply is an answer, a failed call, or a choice not to call."""
     if text_calls.is_empty_call(text) and scan(text, {}).is_marked:
         return ParsedReply(text, is_declined=True)
+    if text_calls.is_made_up_result(text):
+        return ParsedReply("")
     if text_calls.is_attempt(text, tools):
         return ParsedReply(text, is_malformed=True)
     # A swallowed call cannot run from tokens with gaps, but the text before it is no answer.

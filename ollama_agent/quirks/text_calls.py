@@ -26,6 +26,8 @@ _NAME_THEN_ARGUMENT = re.compile(
     r"""(?:\{\s{0,20}["']?|<arg_key>)(?P<key>[\w-]{1,128})""",
     re.M,
 )
+# A space after the tag makes it a word in a sentence.
+_RESULT = re.compile(r"\s*(?:<tool_(?:response|result|output)s?>|\[TOOL_RESULTS\])(?! [a-z])")
 _PART_OF_A_TAG = re.compile(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
 _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool_code", *FENCES)
 
@@ -60,6 +62,11 @@ def is_attempt(text: str, tools: ToolNames) -> bool:
 def is_empty_call(text: str) -> bool:
     """A call's markers with nothing between them, which is how some models decline to call."""
     return bool(text.strip()) and all(token.lastgroup != "word" for token in TOKEN.finditer(text))
+
+
+def is_made_up_result(text: str) -> bool:
+    """Whether the model has written a tool's turn in place of its own."""
+    return bool(_RESULT.match(text))
 
 
 def may_be_calls(beginning: str, tools: ToolNames) -> bool:

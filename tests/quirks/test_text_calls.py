@@ -156,6 +156,7 @@ def test_a_call_is_held_back_and_never_completed_when_cut(text):
         "<tool_call> is the tag that Qwen uses.",
         "<tools> holds the list, stock included.",
         "functools is a module.",
+        "<tool_response> wraps a result.",
         "stock is low.",
         "[stock](https://example.com) is low.",
         "<div>stock</div>",
@@ -272,3 +273,12 @@ def test_any_text_is_read_without_error(text):
     assert answer in text and thinking in text
     if text_calls.only_calls(text, TOOLS) or text_calls.is_attempt(text, TOOLS):
         assert any(word in text for word in ("stock", "tool_call", "function"))
+
+
+@pytest.mark.parametrize(
+    "text", ["<tool_response>12 mugs</tool_response>\nGo on.", "[TOOL_RESULTS]12"]
+)
+def test_a_result_that_the_model_made_up_is_no_answer(server, make, run, text):
+    server.script(text, "I do not know.")
+    result = run(make(STOCK))
+    assert (result.text, text in str(result.messages)) == ("I do not know.", False)
