@@ -36,7 +36,7 @@ class ParsedReply(NamedTuple):
     is_malformed: bool = False
     """The model tried to call, and `text` is its attempt if that is known."""
     is_declined: bool = False
-    """The model chose not to call, and said nothing."""
+    """The model made no call and gave no answer, so it is asked for one without tools."""
 
 
 def served_calls(reply: Reply) -> list[Call]:
@@ -88,7 +88,7 @@ def _without_calls(
     if text_calls.is_empty_call(text) and scan(text, {}).is_marked:
         return ParsedReply(text, is_declined=True)
     if text_calls.is_made_up_result(text):
-        return ParsedReply("")
+        return ParsedReply("", is_declined=True)
     if text_calls.is_attempt(text, tools):
         return ParsedReply(text, is_malformed=True)
     # A swallowed call cannot run from tokens with gaps, but the text before it is no answer.
