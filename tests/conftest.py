@@ -1,4 +1,5 @@
 import re
+import signal
 import subprocess
 import sys
 
@@ -13,6 +14,10 @@ from tests.support.fake import ENGINES, FakeOllama
 from tests.support.helpers import Mode
 
 pytest_plugins = ["pytester"]
+
+# A background job ignores these signals, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -72,7 +72,11 @@ SCRIPT = str(Path(__file__).with_name("mcp_server.py"))
 STDIO = {"mcpServers": {"notes": {"command": sys.executable, "args": [SCRIPT]}}}
 
 JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
     lambda inner: (
         st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3)
     ),
