@@ -9,7 +9,7 @@ from .._util.effects import Effects, blocking
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..loop.backend import Backend
 from ..recording.attempts import manifest_at
-from ..recording.player import Player
+from ..recording.player import Player, check_run_tools
 from ..recording.recorder import Recorder
 from ..recording.store import Fixture, Location, load
 from .fork import ForkBackend
@@ -54,8 +54,8 @@ def _check(options: ForkOptions) -> None:
     record, replay, fork = options.get("record"), options.get("replay"), options.get("fork")
     if (fork and replay) or (options.get("at") is not None and not fork):
         raise DefinitionError("Use `replay` alone, or `fork` with an optional `at`.")
-    if options.get("run_tools") not in (None, False, True, "reads"):
-        raise DefinitionError('`run_tools` must be True, False or "reads".')
+    if (run_tools := options.get("run_tools")) is not None:
+        check_run_tools(run_tools)
     places = [Path(p).resolve() for p in (fork, replay, record) if isinstance(p, str | os.PathLike)]
     if len(set(places)) < len(places):
         raise DefinitionError("A fixture cannot be recorded over while it plays. Use a new folder.")

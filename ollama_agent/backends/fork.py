@@ -11,7 +11,7 @@ from ..wire.http import ChatRequest, ResponseStream
 from ..wire.messages import messages_of
 from .live import LiveBackend
 from .options import RunTools
-from .replay import playback, recorded_call, recorded_outcome
+from .replay import playback, recorded_call, recorded_outcome, runs_for_real
 
 
 class ForkBackend(BackendWrapper):
@@ -52,7 +52,7 @@ class ForkBackend(BackendWrapper):
             return self._live.execute(pending, on_intent)
         if record.status == "unknown":
             self._live.add_unknown([pending.call])
-        elif self._run_tools and not (pending.tool.writes and self._run_tools == "reads"):
+        elif runs_for_real(pending, self._run_tools):
             return self._live.execute(pending, on_intent)
         sent = _result_as_sent(self._fixture, exchange, pending.index)
         is_edited = sent is not None and not is_shortened(sent, record.content)
@@ -75,8 +75,7 @@ def _prefix(fixture: Fixture, at: int | None) -> list[Exchange]:
 
 def _result_as_sent(fixture: Fixture, exchange: Exchange, index: int) -> str | None:
     """A call's result in the request that follows it, where a user may have edited it."""
-    same_run = fixture.exchanges_of(exchange.entry.run)
-    following = next((each for each in same_run if each.number > exchange.number), None)
+    following = fixture.next_exchange(exchange.entry.run, exchange.number)
     if following is None or exchange.entry.run is None:
         return None
     messages = messages_of(following.request())

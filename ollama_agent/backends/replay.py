@@ -59,7 +59,7 @@ class ReplayBackend:
         if record and self._was_write(record) not in (None, writes):
             now = "is a write now, and was a read" if writes else "was a write, and is a read now"
             raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
-        if self._run_tools and not (writes and self._run_tools == "reads"):
+        if runs_for_real(pending, self._run_tools):
             outcome = yield from self._live.execute(pending, on_intent)
             if record and not (self._is_cut_short() and record.status == "unknown"):
                 self._compare(record, outcome.of(pending.call))
@@ -93,8 +93,7 @@ class ReplayBackend:
             raise self._mismatch(f"{difference} ({one_line(now)})" if now else difference)
         if now == record.content:
             return
-        exchanges = self._player.fixture.exchanges_of(self.run)
-        following = next((each for each in exchanges if each.number > self._step), None)
+        following = self._player.fixture.next_exchange(self.run, self._step)
         sent = messages_of(following.request()) if following else []
         at = self._position(record, sent)
         if at < len(sent) and sent[at].get("content") == record.content:
@@ -166,6 +165,10 @@ def playback(path: Path, exchange: Exchange) -> ResponseStream:
         raise OllamaError(error.message, transient=error.transient)
 
     return ResponseStream(exchange.entry.status or 0, exchange.streamed, read, is_replayed=True)
+
+
+def runs_for_real(pending: PendingCall, run_tools: RunTools) -> bool:
+    return bool(run_tools) and not (pending.tool.writes and run_tools == "reads")
 
 
 def recorded_call(records: Iterable[CallRecord], pending: PendingCall) -> CallRecord | None:

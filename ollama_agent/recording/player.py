@@ -55,8 +55,7 @@ class Player:
         run_tools: bool | Literal["reads"] = False,
         how_to_record: str = "",
     ) -> None:
-        if run_tools not in (False, True, "reads"):
-            raise DefinitionError('`run_tools` must be True, False or "reads".')
+        check_run_tools(run_tools)
         self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
@@ -219,6 +218,11 @@ class Player:
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
         return self.mismatch(*_describe(path, number, changes), may_be_upgrade=number > 1)
+
+
+def check_run_tools(run_tools: object) -> None:
+    if run_tools not in (False, True, "reads"):
+        raise DefinitionError('`run_tools` must be True, False or "reads".')
 
 
 def incomplete(path: Path, steps: int) -> FixtureError:

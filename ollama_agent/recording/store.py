@@ -137,6 +137,10 @@ class Fixture:
     def exchanges_of(self, run: int | None) -> list[Exchange]:
         return [e for e in self.exchanges if e.entry.run == run and e.is_chat]
 
+    def next_exchange(self, run: int | None, after: int) -> Exchange | None:
+        """A run's first exchange after that step."""
+        return next((each for each in self.exchanges_of(run) if each.number > after), None)
+
     def exchanges_since_question(self, run: int | None) -> list[Exchange]:
         """A run's exchanges, after those of the paused runs that it went on from."""
         if run is None or not (pause := self.manifest.runs[run].resumes):
