@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import print_table, scripted_server
 
 from ollama_agent import Agent, tool
-from ollama_agent.recording.compare import compare_paths
+from ollama_agent.recording.diff import diff
 from ollama_agent.recording.jsondiff import Differ
 from ollama_agent.recording.store import load
 from ollama_agent.recording.timeline import timeline
@@ -46,7 +46,7 @@ def row(host: str, folder: Path, steps: int, size: int) -> list[str]:
         measure(lambda: first.run(prompt, record=next(fresh))),
         measure(lambda: first.run(prompt, replay=folder / "0")),
         measure(lambda: timeline(load(folder / "0"))),
-        measure(lambda: compare_paths(folder / "0", folder / "other")),
+        measure(lambda: diff(folder / "0", folder / "other")),
     ]
     stored = sum(file.stat().st_size for file in (folder / "0").iterdir())
     return [str(steps), f"{size:,} B", f"{stored / 1e6:,.2f} MB", *costs]

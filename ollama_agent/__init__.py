@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from .streams import AsyncStream, Stream
     from .tools.approval import Defer, Deny
     from .tools.injection import Context, IdempotencyKey
+    from .tools.ledger import UnknownWrite
     from .tools.tool import Tool, tool
-    from .tools.writes import UnknownWrite
     from .wire.messages import Message
     from .wire.reply import Reply
 
@@ -45,7 +45,7 @@ _EXPORTS = {
     "tools.approval": "Defer Deny",
     "tools.injection": "Context IdempotencyKey",
     "tools.tool": "Tool tool",
-    "tools.writes": "UnknownWrite",
+    "tools.ledger": "UnknownWrite",
     "wire.messages": "Message",
     "wire.reply": "Reply",
 }

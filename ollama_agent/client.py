@@ -1,22 +1,20 @@
 """Post a hand-built payload as it is."""
 
-import time
 import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
 
 from ._util import jsonio
 from ._util.effects import Effects
-from .backends import select
-from .backends.options import FixtureOptions
+from .backends import choose
+from .backends.choose import FixtureOptions
 from .errors import AgentError, DefinitionError
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
-from .wire.host import resolve
-from .wire.http import SILENCE_SECONDS, ChatRequest, Session, Transport
+from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange
 from .wire.messages import is_streamed
 from .wire.options import ignored_settings
-from .wire.reply import Reply, log_exchange
+from .wire.reply import Reply
 
 Payload = Mapping[str, Any] | bytes
 
@@ -63,33 +61,27 @@ class Client:
         return AsyncStream(self._work("astream", payload, fixtures))
 
     def _work(self, method: str, payload: Payload, fixtures: FixtureOptions) -> Work[Reply]:
-        select.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
+        choose.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
         try:
             body = payload if isinstance(payload, bytes) else jsonio.encode(dict(payload))
-            request = jsonio.decode(body)
-            if not isinstance(request, dict):
+            fields = jsonio.decode(body)
+            if not isinstance(fields, dict):
                 raise ValueError("it holds something else")
         except ValueError as error:
             raise DefinitionError(f"The payload must be a JSON object: {error}.") from None
-        for message in ignored_settings(request):
+        for message in ignored_settings(fields):
             warnings.warn(message, stacklevel=3)
-        host, model = resolve(self._host, self._headers), request.get("model")
-        session = Session(host, self._timeout, select.transport(self._transport))
-        reply = Reply(streamed=is_streamed(request))
+        server = Server(self._host, self._headers, self._timeout, choose.transport(self._transport))
+        request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
+        reply = Reply(streamed=request.streamed)
 
-        def exchange(sender: select.Sender) -> Effects[None]:
-            nonlocal reply
-            started = time.monotonic()
+        def post(sender: Sender) -> Effects[None]:
             try:
-                response = yield from sender.send(ChatRequest(body, reply.streamed))
-                reply = Reply(response.status, response.streamed)
-                yield from reply.receive(response, iter)
-                if fault := reply.fault(str(model)):
+                yield from exchange(sender, request, reply)
+                if fault := reply.fault(request.model):
                     raise fault
             except AgentError as error:
                 error.result = Result(reply.text, reply.thinking, usage=reply.usage)
                 raise
-            finally:
-                log_exchange(model, body, reply, time.monotonic() - started)
 
-        return Work(select.with_sender(session, fixtures, exchange), session, lambda: reply)
+        return Work(choose.with_backend(server, fixtures, post), server, lambda: reply)

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 if TYPE_CHECKING:
-    from .backends.options import RunTools
+    from .backends import RunTools
     from .recording.jsondiff import Rule
-    from .testing.scope import Scope
+    from .testing.scope import FixtureScope
 
 T = TypeVar("T")
 
-_CURRENT: "pytest.StashKey[tuple[pytest.Item, Scope]]" = pytest.StashKey()
+_CURRENT: "pytest.StashKey[tuple[pytest.Item, FixtureScope]]" = pytest.StashKey()
 _USED = pytest.StashKey[set[Path | str]]()
 _RUN_TOOLS: "pytest.StashKey[RunTools]" = pytest.StashKey()
 _SHARED = "setup."
@@ -90,7 +90,7 @@ def _folder_name(name: str) -> str:
 
 
 def _shared_path(item: pytest.Item, fixturedef: "pytest.FixtureDef[Any]", request: Any) -> Path:
-    """Named for the class that defines it, the tests that share it, and its parameters."""
+    """Name a shared fixture for the class that defines it, its users and its parameters."""
     from .testing.scope import is_format_1
 
     file = Path(getattr(inspect.getmodule(fixturedef.func), "__file__", None) or item.path)
@@ -111,7 +111,7 @@ def _shared_path(item: pytest.Item, fixturedef: "pytest.FixtureDef[Any]", reques
 
 
 def _parameters(item: Any, argname: str) -> list[str]:
-    """The values that a fixture, and all that it depends on, are parametrized with."""
+    """Return the values that a fixture, and all that it depends on, are parametrized with."""
     if not hasattr(item, "callspec"):
         return []
     names, definitions = [argname], item._fixtureinfo.name2fixturedefs
@@ -127,7 +127,7 @@ def _parameters(item: Any, argname: str) -> list[str]:
     ]
 
 
-def _open_scope(item: pytest.Item, path: Path) -> "Scope":
+def _open_scope(item: pytest.Item, path: Path) -> "FixtureScope":
     from .testing import scope
 
     # A module's marker and a test's own add up.
@@ -139,10 +139,10 @@ def _open_scope(item: pytest.Item, path: Path) -> "Scope":
     run_tools = next(chosen, item.config.stash[_RUN_TOOLS])
     test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
     record = item.config.getoption("ollama_record")
-    return scope.Scope(path, record, f"pytest {test} --ollama-record=", ignore, run_tools)
+    return scope.FixtureScope(path, record, f"pytest {test} --ollama-record=", ignore, run_tools)
 
 
-def _checked(scope: "Scope") -> Generator[None, T, T]:
+def _checked(scope: "FixtureScope") -> Generator[None, T, T]:
     """Fail on a miss even if the code under test caught it, with the diff and no stack of ours."""
     try:
         outcome = yield
@@ -166,7 +166,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_fixture_setup(
     fixturedef: "pytest.FixtureDef[Any]", request: Any
 ) -> Generator[None, object, object]:
-    """A pytest fixture that tests share gets a recording of its own, whichever comes first."""
+    """Give a pytest fixture that tests share a recording of its own."""
     current = request.config.stash.get(_CURRENT, None)
     if current is None or request.scope == "function":
         return (yield)
@@ -184,15 +184,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
     if (current := item.config.stash.get(_CURRENT, None)) is None:
         return (yield)
-    from .tools.executor import is_nested
-
     del item.config.stash[_CURRENT]
-    with closing(current[1]):
-        token = is_nested.set(True)  # The check for unused exchanges came before these.
-        try:
-            return (yield)
-        finally:
-            is_nested.reset(token)
+    with closing(current[1]) as scope:
+        scope.is_tearing_down = True  # The check for unused exchanges has been made.
+        return (yield)
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -211,18 +206,17 @@ def pytest_terminal_summary(
             "Fix the collection errors first: they hide which fixtures are used."
         )
         return
+    from .recording.store import fixtures_in
+
     # Only whole files and folders are searched: one test says nothing about its neighbours.
     found: set[Path] = set()
     for place in (config.invocation_params.dir / arg for arg in config.args if "::" not in arg):
-        pattern = "**/fixtures/*/*" if place.is_dir() else f"fixtures/{place.stem}/*"
-        folders = (place if place.is_dir() else place.parent).glob(f"{pattern}/manifest.json")
-        found |= {manifest.parent.resolve() for manifest in folders if _is_ours(manifest)}
+        root = place if place.is_dir() else place.parent / "fixtures" / place.stem
+        found |= {
+            each.resolve() for each in fixtures_in(root).values() if each.match("fixtures/*/*")
+        }
     used = config.stash[_USED]
     unused = sorted(path for path in found - used if ".".join(path.name.split(".")[:2]) not in used)
     terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")
     for path in unused:
         terminalreporter.write_line(str(path))
-
-
-def _is_ours(manifest: Path) -> bool:
-    return (manifest.parent / "001.request.json").exists() and "site-packages" not in manifest.parts

@@ -2,36 +2,38 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
 from contextlib import aclosing, closing, contextmanager
+from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
-from ._util.effects import Effects, adrive, drive
+from ._util.effects import Effects, Observer, adrive, drive
 from .errors import AgentError, IncompleteReply
-from .wire.http import Session
+from .wire.http import Server
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
+@dataclass
 class Work(Generic[Value]):
     """A run or a request, to be driven once.
 
     It holds no reference to its stream, so a stream that is dropped is closed at once.
     """
 
-    def __init__(self, effects: Effects[None], session: Session, so_far: Callable[[], Value]):
-        self.so_far = so_far
-        self.is_done = False
-        self.error: AgentError | None = None
-        self._effects = effects
-        self._session = session
+    effects: Effects[None]
+    server: Server
+    so_far: Callable[[], Value]
+    observe: Observer | None = None
+    is_done: bool = False
+    error: AgentError | None = None
 
     def items(self) -> Generator[Item, None, None]:
-        with self._tracking(), closing(self._session):
-            yield from drive(self._effects)
+        with self._tracking(), closing(self.server):
+            yield from drive(self.effects, self.observe)
 
     async def aitems(self) -> AsyncGenerator[Item, None]:
         with self._tracking():
-            async with aclosing(self._session), aclosing(adrive(self._effects)) as items:
+            async with aclosing(self.server), aclosing(adrive(self.effects, self.observe)) as items:
                 async for item in items:
                     yield item
 

@@ -1,17 +1,18 @@
-"""How one generator serves sync and async callers.
+"""Waiting, written once for sync and async callers.
 
 Code that has to wait is a generator of type `Effects`. It yields an `Effect` to have something
-done, and anything else to pass it on to the caller. `drive` and `adrive` do the waiting.
+done, and a list of items to pass them on to the caller. `drive` and `adrive` do the waiting.
 asyncio is imported where it is used, since it is slow to load and sync programs never need it.
 """
 
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
+from ..errors import LimitReached
+
 T = TypeVar("T")
-Effects = Generator[object, Any, T]
 
 _TOGETHER_SECONDS = 0.1
 
@@ -23,42 +24,68 @@ class Effect(NamedTuple):
     arun: Callable[[], Awaitable[Any]]
 
 
-def drive(effects: Effects[None]) -> Generator[Any, None, None]:
-    resume: Callable[[Any], object] = effects.send
+Effects = Generator[Effect | list[Any], Any, T]
+Observer = Callable[[Any], Any]
+"""Sees an item just before the caller does, and returns it."""
+
+
+def drive(effects: Effects[None], observe: Observer | None = None) -> Generator[Any, None, None]:
+    """Perform the effects, and yield the items."""
+    resume: Callable[[Any], Effect | list[Any]] = effects.send
     outcome = None
     with closing(effects):
         while True:
             try:
-                item = resume(outcome)
+                step = resume(outcome)
             except StopIteration:
                 return
             resume, outcome = effects.send, None
-            if type(item) is not Effect:
-                yield item
+            if isinstance(step, list):
+                yield from map(observe, step) if observe else step
                 continue
             try:
-                outcome = item.run()
+                outcome = step.run()
             except BaseException as error:
                 resume, outcome = effects.throw, error
 
 
-async def adrive(effects: Effects[None]) -> AsyncGenerator[Any, None]:
-    resume: Callable[[Any], object] = effects.send
+async def adrive(
+    effects: Effects[None], observe: Observer | None = None
+) -> AsyncGenerator[Any, None]:
+    """`drive` for async code."""
+    resume: Callable[[Any], Effect | list[Any]] = effects.send
     outcome = None
     with closing(effects):
         while True:
             try:
-                item = resume(outcome)
+                step = resume(outcome)
             except StopIteration:
                 return
             resume, outcome = effects.send, None
-            if type(item) is not Effect:
-                yield item
+            if isinstance(step, list):
+                for item in map(observe, step) if observe else step:
+                    yield item
                 continue
             try:
-                outcome = await item.arun()
+                outcome = await step.arun()
             except BaseException as error:
                 resume, outcome = effects.throw, error
+
+
+def complete(effects: Effects[T]) -> T:
+    """Perform the effects, and return their value."""
+    value: T = list(drive(_ending_in_value(effects)))[-1]
+    return value
+
+
+async def acomplete(effects: Effects[T]) -> T:
+    """`complete` for async code."""
+    value: T = [item async for item in adrive(_ending_in_value(effects))][-1]
+    return value
+
+
+def _ending_in_value(effects: Effects[Any]) -> Effects[None]:
+    yield [(yield from effects)]
 
 
 def perform(run: Callable[[], T], arun: Callable[[], Awaitable[T]]) -> Effects[T]:
@@ -67,7 +94,7 @@ def perform(run: Callable[[], T], arun: Callable[[], Awaitable[T]]) -> Effects[T
 
 
 def ready(value: T) -> Effects[T]:
-    """A value that needs no waiting."""
+    """Return a value that needs no waiting."""
     yield from ()
     return value
 
@@ -122,8 +149,48 @@ def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
     running = [asyncio.create_task(collect(task)) for task in tasks]
     try:
         while running:
-            items: list[object] = yield Effect(list, next_items)
-            yield from items
+            yield (yield Effect(list, next_items))
     finally:
         for each in running:
             each.cancel()
+
+
+class Clock:
+    """The time that a run has used, and its `max_seconds`. It counts from `start`."""
+
+    def __init__(self, limit: float | None = None, spent: float = 0.0) -> None:
+        self.limit = limit
+        self._spent = spent
+        self._since: float | None = None
+
+    def start(self) -> None:
+        self._since = time.monotonic()
+
+    @contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Leave the time inside the block uncounted."""
+        self._spent, self._since = self.spent, None
+        try:
+            yield
+        finally:
+            self.start()
+
+    @property
+    def spent(self) -> float:
+        return self._spent + (0.0 if self._since is None else time.monotonic() - self._since)
+
+    @property
+    def left(self) -> float | None:
+        """Seconds until the limit, if there is one. It is never zero, so it suits a timeout."""
+        return self.limit and max(0.001, self.limit - self.spent)
+
+    @property
+    def is_up(self) -> bool:
+        return self.limit is not None and self.spent >= self.limit
+
+    def check(self) -> None:
+        """Raise `LimitReached` if the time is up."""
+        if self.is_up:
+            raise LimitReached(
+                f"Stopped at the time limit of {self.limit:g} s. Raise `max_seconds` to allow more."
+            ) from None

@@ -4,6 +4,7 @@ import codecs
 import hashlib
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ _NEXT_VALUE = re.compile(r"\S")
 
 
 def encode(value: Any) -> bytes:
-    """Indented UTF-8, so that the bytes we send are also fit to review in git."""
+    """Write indented UTF-8, so that the bytes we send are also fit to review in git."""
     return to_json(value, indent=2, inf_nan_mode="strings") + b"\n"
 
 
@@ -24,13 +25,17 @@ def compact(value: Any) -> str:
     return to_json(value, inf_nan_mode="strings").decode()
 
 
+def as_lines(values: Iterable[Any]) -> bytes:
+    return "".join(f"{compact(value)}\n" for value in values).encode()
+
+
 def canonical(value: Any) -> str:
-    """The same text for values that differ only in key order."""
+    """Write the same text for values that differ only in key order."""
     return json.dumps(value, sort_keys=True)
 
 
 def digest(value: Any) -> str:
-    """A short name for a JSON value, the same in every process."""
+    """Return a short name for a JSON value, the same in every process."""
     return hashlib.sha256(canonical(value).encode()).hexdigest()[:32]
 
 
@@ -56,7 +61,7 @@ def decode_all(data: bytes) -> list[Any]:
 
 
 def read(path: Path) -> bytes:
-    """A file's bytes without a byte-order mark."""
+    """Return a file's bytes, without a byte-order mark."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")

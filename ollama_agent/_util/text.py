@@ -3,6 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic_core import ValidationError
 
 # Controls other than tab and newline, line separators, bidirectional overrides and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +33,12 @@ def spell_path(path: Iterable[str | int]) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def first_problem(error: "ValidationError", *root: str | int) -> tuple[str, str]:
+    """Return where pydantic found its first problem, as a path below `root`, and what it is."""
+    problem = error.errors()[0]
+    return spell_path([*root, *problem["loc"]]), problem["msg"]
+
+
 def without_url_secrets(text: str) -> str:
     """Leave out the credentials and queries of URLs, which often hold API keys."""
     text = re.sub(r"(?<=://)[^/\s]{1,500}@", "", text)
@@ -36,7 +46,7 @@ def without_url_secrets(text: str) -> str:
 
 
 def call_text(name: str, arguments: object, limit: int | None = 300) -> str:
-    """With no limit it is exact, down to the spaces in a string."""
+    """Write a call as `name(key=value)`. With no limit it is exact, down to the spaces."""
     if isinstance(arguments, dict):
         listed = ", ".join(f"{key}={_json(value)}" for key, value in arguments.items())
     else:

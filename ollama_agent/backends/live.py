@@ -1,124 +1,133 @@
-"""The real server and the real tools."""
+"""The real server and the real tools, and what an agent's runs learn of them."""
 
+import threading
 import time
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field, replace
 
-from .._util import jsonio
-from .._util.effects import Effects, sleep
-from ..errors import ContextOverflow, LimitReached, MalformedCall, OllamaError
-from ..loop import inputs, payload
-from ..loop.backend import RunStart
+from .._util.effects import Clock, Effects, sleep
+from ..errors import OllamaError
+from ..loop.backend import FirstRequest
 from ..loop.config import Config
+from ..loop.request import base_fields
+from ..loop.state import RunInput
 from ..quirks.model_info import ModelInfo
 from ..quirks.probe import Probe
-from ..results import Call
-from ..tools.calls import IntentHook, Outcome, PendingCall
-from ..tools.executor import Executor
-from ..tools.writes import unknown_in
-from ..wire.http import ChatRequest, ResponseStream, Session
-from ..wire.reply import Reply, log_exchange
-from .cache import AgentCache
+from ..quirks.recovery import ParsedReply
+from ..tools.calls import CallState
+from ..tools.execute import Executor, WritePolicy, enclosing
+from ..tools.ledger import Ledger, UnknownWrites
+from ..wire.http import Server
+from ..wire.reply import Reply
 
-T = TypeVar("T")
+_PATIENCE_SECONDS = 60.0
+
+
+class ModelCache:
+    """What has been learned about each model of each server."""
+
+    def __init__(self) -> None:
+        self._models: dict[object, ModelInfo] = {}
+        self._windows: dict[object, int] = {}
+        """Kept apart, since a window can grow for a model whose look-ups failed."""
+        self._learning = threading.Lock()
+
+    def known(self, server: Server, model: str) -> ModelInfo | None:
+        return self._models.get(_key(server, model))
+
+    def remember(self, server: Server, model: str, info: ModelInfo) -> None:
+        key = _key(server, model)
+        self._windows[key] = max(info.num_ctx or 0, self._windows.get(key, 0))
+        # If a look-up failed, `info` has gaps, which the next run must ask about again.
+        if known := self._models.get(key):
+            largest = self._windows[key] or None
+            self._models[key] = replace(info, num_ctx=largest, template=known.template)
+
+    def get(self, server: Server, config: Config) -> Effects[ModelInfo]:
+        """Ask the server what is not known yet. Runs that start together ask once."""
+        key = _key(server, config.model)
+        # Polled, since blocking on the lock would stall an event loop whose task holds it.
+        give_up = time.monotonic() + min(_PATIENCE_SECONDS, server.timeout)
+        while (info := self._models.get(key)) is None or _lacks_template(config, info):
+            is_first = self._learning.acquire(blocking=False)
+            try:
+                if is_first or time.monotonic() > give_up:
+                    info = yield from self._learn(key, Probe(server), config)
+                    break
+                yield from sleep(0.01)
+            finally:
+                if is_first:
+                    self._learning.release()
+        window = max(info.num_ctx or 0, self._windows.get(key, 0))
+        return replace(info, num_ctx=min(window, config.max_context) or None)
+
+    def _learn(self, key: object, probe: Probe, config: Config) -> Effects[ModelInfo]:
+        info = self._models.get(key) or (yield from probe.basics(config.model))[0]
+        if _lacks_template(config, info):
+            base = {"model": config.model, **base_fields(config, info)}
+            try:
+                info = replace(info, template=(yield from probe.template(base)))
+            except OllamaError:
+                info = replace(info, can_render=False)
+        if not probe.may_know_more_later:
+            self._models[key] = info
+        return info
+
+
+def _key(server: Server, model: str) -> object:
+    return server.host.url, server.transport, model
+
+
+def _lacks_template(config: Config, info: ModelInfo) -> bool:
+    return config.adapt and bool(config.toolbox) and info.can_render and not info.template
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """What an agent shares with its copies, and how a front end wants their writes to run."""
+
+    models: ModelCache = field(default_factory=ModelCache)
+    unknown_writes: UnknownWrites = field(default_factory=UnknownWrites)
+    policy: WritePolicy | None = None
 
 
 class LiveBackend:
-    def __init__(self, config: Config, session: Session, cache: AgentCache) -> None:
-        self._config = config
-        self._session = session
-        self._cache = cache
-        self._deadline: float | None = None
-        self._executor: Executor
+    """The `Backend` that sends to the server, and runs calls with an `Executor`."""
 
-    @classmethod
-    def for_client(cls, session: Session) -> Self:
-        return cls(Config(timeout=session.timeout), session, AgentCache())
-
-    def start(self, run: RunStart) -> Effects[ModelInfo]:
-        self.start_tools(run)
-        info = yield from self._cache.model_info(self._config, self._session, self._timeout)
-        grown_before_pause = run.given.state.model_info.num_ctx
-        return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
-
-    def start_tools(self, run: RunStart) -> None:
-        """All of `start` that needs no server."""
-        config, given = self._config, run.given
-        if config.max_seconds:
-            self._deadline = time.monotonic() + config.max_seconds - given.state.seconds
-        self._executor = Executor(
+    def __init__(
+        self, config: Config, given: RunInput, server: Server, clock: Clock, runtime: Runtime
+    ) -> None:
+        self.config = config
+        self.given = given
+        self.ledger = Ledger(
             given.state.id,
             given.context,
-            config.approve,
-            self._cache.unknown_writes,
-            unknown_in(given.history, config.toolbox),
-            given.decisions is not None,
-            config.tool_timeout,
-            self._deadline,
+            config.toolbox,
+            given.history,
+            runtime.unknown_writes,
+            is_resumed=bool(given.resume),
         )
+        policy = runtime.policy or enclosing.get() or WritePolicy()
+        executor = Executor(self.ledger, config.approve, clock, config.tool_timeout, policy)
+        self.send, self.run = server.send, executor.run
+        self._server = server
+        self._models = runtime.models
 
-    def send(self, request: ChatRequest) -> Effects[ResponseStream]:
-        sending = self._session.open("/api/chat", request.body, self._timeout(), request.streamed)
-        if self._deadline is None:
-            return (yield from sending)
-        response = yield from self._in_time(sending)
-        return response._replace(read=lambda: self._in_time(response.read()))
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        info = yield from self._models.get(self._server, self.config)
+        grown_before_pause = self.given.state.model_info.num_ctx
+        return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
 
-    def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
-        return self._executor.execute(pending, on_intent)
+    def note(self, reply: Reply, parsed: ParsedReply) -> None:
+        """Only a recording keeps this."""
 
-    def refused(self, index: int, call: Call) -> None:
-        """Only a recording keeps these."""
-
-    def add_unknown(self, calls: Iterable[Call]) -> None:
-        """Treat these writes as ones that may have been applied."""
-        for call in calls:
-            if tool := self._config.toolbox.get(call.name):
-                self._executor.add_unknown(tool, call)
+    def refused(self, call: CallState) -> None:
+        """Only a recording keeps this."""
 
     def window(self) -> Effects[int | None]:
-        return Probe(self._session, self._timeout).window(self._config.model)
+        return Probe(self._server).window(self.config.model)
 
     def sleep(self, seconds: float) -> Effects[None]:
-        return sleep(min(seconds, self._timeout()))
+        return sleep(min(seconds, self._server.timeout))
 
     def remember(self, info: ModelInfo) -> None:
-        self._cache.remember(self._config, self._session, info)
-
-    def warm(self, context: Any) -> Effects[None]:
-        """Send the request that a run would begin with, for a one-token reply."""
-        config, started = self._config, time.monotonic()
-        given = inputs.for_prompt(config, ".", context=context)
-        yield from inputs.add_system(config, given)
-        info = yield from self._cache.model_info(config, self._session, self._timeout)
-        fields = payload.build(config, given.state, replace(info, logprobs=False)).fields
-        body = jsonio.encode(fields | {"options": fields.get("options", {}) | {"num_predict": 1}})
-        response = yield from self.send(ChatRequest(body, streamed=False))
-        reply = Reply(response.status)
-        yield from reply.receive(response, lambda chunks: ())
-        log_exchange(config.model, body, reply, time.monotonic() - started)
-        # A run grows the window, and one token of a call is expected to be unreadable.
-        fault = reply.fault(config.model)
-        if fault and not isinstance(fault, ContextOverflow | MalformedCall):
-            raise fault
-
-    def _timeout(self) -> float:
-        if self._deadline is None:
-            return self._config.timeout
-        return max(0.001, min(self._config.timeout, self._deadline - time.monotonic()))
-
-    def _in_time(self, effects: Effects[T]) -> Effects[T]:
-        self._check_time()
-        try:
-            return (yield from effects)
-        except OllamaError:
-            self._check_time()
-            raise
-
-    def _check_time(self) -> None:
-        if self._deadline is not None and time.monotonic() >= self._deadline:
-            raise LimitReached(
-                f"Stopped at the time limit of {self._config.max_seconds:g} s. "
-                "Raise `max_seconds` to allow more."
-            ) from None
+        self._models.remember(self._server, self.config.model, info)

@@ -1,40 +1,122 @@
 """Record what passes through another backend."""
 
+import functools
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from .._util import jsonio
 from .._util.effects import Effects, blocking
-from ..errors import FixtureError, LimitReached, OllamaError, Paused
-from ..loop.backend import Backend, BackendWrapper, RunStart
-from ..loop.state import RunState
+from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
+from ..loop.backend import Backend, FirstRequest
 from ..quirks.model_info import ModelInfo
-from ..recording.manifest import CallRecord, Entry, RemoteTool, RunRecord
-from ..recording.recorder import Kind, Recorder, failure_of, outcome_of
+from ..quirks.recovery import ParsedReply, served_calls
+from ..recording.fixture import Fixture
+from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
+from ..recording.recorder import Recorder, failure_of, outcome_of
+from ..recording.store import Location, load, peek
 from ..results import Call
 from ..tools.approval import as_json
-from ..tools.calls import INTERRUPTED, IntentHook, Outcome, PendingCall, as_text
-from ..tools.executor import is_nested
-from ..wire.http import ChatRequest, ResponseStream
+from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text
+from ..tools.execute import BeforeWrite, enclosing
+from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
+from . import Job
+from .live import LiveBackend
+
+_SETTINGS = (
+    *("model", "adapt", "single_round", "drop_old_turns", "retries", "max_steps", "max_repeats"),
+    *("max_total_tokens", "max_seconds", "max_context", "max_result"),
+)
 
 
-class RecordingBackend(BackendWrapper):
-    def __init__(self, recorder: Recorder, inner: Backend) -> None:
-        super().__init__(inner)
+def recording(
+    target: Location | Recorder, live: object, is_optional: bool, job: Job, inner: Any
+) -> Effects[None]:
+    """Do `job` with `inner`, and record it. A replay need not repeat what `is_optional`."""
+    run = live if isinstance(live, LiveBackend) else None
+    if not isinstance(target, Recorder):
+        own = Recorder(target, after=_holding_pause(target, run))
+        return (yield from _closing(own, recording(own, live, is_optional, job, inner)))
+    if run is None:
+        return (yield from job(RecordingSender(target, inner, is_optional)))
+    backend = RecordingBackend(target, inner, is_optional, run)
+    try:
+        yield from job(backend)
+    except BaseException as error:
+        with suppress(FixtureError):  # A full disk must not hide the error that ended the run.
+            backend.finish(error)
+        raise
+    backend.finish(None)
+
+
+def _holding_pause(path: Location, run: LiveBackend | None) -> Fixture | None:
+    """Return the fixture at `path` if the run resumes from it, so that it is added to it."""
+    resume = run and run.given.resume
+    if resume and (fixture := peek(Path(path))):
+        is_ours = any(part.record.paused == resume.pause_id for part in fixture.parts)
+        return load(path) if is_ours else None
+    return None
+
+
+def _closing(recorder: Recorder, effects: Effects[None]) -> Effects[None]:
+    try:
+        yield from effects
+    except BaseException as error:
+        close = functools.partial(recorder.__exit__, type(error), error, None)
+        if isinstance(error, AgentError):
+            yield from blocking(close)
+        else:  # After an interruption nothing can wait, and nothing has to be synced.
+            close()
+        raise
+    yield from blocking(recorder.close)
+
+
+class RecordingSender:
+    """Records each exchange. A response is written when it ends, so the disk delays no stream."""
+
+    def __init__(self, recorder: Recorder, inner: Sender, is_optional: bool) -> None:
         self._recorder = recorder
-        self._run: tuple[int, RunState] | None = None
-        self._number = 0
+        self._sender = inner
+        self._is_nested = is_optional or enclosing.get() is not None
+        self._run: int | None = None
+        self._step = 0
         self._last_request = b"{}"
-        self._open: tuple[ResponseStream | None, list[bytes], float] | None = None
 
-    def start(self, run: RunStart) -> Effects[ModelInfo]:
-        info = yield from self._inner.start(run)
-        given, state = run.given, run.given.state
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+        entry = Entry(run=self._run, notes=list(request.notes), nested=self._is_nested)
+        self._step = self._recorder.add_request(request.body, entry)
+        self._last_request, started = request.body, time.monotonic()
+        try:
+            yield from self._sender.send(request, reply)
+        except BaseException as error:
+            failure = failure_of(error) if isinstance(error, OllamaError | LimitReached) else None
+            with suppress(*([] if failure else [FixtureError])):
+                self._recorder.add_response(self._step, reply, started, failure)
+            raise
+        self._recorder.add_response(self._step, reply, started)
+
+
+class RecordingBackend(RecordingSender):
+    """Also records a run's settings, how it read each reply, and what became of each call."""
+
+    def __init__(
+        self, recorder: Recorder, inner: Backend, is_optional: bool, live: LiveBackend
+    ) -> None:
+        super().__init__(recorder, inner, is_optional)
+        self.sleep, self.remember = inner.sleep, inner.remember
+        self._inner = inner
+        self._config = live.config
+        self._given = live.given
+
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        info = yield from self._inner.start(first_request)
+        config, given, state = self._config, self._given, self._given.state
         remote = [
             {name: getattr(tool, name) for name in RemoteTool.model_fields}
-            for tool in run.config.toolbox.values()
+            for tool in config.toolbox.values()
             if tool.server
         ]
         record = RunRecord.model_construct(
@@ -42,100 +124,83 @@ class RecordingBackend(BackendWrapper):
             history=given.history,
             tool_choice=state.tool_choice,
             format=jsonio.compact(state.output_schema) if state.output_schema else "",
+            options=state.options or {},
+            settings={name: value for name in _SETTINGS if (value := getattr(config, name))},
             model_info=info,
             remote_tools=jsonio.compact(remote) if remote else "",
-            resumes="" if given.decisions is None else state.pause_id,
-            decisions=as_json(given.decisions or {}),
+            resumes=given.resume.pause_id if given.resume else "",
+            decisions=as_json(given.resume.decisions) if given.resume else {},
         )
-        self._run = self._recorder.add_run(record), state
+        self._run = self._recorder.add_run(record)
         return info
 
-    def send(self, request: ChatRequest) -> Effects[ResponseStream]:
-        run = self._run[0] if self._run else None
-        entry = Entry(run=run, notes=list(request.notes), nested=is_nested.get())
-        self._number = self._recorder.add_request(request.body, entry)
-        self._last_request, started = request.body, time.monotonic()
-        parts: list[bytes] = []
-        self._open = None, parts, started
-        response: ResponseStream = yield from self._watch(self._inner.send(request))
-        self._open = response, parts, started
+    def note(self, reply: Reply, parsed: ParsedReply) -> None:
+        self._recorder.update(
+            "exchanges", self._step - 1, reading=_reading(reply, parsed).as_json()
+        )
+        self._inner.note(reply, parsed)
 
-        def read() -> Effects[bytes]:
-            data: bytes = yield from self._watch(response.read())
-            parts.append(data)
-            if not data:  # The response is written only now, so the disk never delays a stream.
-                self._end_exchange(has_ended=True)
-            return data
+    def refused(self, call: CallState) -> None:
+        self._set_call(call)
+        self._inner.refused(call)
 
-        return response._replace(read=read)
-
-    def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
+    def run(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
         def record_intent() -> Effects[None]:
-            self._set_call(pending.index, INTERRUPTED.of(pending.call), writes=True)
+            self._set_call(call, INTERRUPTED)
             yield from blocking(self._recorder.sync)
-            yield from on_intent()
+            yield from before_write() if before_write else ()
 
-        outcome = yield from self._inner.execute(pending, record_intent)
-        approved = bool(outcome.approval and outcome.approval.is_granted)
-        call, writes = outcome.of(pending.call), pending.tool.writes
-        self._set_call(pending.index, call, writes=writes, approved=approved)
-        return outcome
-
-    def refused(self, index: int, call: Call) -> None:
-        self._set_call(index, call, refused=True)
-        self._inner.refused(index, call)
+        yield from self._inner.run(call, earlier, record_intent)
+        self._set_call(call)
 
     def window(self) -> Effects[int | None]:
         window = yield from self._inner.window()
-        if self._number:
-            self._recorder.update("exchanges", self._number - 1, window=window)
+        if self._step:
+            self._recorder.update("exchanges", self._step - 1, window=window)
         return window
 
     def finish(self, error: BaseException | None) -> None:
-        # A full disk must not hide the error that ended the run.
-        with suppress(*([FixtureError] if error else [])):
-            self._end_exchange()
-            if self._run:
-                (index, state), paused = self._run, error.id if isinstance(error, Paused) else ""
-                failure = failure_of(error) if isinstance(error, Exception) and not paused else None
-                ending = {"outcome": outcome_of(error), "error": failure, "paused": paused}
-                self._recorder.end_run(index, list(state.messages), self._last_request, **ending)
+        """Record how the run ended, if it got as far as starting."""
+        if self._run is not None:
+            paused = error.id if isinstance(error, Paused) else ""
+            failure = failure_of(error) if isinstance(error, Exception) and not paused else None
+            ending = {"outcome": outcome_of(error), "error": failure, "paused": paused}
+            messages = list(self._given.state.messages)
+            self._recorder.end_run(self._run, messages, self._last_request, **ending)
 
-    def _watch(self, effects: Effects[Any]) -> Effects[Any]:
-        try:
-            return (yield from effects)
-        except (OllamaError, LimitReached) as error:
-            self._end_exchange(error=error)
-            raise
-
-    def _end_exchange(self, has_ended: bool = False, error: Exception | None = None) -> None:
-        if self._open is None:
-            return
-        (response, parts, started), self._open = self._open, None
-        reply = Reply(response.status, response.streamed) if response else Reply()
-        reply.feed(b"".join(parts))
-        reply.end()
-        reply.has_ended = has_ended  # Or else it is whole only if it says that it is done.
-        inherited, failure = (
-            bool(response and response.is_replayed),
-            failure_of(error) if error else None,
-        )
-        self._recorder.add_response(self._number, reply, started, failure, inherited)
-
-    def _set_call(self, index: int, call: Call, **flags: bool) -> None:
-        is_pending = call.status == "pending"
+    def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
+        status, output = outcome or (call.status, call.output)
         record = CallRecord(
-            index=index,
+            index=call.index,
             name=call.name,
-            arguments=call.arguments,
-            status=call.status,
-            content="" if is_pending else as_text(call.output),
-            is_json=not (is_pending or isinstance(call.output, str)),
+            arguments=call.snapshot().arguments,
+            status=status,
+            content="" if status == "pending" else as_text(output),
+            is_json=not (status == "pending" or isinstance(output, str)),
             recovered=call.recovered,
-            **flags,
+            refused=call.is_refused,
+            writes=None if call.is_refused else call.writes,
+            approved=status == "pending" and not call.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.
-        owner: tuple[Kind, int] = ("exchanges", self._number - 1)
-        if self._run and not self._number:
-            owner = "runs", self._run[0]
-        self._recorder.set_call(*owner, record)
+        kind, index = ("calls", self._step - 1) if self._step else ("run calls", self._run or 0)
+        self._recorder.update(kind, index, **record.as_json())
+
+
+def _reading(reply: Reply, parsed: ParsedReply) -> Reading:
+    """Describe how a reply was read, less what the response itself says."""
+    reading = Reading(kind="calls" if parsed.calls else "text")
+    if parsed.is_malformed or parsed.is_declined:
+        reading.kind = "malformed" if parsed.is_malformed else "declined"
+    if parsed.text != reply.text:
+        reading.text = parsed.text
+    if parsed.thinking != reply.thinking:
+        reading.thinking = parsed.thinking
+    read, served = (
+        [ReadCall(name=c.name, arguments=c.proposed, id=c.id, recovered=c.recovered) for c in calls]
+        for calls in (parsed.calls, served_calls(reply))
+    )
+    reading.calls = None if read == served else read
+    return reading

@@ -1,182 +1,267 @@
-"""Play a fixture in place of the server and the tools."""
+"""Play a fixture in place of the server and the tools: all of it, or in a fork its first steps."""
 
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
 from .._util.effects import Effects, ready
 from .._util.text import one_line
-from ..errors import AgentError, LimitReached, OllamaError, ReplayMismatch
-from ..loop.backend import RunStart
+from ..errors import (
+    AgentError,
+    DefinitionError,
+    FixtureError,
+    LimitReached,
+    OllamaError,
+    ReplayMismatch,
+)
+from ..loop.backend import FirstRequest
 from ..quirks.model_info import ModelInfo
+from ..recording import attempts
+from ..recording.fixture import Fixture, Part, Step
+from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
-from ..recording.player import Player, incomplete
-from ..recording.store import Exchange
-from ..results import Call, Json
+from ..recording.player import Player, check_run_tools, incomplete
+from ..recording.store import Location
+from ..results import Call
 from ..tools.approval import as_json
-from ..tools.calls import Approval, IntentHook, Outcome, PendingCall, as_text
-from ..wire.http import ChatRequest, ResponseStream
+from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
+from ..tools.execute import BeforeWrite
+from ..wire.http import HttpRequest
 from ..wire.messages import messages_of
+from ..wire.reply import Reply
+from . import Job, RunTools
 from .live import LiveBackend
-from .options import RunTools
 
 
-class ReplayBackend:
-    """It never reaches the server. Only with `run_tools` does it reach the tools."""
+def replaying(
+    source: Location | Player, live: object, run_tools: RunTools | None, job: Job
+) -> tuple[Any, Job]:
+    """Return the backend, and the job to do with it. A fixture given by path must be used up."""
+    player = source if isinstance(source, Player) else Player(source)
+    replay = ReplaySender(player)
+    if isinstance(live, LiveBackend):
+        replay = ReplayBackend(player, live, run_tools)
+
+    def using_it_up(backend: Any) -> Effects[None]:
+        try:
+            yield from job(backend)
+        except AgentError as error:
+            if not isinstance(error, ReplayMismatch | FixtureError):
+                replay.check_all_used()  # If the recording went further, it did not fail like this.
+            raise
+        replay.check_all_used()
+
+    return replay, job if player is source else using_it_up
+
+
+class ReplaySender:
+    """Answers each request with the recorded step that matches it. It never reaches the server."""
+
+    _profile: Profile = "client"
+
+    def __init__(self, player: Player) -> None:
+        self._player = player
+        self._fixture = player.fixture
+        self._step: Step | None = None
+        self._part: Part | None = None
+
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+        return self._play(self._player.take(request.body, self._profile), request, reply)
+
+    def check_all_used(self) -> None:
+        """Raise if a step was left out. Where there are pauses, each part answers for itself."""
+        parts = self._fixture.parts
+        has_pauses = any(part.record.paused or part.record.resumes for part in parts)
+        self._player.check_all_used(parts.index(self._part) if has_pauses and self._part else None)
+
+    def _play(self, step: Step, request: HttpRequest, reply: Reply) -> Effects[None]:
+        self._step, self._part = step, step.part
+        status, body, _, failure = self._player.play(step)
+        reply.status, reply.streamed, reply.is_replayed = status, step.streamed, True
+        yield request.relay(reply.feed(body))
+        if failure is None:
+            yield request.relay(reply.end())
+        elif failure.is_interruption:
+            raise incomplete(self._fixture.path, step.number - 1)
+        elif failure.type == LimitReached.__name__:
+            raise LimitReached(failure.message)
+        else:
+            raise OllamaError(failure.message, transient=failure.transient)
+
+
+class ReplayBackend(ReplaySender):
+    """Also gives each call its recorded outcome. Only with `run_tools` does it reach the tools."""
+
+    _profile: Profile = "agent"
 
     def __init__(self, player: Player, live: LiveBackend, run_tools: RunTools | None) -> None:
-        self.run: int | None = None
-        """The recorded run that is being played."""
-        self._player = player
+        super().__init__(player)
+        self.note, self.refused = live.note, live.refused
         self._live = live
         self._run_tools = player.run_tools if run_tools is None else run_tools
-        self._is_agent = False
-        self._exchange: Exchange | None = None
-        self._records: list[CallRecord] = []
+        check_run_tools(self._run_tools)
 
-    def start(self, run: RunStart) -> Effects[ModelInfo]:
-        self._is_agent, player, given = True, self._player, run.given
-        self._live.start_tools(run)
-        if given.decisions is None:
-            return ready(player.model_info(run.first_request))
-        self.run = player.resumed_run(given.question, as_json(given.decisions))
-        if self.run is None:
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        given = self._live.given
+        if given.resume is None:
+            return ready(self._player.model_info(first_request))
+        self._part = self._player.take_resume(given.question, as_json(given.resume.decisions))
+        if self._part is None:
             raise self._mismatch("the run resumes, and no recorded run did")
-        recorded = player.fixture.manifest.runs[self.run]
-        self._records = recorded.calls
-        return ready(recorded.model_info)
+        return ready(self._part.record.model_info)
 
-    def send(self, request: ChatRequest) -> Effects[ResponseStream]:
-        fixture = self._player.fixture
-        self._exchange = exchange = self._player.take(
-            request.body, is_hand_built=not self._is_agent
+    def run(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        resumed = self._part.record.calls if self._part else []
+        record, name = (
+            _record_of(call, self._step.records if self._step else resumed),
+            one_line(call.name),
         )
-        self.run, self._records = exchange.entry.run, fixture.recorded_calls(exchange)
-        return ready(playback(fixture.path, exchange))
-
-    def execute(self, pending: PendingCall, on_intent: IntentHook) -> Effects[Outcome]:
-        record, name = recorded_call(self._records, pending), one_line(pending.call.name)
-        writes = pending.tool.writes
-        if record and self._was_write(record) not in (None, writes):
-            now = "is a write now, and was a read" if writes else "was a write, and is a read now"
+        if record and record.writes not in (None, call.writes):
+            now = (
+                "is a write now, and was a read"
+                if call.writes
+                else "was a write, and is a read now"
+            )
             raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
-        if runs_for_real(pending, self._run_tools):
-            outcome = yield from self._live.execute(pending, on_intent)
-            if record and not (self._is_cut_short() and record.status == "unknown"):
-                self._compare(record, outcome.of(pending.call))
-            return outcome
-        if record is None:
+        if self._runs_for_real(call):
+            yield from self._live.run(call, earlier, before_write)
+            if record and not (self._was_interrupted and record.status == "unknown"):
+                self._compare(record, call)
+        elif record is None:
             raise self._no_result(name)
-        return recorded_outcome(record)
-
-    def refused(self, index: int, call: Call) -> None:
-        """The next request shows whether it was refused in the recording too."""
+        elif record.status == "pending":
+            call.approval = Approval(record.approved)
+        else:
+            call.end(Outcome(record.status, record.output))
 
     def window(self) -> Effects[int | None]:
-        return ready(self._exchange.entry.window if self._exchange else None)
+        return ready(self._step.entry.window if self._step else None)
 
     def sleep(self, seconds: float) -> Effects[None]:
         return ready(None)
 
     def remember(self, info: ModelInfo) -> None:
-        """What a recording says of its server tells us nothing of today's."""
+        """Keep nothing: what a recording says of its server does not hold for today's."""
 
-    def check_all_used(self) -> None:
-        """A pause divides a fixture among several calls, and each answers for its own part."""
-        has_pauses = any(run.paused or run.resumes for run in self._player.fixture.manifest.runs)
-        self._player.check_all_used(self.run if has_pauses else None)
+    def _runs_for_real(self, call: CallState) -> bool:
+        return bool(self._run_tools) and not (call.writes and self._run_tools == "reads")
 
-    def _compare(self, record: CallRecord, call: Call) -> None:
-        """The next request shows a changed result, unless it is cut there or the run ends first."""
-        name, now = one_line(call.name), "" if call.status == "pending" else as_text(call.output)
+    def _result_sent(self, call: CallState) -> tuple[int, Any] | None:
+        """Return where the next recorded request has this call's result, and its content."""
+        steps = self._part.steps if self._part else ()
+        following = next((step for step in steps if step.number > self._number), None)
+        return following.result_sent(call.index) if following else None
+
+    def _compare(self, record: CallRecord, call: CallState) -> None:
+        """Raise if a tool that ran gave another outcome, and the next request cannot show that."""
+        name, now = one_line(call.name), "" if call.is_pending else as_text(call.output)
         if call.status != record.status:
             difference = f"{name} was `{record.status}`, and is `{call.status}` now"
             raise self._mismatch(f"{difference} ({one_line(now)})" if now else difference)
         if now == record.content:
             return
-        following = self._player.fixture.next_exchange(self.run, self._step)
-        sent = messages_of(following.request()) if following else []
-        at = self._position(record, sent)
-        if at < len(sent) and sent[at].get("content") == record.content:
-            return
-        if changes := self._player.changes(("messages", at, "content"), record.content, now):
+        asked = messages_of(self._step.request()) if self._step else []
+        at, sent = self._result_sent(call) or (len(asked) + 1 + call.index, None)
+        changes = self._player.changes(("messages", at, "content"), record.content, now)
+        if changes and sent != record.content:
             lines = [line for change in changes for line in change.lines()]
             raise self._mismatch(f"{name} gives another result (- recorded, + now)", *lines)
 
-    def _position(self, record: CallRecord, sent: list[Json]) -> int:
-        """Where a result is among the messages `sent` after it, or would be."""
-        replies = [at for at, message in enumerate(sent) if message.get("role") == "assistant"]
-        before = messages_of(self._exchange.request()) if self._exchange else []
-        return max(replies, default=len(before)) + 1 + record.index
-
-    def _is_cut_short(self) -> bool:
-        runs = self._player.fixture.manifest.runs
-        return self.run is not None and runs[self.run].outcome == "incomplete"
-
-    def _was_write(self, record: CallRecord) -> bool | None:
-        """Format 1 does not say, but only a write is unknown, or denied before the time is up."""
-        is_denied = record.status == "denied" and self._error_type() != LimitReached.__name__
-        return (
-            True
-            if record.writes is None and (is_denied or record.status == "unknown")
-            else record.writes
-        )
-
-    def _error_type(self) -> str:
-        error = None if self.run is None else self._player.fixture.manifest.runs[self.run].error
-        return error.type if error else ""
-
     def _no_result(self, name: str) -> AgentError:
-        fixture = self._player.fixture
-        if self._is_cut_short() and (raised := self._error_type()):
+        path = self._fixture.path
+        if self._was_interrupted and self._part and (raised := self._part.record.error):
             return self._player.miss(
                 ReplayMismatch(
-                    f"When {fixture.path} was recorded, the program raised {raised} before {name} "
+                    f"When {path} was recorded, the program raised {raised.type} before {name} "
                     "had a result, as an approver may. Replay asks no approver: to raise it again, "
                     "give the run or its `ollama` marker run_tools=True."
                 )
             )
-        if fixture.outcome == "incomplete":
-            return self._player.miss(incomplete(fixture.path, self._step))
+        if self._fixture.outcome == "incomplete":
+            return self._player.miss(incomplete(path, self._number))
         return self._mismatch(f"{name} would run now, and has no recorded result")
 
     def _mismatch(self, difference: str, *details: str, may_be_upgrade: bool = True) -> AgentError:
-        where = f"at step {self._step}" if self._step else "on resuming"
-        line = f"Replay of {self._player.fixture.path} differs {where}: {difference}."
+        where = f"at step {self._number}" if self._step else "on resuming"
+        line = f"Replay of {self._fixture.path} differs {where}: {difference}."
         return self._player.miss(
             self._player.mismatch(line, *details, may_be_upgrade=may_be_upgrade)
         )
 
     @property
-    def _step(self) -> int:
-        return self._exchange.number if self._exchange else 0
+    def _number(self) -> int:
+        return self._step.number if self._step else 0
+
+    @property
+    def _was_interrupted(self) -> bool:
+        return bool(self._part and self._part.record.outcome == "incomplete")
 
 
-def playback(path: Path, exchange: Exchange) -> ResponseStream:
-    """A recorded response, which breaks off if it did then."""
-    parts, error = [body] if (body := exchange.playable()) else [], exchange.entry.error
+class ForkBackend(ReplayBackend):
+    """A replay that plays the steps up to `at`, whatever is asked in them, and then goes live."""
 
-    def read() -> Effects[bytes]:
-        if parts or not error:
-            return ready(parts.pop() if parts else b"")
-        if error.is_interruption:
-            raise incomplete(path, exchange.number - 1)
-        if error.type == LimitReached.__name__:
-            raise LimitReached(error.message)
-        raise OllamaError(error.message, transient=error.transient)
+    def __init__(
+        self, path: Location, at: int | None, live: LiveBackend, run_tools: RunTools | None
+    ) -> None:
+        super().__init__(Player(path), live, run_tools)
+        self._ahead = iter(_first_steps(self._fixture, at))
+        self._is_resuming = at is None
 
-    return ResponseStream(exchange.entry.status or 0, exchange.streamed, read, is_replayed=True)
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        if self._is_resuming:
+            attempts.check_is_latest(self._fixture.path)
+            if self._fixture.turn_at().prompt != self._live.given.question["content"]:
+                raise DefinitionError(
+                    "The prompt is not the recorded one. Say where to fork with `at`."
+                )
+            for call in attempts.unfinished_writes_beside(self._fixture.path):
+                if call.name in self._live.config.toolbox:
+                    self._live.ledger.add_unknown(call)
+        return self._live.start(first_request)
+
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+        self._step = step = next(self._ahead, None)
+        return self._play(step, request, reply) if step else self._live.send(request, reply)
+
+    def run(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        record = _record_of(call, self._step.results if self._step else [])
+        if record and record.status == "unknown":
+            self._live.ledger.add_unknown(call.snapshot())
+        elif not record or record.status == "pending" or self._runs_for_real(call):
+            return self._live.run(call, earlier, before_write)
+        # A user may have edited the result in the request that follows.
+        _, sent = self._result_sent(call) or (0, None)
+        is_edited = isinstance(sent, str) and not is_shortened(sent, record.content)
+        call.end(Outcome(record.status, sent if is_edited else record.output))
+        return ready(None)
+
+    def window(self) -> Effects[int | None]:
+        return self._live.window()
+
+    def sleep(self, seconds: float) -> Effects[None]:
+        return self._live.sleep(seconds)
+
+    def remember(self, info: ModelInfo) -> None:
+        self._live.remember(info)
 
 
-def runs_for_real(pending: PendingCall, run_tools: RunTools) -> bool:
-    return bool(run_tools) and not (pending.tool.writes and run_tools == "reads")
+def _first_steps(fixture: Fixture, at: int | None) -> list[Step]:
+    """Return the complete replies up to step `at`, within the turn that the step belongs to."""
+    fixture.check_has_chat()
+    if at == 0 or not fixture.chats:
+        return []
+    last, turn = fixture.chats[-1] if at is None else fixture.step(at), fixture.turn_at(at)
+    if turn.begins_at_pause:
+        raise FixtureError(
+            f"{fixture.path} begins at a pause, so it cannot be forked. Resume its state instead."
+        )
+    steps = last.part.steps_since_question if last.part else turn.steps
+    return [step for step in steps if step.number <= last.number and step.is_complete]
 
 
-def recorded_call(records: Iterable[CallRecord], pending: PendingCall) -> CallRecord | None:
-    wanted = pending.index, pending.call.name
+def _record_of(call: CallState, records: list[CallRecord]) -> CallRecord | None:
+    wanted = call.index, call.name
     return next((r for r in records if (r.index, r.name) == wanted and not r.refused), None)
-
-
-def recorded_outcome(record: CallRecord) -> Outcome:
-    if record.status == "pending":
-        return Outcome("pending", approval=Approval(record.approved))
-    return Outcome(record.status, record.output)

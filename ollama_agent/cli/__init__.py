@@ -1,8 +1,6 @@
-"""The `ollama-agent` command.
+"""The `ollama-agent` command. It imports only the subcommand that runs, so that it starts fast."""
 
-Commands import what they need when they run, so that `--help` stays quick.
-"""
-
+import importlib
 import io
 import sys
 import warnings
@@ -13,12 +11,41 @@ import click
 from .._util.log import log
 from .._util.text import one_line, without_url_secrets
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from . import diff, doctor, evaluating, fixtures, proxy, running, serving, show
 from .options import verbose
 from .terminal import note
 
+COMMANDS = {
+    "run": ("running:run", "Ask an agent one question."),
+    "chat": ("chat:chat", "Hold a conversation."),
+    "fork": ("running:fork", "Replay up to a step, then go on live; or resume a killed run."),
+    "send": ("running:send", "Post a payload as it is, and print the response."),
+    "show": ("show:show", "Print a fixture as a timeline, or print one request or response."),
+    "diff": ("diff:diff", "Compare two fixtures, two trees of fixtures, or two payloads."),
+    "textconv": ("diff:textconv", "Print one file of a fixture for `git diff`."),
+    "replay": ("replaying:replay", "Play a fixture offline."),
+    "demo": ("replaying:demo", "Replay a real recording and show a diff, with no Ollama."),
+    "eval": ("evaluating:eval_", "Measure how often an agent is right."),
+    "rerun": ("evaluating:rerun", "See whether a live model still makes the recorded calls."),
+    "explain": ("explain:explain", "Print the prompt as the server renders it, and what was lost."),
+    "doctor": ("doctor:doctor", "Check the server, the model and the size of the tools."),
+    "serve": ("serving:serve", "Serve an agent, or the examples, as a web page and an HTTP API."),
+    "proxy": ("proxy:proxy", "Record or replay for any Ollama, OpenAI or Anthropic client."),
+    "import": ("proxy:import_", "Turn a vcrpy or Ruby VCR cassette into a fixture."),
+}
+"""Where each command is defined, and its line in `--help`."""
+
 
 class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Put the real command in place of the one that only lists it."""
+        name, command, rest = super().resolve_command(ctx, args)
+        if name:
+            module, _, attribute = COMMANDS[name][0].partition(":")
+            command = getattr(importlib.import_module(f".{module}", __name__), attribute)
+        return name, command, rest
+
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -49,26 +76,14 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[
-        *running.COMMANDS,
-        *show.COMMANDS,
-        *diff.COMMANDS,
-        *fixtures.COMMANDS,
-        *evaluating.COMMANDS,
-        *doctor.COMMANDS,
-        *serving.COMMANDS,
-        *proxy.COMMANDS,
-    ],
+    commands=[click.Command(name, short_help=line) for name, (_, line) in COMMANDS.items()],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ollama-agent")
+@verbose
 def main() -> None:
     """Run tool-calling agents on Ollama, record them, replay them offline and diff them.
 
     Exit codes: 0 success or no difference; 1 a failed run or a difference; 2 bad usage or
     unreadable input.
     """
-
-
-for _command in (main, *main.commands.values()):
-    verbose(_command)

@@ -1,6 +1,5 @@
 """Ask the person at the terminal whether a write may run."""
 
-import functools
 import json
 import shlex
 import shutil
@@ -8,37 +7,20 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .._util.effects import Effects, drive
 from ..results import Call
-from ..tools.approval import Approver, Decision, Defer, Deny
-from ..tools.invoke import Invocation
+from ..tools.approval import Decision, Deny
 from .terminal import note
 
 
-def terminal_approver(own: Approver | None) -> Approver:
-    """Asks about each write that the agent's own approver defers, or about all if it has none."""
-    always: set[str] = set()
-    first = own or (lambda call: Defer())
-
-    @functools.wraps(first)  # So that it asks for the same context.
-    def approve(call: Call, /, **injected: Any) -> Decision:
-        def decide() -> Effects[None]:
-            yield (yield from Invocation(functools.partial(first, call, **injected)).call())
-
-        decision: Decision = next(drive(decide()))
-        if not isinstance(decision, Defer):
-            return decision
-        return call.name in always or _ask(call, always)
-
-    return approve
-
-
-def _ask(call: Call, always: set[str]) -> Decision:
+def ask_on_terminal(always: set[str], call: Call) -> Decision:
+    """Ask about a write, unless its tool is among those that are `always` allowed."""
+    if call.name in always:
+        return True
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         advice = f"To let it run: --allow {shlex.quote(call.name)}"
         note(f"There is no terminal to approve this write on. {advice}", "yellow")
         return False
-    from . import keyboard
+    from . import keyboard  # Slow to load, and of use only on a terminal.
 
     if keyboard.discard_typeahead():
         note("Ignored what was typed before this question.")
@@ -61,7 +43,7 @@ def _ask(call: Call, always: set[str]) -> Decision:
 
 
 def describe(value: Any, width: int, indent: str = "  ") -> Iterator[str]:
-    """The lines that show arguments. Nothing is shortened: an approval is for exactly these."""
+    """Yield the lines that show arguments, unshortened: an approval is for exactly these."""
     items = value.items() if isinstance(value, dict) else enumerate(value)
     for key, item in items:
         label = f"{indent}{_as_json(key)}:" if isinstance(key, str) else f"{indent}[{key}]"
@@ -77,7 +59,7 @@ def describe(value: Any, width: int, indent: str = "  ") -> Iterator[str]:
 
 
 def _block(text: str, width: int, indent: str) -> Iterator[str]:
-    """Each line is behind a bar, so that none can pass for another argument or for our words."""
+    """Put each line behind a bar, so that none passes for another argument or for our words."""
     room = max(width - len(indent) - 2, 20)
     for line in map(_visible, text.split("\n")):
         for start in range(0, len(line) or 1, room):

@@ -1,6 +1,5 @@
-"""The terminal conversation."""
+"""The `chat` command: a conversation in the terminal."""
 
-import base64
 import re
 import signal
 import sys
@@ -8,7 +7,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import click
 
@@ -17,11 +16,15 @@ from .._util.text import one_line, plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
 from ..loop.history import checked
-from ..recording.conversation import conversation
+from ..recording.attempts import check_is_latest
+from ..recording.fixture import Fixture
 from ..recording.recorder import Recorder
-from ..recording.store import Fixture
+from ..recording.store import load
 from ..results import Call
 from ..wire.messages import Message
+from . import options
+from .loading import build_agent, with_terminal_approval
+from .options import PATH, AgentFlags
 from .progress import follow
 from .terminal import note
 
@@ -44,7 +47,31 @@ class Question(NamedTuple):
     images: Sequence[bytes] = ()
 
 
-def converse(agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
+@options.command()
+@options.agent
+@options.record
+@click.option(
+    "--continue",
+    "earlier",
+    type=PATH,
+    metavar="DIR",
+    help="Go on from this recording, and add to it unless --record names another.",
+)
+def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags]) -> None:
+    """Hold a conversation.
+
+    Ctrl-C stops a reply, /help lists the commands, and Ctrl-D ends the chat.
+    """
+    agent, fixture = with_terminal_approval(build_agent(flags), flags), None
+    if earlier:
+        check_is_latest(earlier)
+        fixture = load(earlier)
+        if fixture.chats and not (flags["model"] or flags["agent"]):
+            agent = agent.replace(model=str(fixture.chats[-1].request().get("model")))
+    _converse(agent, record or earlier, fixture)
+
+
+def _converse(agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
     chat = Chat(agent.replace(drop_old_turns=True), record, earlier)
     if earlier:
         note(f"Continuing {earlier.path}, with {plural(len(chat.history), 'message')}.")
@@ -73,7 +100,7 @@ class Chat:
 
     def __init__(self, agent: Agent, record: Path | None, earlier: Fixture | None) -> None:
         self.agent = agent
-        self.history = conversation(earlier) if earlier else []
+        self.history = earlier.conversation() if earlier else []
         self.recorder: Recorder | None = None
         self.has_failed = False
         self._record = record
@@ -148,18 +175,15 @@ class Chat:
 
 
 def _last_turn(fixture: Fixture) -> tuple[Question | None, list[Call]]:
-    """Another client's recording has no runs, and so no turn to retry."""
-    if not fixture.top_level or (index := fixture.top_level[-1].entry.run) is None:
+    """Return what /retry would ask again, and its calls. Another client's turn is not retried."""
+    if not (fixture.chats and (turn := fixture.turn_at()).is_ours):
         return None, []
-    run, exchanges = fixture.run(index), fixture.exchanges_of(index)
-    images = [base64.b64decode(image) for image in run.question.get("images") or ()]
-    calls = [*run.calls, *(record for each in exchanges for record in fixture.results(each))]
-    question = Question(run.question.get("content") or "", checked(run.history), images)
-    return question, [record.as_call() for record in calls]
+    question = Question(turn.prompt, checked(turn.asked.history), turn.images)
+    return question, [record.as_call() for record in turn.results]
 
 
 def _typed() -> Iterator[str]:
-    from .keyboard import message_editor
+    from .keyboard import message_editor  # Slow to load, and of use only on a terminal.
 
     editor = message_editor(list(_COMMANDS))
     while True:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from .._util.text import call_text, one_line, plural
 from ..recording.align import common_ends
-from ..recording.compare import Section, verdict
-from ..recording.trees import Shared, TreeDiff
+from ..recording.compare import verdict
+from ..recording.diff import Diff, Shared
 from ..results import Json
 from .terminal import out
 
@@ -14,7 +14,7 @@ _ENTRIES = 10
 _NAMES = 3
 
 
-class Entry(NamedTuple):
+class Row(NamedTuple):
     """A line that says where, with the old and the new value if there are any."""
 
     label: str
@@ -22,36 +22,38 @@ class Entry(NamedTuple):
 
 
 class Report(NamedTuple):
-    """The headline and the titles are our own words. Only the entries hold anyone else's."""
+    """A diff, laid out. Only its entries hold recorded text, which has to be escaped."""
 
     headline: str
-    blocks: dict[str, list[Entry]]
+    blocks: dict[str, list[Row]]
 
 
-def of_sections(sections: list[Section]) -> Report:
-    blocks: dict[str, list[Entry]] = {}
-    for section in sections:
+def report_of(found: Diff, show_all: bool = False) -> Report:
+    if found.is_tree:
+        return _of_tree(found, show_all)
+    blocks: dict[str, list[Row]] = {}
+    for section in found.sections:
         title = "" if section.part == "file" else f"step {section.step} {section.part}"
-        entries = [Entry(change.label, change.excerpts()) for change in section.changes]
+        entries = [Row(change.label, change.excerpts()) for change in section.changes]
         blocks.setdefault(title, []).extend(entries)
-    return Report(verdict(sections), blocks)
+    return Report(verdict(found.sections), blocks)
 
 
-def of_tree(tree: TreeDiff, show_all: bool) -> Report:
-    def limited(entries: list[Entry], most: int = _ENTRIES) -> list[Entry]:
+def _of_tree(tree: Diff, show_all: bool) -> Report:
+    def limited(entries: list[Row], most: int = _ENTRIES) -> list[Row]:
         if show_all or len(entries) <= most:
             return entries
-        return [*entries[:most], Entry(f"and {len(entries) - most:,} more (--all lists them)")]
+        return [*entries[:most], Row(f"and {len(entries) - most:,} more (--all lists them)")]
 
     def names(fixtures: list[str]) -> str:
         shown = fixtures if show_all else fixtures[:_NAMES]
         more = f" and {len(fixtures) - len(shown):,} more" if shown != fixtures else ""
         return ", ".join(map(one_line, shown)) + more
 
-    def entry(shared: Shared, what: str, excerpts: tuple[str, ...]) -> Entry:
+    def entry(shared: Shared, what: str, excerpts: tuple[str, ...]) -> Row:
         count = len(shared.fixtures)
         where = f"{plural(count, 'fixture')} ({names(shared.fixtures)})"
-        return Entry(f"{where if count > 1 else names(shared.fixtures)}{what}", excerpts)
+        return Row(f"{where if count > 1 else names(shared.fixtures)}{what}", excerpts)
 
     calls = [
         entry(each, "", _calls_text(each.change.old, each.change.new))
@@ -64,14 +66,14 @@ def of_tree(tree: TreeDiff, show_all: bool) -> Report:
     blocks = {
         f"The model's calls changed in {plural(len(tree.calls), 'fixture')}": limited(calls),
         "Changes, the commonest first": limited(changes),
-        "Added": limited([Entry(one_line(name)) for name in tree.added], _NAMES + 2),
-        "Removed": limited([Entry(one_line(name)) for name in tree.removed], _NAMES + 2),
-        "Unreadable": limited([Entry(one_line(cause, 600)) for cause in tree.unreadable.values()]),
+        "Added": limited([Row(one_line(name)) for name in tree.added], _NAMES + 2),
+        "Removed": limited([Row(one_line(name)) for name in tree.removed], _NAMES + 2),
+        "Unreadable": limited([Row(one_line(cause, 600)) for cause in tree.unreadable.values()]),
     }
     return Report(_headline(tree), {title: each for title, each in blocks.items() if each})
 
 
-def _headline(tree: TreeDiff) -> str:
+def _headline(tree: Diff) -> str:
     if tree.is_same:
         return f"No differences in {plural(tree.unchanged, 'fixture')}."
     counts = {
@@ -85,7 +87,7 @@ def _headline(tree: TreeDiff) -> str:
 
 
 def _calls_text(old: list[Json], new: list[Json]) -> tuple[str, str]:
-    """The calls from the first that differs to the last."""
+    """Write the calls from the first that differs to the last."""
     head, tail = common_ends(old, new)
 
     def text(calls: list[Json]) -> str:
@@ -110,7 +112,7 @@ def print_text(report: Report) -> None:
 
 
 def print_markdown(report: Report) -> None:
-    """Inside a fence longer than any of its own, no text is markup, a link or a mention."""
+    """Print a report with its entries in code fences, where no text is a link or a mention."""
     out(f"**{report.headline}**")
     for title, entries in report.blocks.items():
         lines = []

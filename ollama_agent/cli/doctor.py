@@ -1,70 +1,48 @@
-"""Commands that examine a server and its models: explain and doctor."""
+"""The `doctor` command: check a server, a model and an agent's tools before a run."""
 
-import os.path
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Literal, NamedTuple, TypeVar, Unpack
 
-import click
-
-from ..errors import DefinitionError
+from .._util.effects import Effects, complete
+from .._util.jsonio import compact
+from .._util.text import plural
+from ..agent import Agent
+from ..errors import OllamaError
+from ..loop.config import Config
+from ..loop.request import base_fields
+from ..quirks import model_info
+from ..quirks.model_info import ModelInfo
+from ..quirks.probe import Probe, configured_window
+from ..quirks.template import Part, Template, as_shown
+from ..wire.http import Server
 from . import options
+from .loading import build_agent
 from .options import AgentFlags
-from .running import first_request
-from .terminal import Spinner, note, out, out_json
+from .terminal import Spinner, out, out_json
 
-if TYPE_CHECKING:
-    from .._util.effects import Effects
-    from ..agent import Agent
-    from ..quirks.probe import Probe
-    from ..results import Json
+T = TypeVar("T")
 
 _COLORS = {"ok": "green", "warning": "yellow", "error": "red"}
+_UPGRADE = "Upgrade Ollama: https://ollama.com/download"
+_WORKED_AROUND = "Agents work around this unless `adapt` is off. Hand-built payloads do not."
+_BYTES_PER_TOKEN = 3.5
 
 
-@click.command()
-@click.argument("subject", metavar="[PROMPT | FIXTURE | FILE | -]", required=False)
-@click.option("--step", type=int, metavar="N", help="The step of the fixture [default: 1].")
-@options.agent
-@options.as_json
-def explain(
-    subject: str | None, step: int | None, as_json: bool, **flags: Unpack[AgentFlags]
-) -> None:
-    """Print the prompt as the server renders it, and what was lost.
-
-    Give an agent and a prompt, a fixture, or a request: JSON, a curl command, a log line or a
-    Python dict, in a file or on standard input. Nothing is generated.
-    """
-    from . import diagnose, explanation
-    from .loading import build_agent
-
-    agent = build_agent(flags)
-    payload = _payload(agent, subject, step, flags)
-    ((prompt, losses),) = _with_probe(agent, lambda probe: explanation.explain(probe, payload))
-    found = agent.model_info.template if agent.model_info else None
-    defects = diagnose.worked_around(found) if found else []
-    if as_json:
-        out_json({"prompt": prompt, "lost": losses, "worked_around": defects})
-        return
-    out(prompt)
-    out("--- Lost on the way:" if losses else "--- Nothing is lost on the way.", "blue")
-    for loss in losses:
-        out(f"  {loss}", "yellow")
-    if defects:
-        out("\n  ".join(["--- This agent works around:", *defects]), "blue")
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    text: str
+    fix: str = ""
 
 
-@click.command()
+@options.command()
 @options.agent
 @options.as_json
 def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
     """Check the server, the model and the size of the tools, with a fix for each finding."""
-    from .diagnose import examine
-    from .loading import build_agent
-
     agent = build_agent(flags)
-    findings = _with_probe(agent, lambda probe: examine(probe, agent))
+    findings = with_probe(agent, lambda probe: _examine(probe, agent))
     if as_json:
         out_json([finding._asdict() for finding in findings])
     for level, text, fix in () if as_json else findings:
@@ -74,48 +52,117 @@ def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
     sys.exit(1 if any(finding.level == "error" for finding in findings) else 0)
 
 
-def _payload(agent: "Agent", subject: str | None, step: int | None, flags: AgentFlags) -> "Json":
-    from .._util import jsonio
-    from ..recording.store import load
-
-    # Unlike pathlib, os.path does not fail on a prompt that is too long for a file's name.
-    is_fixture = step or os.path.isdir(subject or "")  # noqa: PTH112
-    if options.names_an_agent(flags) and not is_fixture:
-        request: Json = jsonio.decode(first_request(agent.events(subject or "Hello")))
-        return request
-    if not subject:
-        raise DefinitionError("Give a fixture, a file with a request, or an agent and a prompt.")
-    request = load(subject).step(step or 1).request() if is_fixture else _lone_request(subject)
-    return request | ({"model": agent.model} if flags["model"] else {})
-
-
-def _lone_request(source: str) -> "Json":
-    """Ollama turns a request to `/v1` into one to `/api/chat` before it renders it."""
-    from ..payloads.load import load_payload
-    from ..recording import endpoints, lone
-
-    payload = load_payload(source)
-    request, path = payload.request(), lone.endpoint(payload)
-    if not path.startswith("/v1/"):
-        return request
-    note(f"Read as a request to {path}.")
-    return endpoints.as_chat_request(path, request)
-
-
-def _with_probe(agent: "Agent", work: "Callable[[Probe], Effects[None]]") -> list[Any]:
-    """All that `work` yields."""
-    from .._util.effects import drive
-    from ..quirks.probe import Probe
-    from ..wire.host import resolve
-    from ..wire.http import Session
-
+def with_probe(agent: Agent, work: Callable[[Probe], Effects[T]]) -> T:
+    """Do `work` on the agent's server, with a spinner while the model loads."""
     spinner = Spinner()
     spinner.start("loading the model")
     try:
-        with closing(Session(resolve(agent.host, agent.headers))) as session:
-            return list(drive(work(Probe(session, lambda: agent.timeout))))
+        with closing(Server(agent.host, agent.headers, agent.timeout, agent.transport)) as server:
+            return complete(work(Probe(server)))
     finally:
         spinner.stop()
 
 
-COMMANDS = [explain, doctor]
+def _examine(probe: Probe, config: Config) -> Effects[list[Finding]]:
+    model = config.model
+    if error := (yield from probe.ask("/api/version")).get("error"):
+        return [Finding("error", error)]
+    info, shown = yield from probe.basics(model)
+    found = [Finding("ok", f"Ollama {info.version} answers at {probe.url}.")]
+    found += _version_findings(info)
+    if probe.is_cloud(model, shown):
+        leaving = f"{model} runs in the cloud: prompts and tool results leave this machine."
+        found.append(Finding("warning", leaving, "Use a local model to keep them here."))
+    if error := shown.get("error"):
+        return [*found, Finding("error", error)]
+
+    capabilities = shown.get("capabilities")
+    if capabilities is not None and "tools" not in capabilities:
+        fix = "Choose one that can: ollama pull qwen2.5:7b"
+        return [*found, Finding("error", f"{model} cannot call tools.", fix)]
+    listed = ", ".join(capabilities or ["not reported"])
+    found.append(Finding("ok", f"{model} has the capabilities: {listed}."))
+    if info.can_render:
+        try:
+            template = yield from probe.template({"model": model, **base_fields(config, info)})
+            found += _template_findings(template)
+        except OllamaError as error:
+            found.append(Finding("error", f"The template could not be rendered. {error}"))
+
+    window, trained = info.trained_length, info.trained_length
+    if not info.has_fixed_window:
+        asked = (config.options or {}).get("num_ctx") or info.num_ctx
+        window = asked or (yield from probe.window(model)) or configured_window(shown)
+    found.append(_window_finding(window, trained))
+    if config.toolbox:
+        found.append(_tools_finding(config, info, window and min(window, trained or window)))
+    return found
+
+
+def worked_around(found: Template) -> list[str]:
+    """List the template's defects that agents work around."""
+    keeps_tools, keeps_system = "tools" not in found.lost, "system text" not in found.lost
+    defects = {
+        "garbles the tools: it prints Go structs, not JSON": found.tools == "garbled",
+        "never shows the tools": found.tools == "missing" and keeps_tools,
+        "drops the tools after a tool result": found.forgets_tools and keeps_tools,
+        "drops the system text after a tool result": found.forgets_system and keeps_system,
+        "hides the calls of a turn that also has text": found.hides_calls,
+    }
+    return [f"The template {defect}." for defect, is_found in defects.items() if is_found]
+
+
+def _template_findings(found: Template) -> list[Finding]:
+    findings = [Finding("warning", defect, _WORKED_AROUND) for defect in worked_around(found)]
+    findings += map(_loss_finding, found.lost)
+    return findings or [Finding("ok", "The template shows tools, system text, calls and results.")]
+
+
+def _loss_finding(part: Part) -> Finding:
+    return Finding(
+        "error" if part in ("tools", "results") else "warning",
+        f"The template drops the {part}, and no work-around helps.",
+        "Correct the TEMPLATE in a Modelfile, or choose another model.",
+    )
+
+
+def _version_findings(info: ModelInfo) -> Iterator[Finding]:
+    gaps = {
+        model_info.RENDERS_SINCE: "cannot show its prompts, so template bugs go unseen",
+        model_info.KEEPS_CONTEXT_SINCE: "cuts long conversations silently, which agents must infer",
+        model_info.LOGPROBS_SINCE: "cannot show raw tokens, so a renamed call goes unseen",
+    }
+    for release, gap in gaps.items():
+        if info.predates(release):
+            yield Finding("warning", f"This version {gap}.", _UPGRADE)
+
+
+def _window_finding(window: int | None, trained: int | None) -> Finding:
+    if window is None:
+        most = f" The model was trained for {trained} tokens." if trained else ""
+        unknown = f"The size of the context window is not known: the server does not say.{most}"
+        return Finding("warning", unknown, "For a local model, set `num_ctx` to choose it.")
+    sizes = f"The window holds {window} tokens{f', of {trained} trained' if trained else ''}."
+    if trained and window > trained:
+        return Finding("warning", sizes, "Lower `num_ctx`: Ollama silently uses the trained size.")
+    return Finding("ok", sizes)
+
+
+def _tools_finding(config: Config, info: ModelInfo, window: int | None) -> Finding:
+    """Estimate the tools' size. Ollama counts tokens only by evaluating them, which is slow."""
+    sizes = {
+        name: len(compact(as_shown(tool.definition)).encode())
+        for name, tool in config.toolbox.items()
+    }
+    tokens = round(sum(sizes.values()) / _BYTES_PER_TOKEN)
+    share = f", {tokens / window:.0%} of the window" if window else ""
+    text = (
+        f"The agent's tool list ({plural(len(sizes), 'tool')}) takes about {tokens} tokens{share}."
+    )
+    if not window or tokens < window / 2:
+        return Finding("ok", text)
+    can_grow = not (info.has_fixed_window or (config.options or {}).get("num_ctx"))
+    ceiling = min(config.max_context, info.trained_length or config.max_context) if can_grow else 0
+    largest = ", ".join(sorted(sizes, key=sizes.__getitem__, reverse=True)[:3])
+    fix = f"Offer fewer tools (see --mcp-include), or raise `num_ctx`. The largest are: {largest}."
+    return Finding("error" if tokens >= max(window, ceiling) else "warning", text, fix)

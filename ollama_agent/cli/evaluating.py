@@ -1,20 +1,24 @@
 """Commands that measure a model: eval and rerun."""
 
+import functools
 import itertools
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Unpack, cast
 
 import click
 
+from .. import examples
 from .._util.text import one_line
-from ..errors import DefinitionError
+from ..evals import Evaluation, Trial, evaluate, load_cases, tables
+from ..evals import rerun as reruns
+from ..evals.run import run_trials
+from ..recording.store import load
 from . import options
-from .options import PATH, AgentFlags
+from .loading import build_agent, build_client
+from .options import PATH, AgentFlags, ServerFlags
 from .terminal import note, out, out_json
-
-if TYPE_CHECKING:
-    from ..evals import Evaluation, Trial
 
 _repeat = click.option(
     "--repeat", type=click.IntRange(1), default=1, metavar="N", help="Run each N times."
@@ -31,7 +35,19 @@ def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
     return share
 
 
-@click.command("eval")
+def _progress(total: int) -> Callable[[str, Trial], None]:
+    """Return a function that prints a line for each trial."""
+    count = itertools.count(1)
+
+    def report(model: str, trial: Trial) -> None:
+        outcome = "pass" if trial.passed else "FAIL"
+        source = "replayed" if trial.replayed else f"{trial.seconds:.1f} s"
+        note(f"[{next(count)}/{total}] {model} {one_line(trial.case)}: {outcome} ({source})")
+
+    return report
+
+
+@options.command("eval")
 @click.argument("cases", metavar="CASES...", nargs=-1, required=True)
 @click.option(
     "--model",
@@ -77,23 +93,12 @@ def eval_(
     CASES is a file with one JSON case a line, a fixture or a tree of fixtures, or `shop` for the
     example's cases. Reads run for real, and writes never do.
     """
-    from .. import examples
-    from ..evals import evaluate, load_cases
-    from .loading import build_agent
-
     paths = [
         examples.CASES if name == "shop" and not Path(name).exists() else name for name in cases
     ]
     listed = load_cases(*paths)
     agent = build_agent(cast(AgentFlags, flags | {"model": None}))
-    count = itertools.count(1)
-    total = len(listed) * repeat * max(1, len(set(models)))
-
-    def report(model: str, trial: "Trial") -> None:
-        outcome = "pass" if trial.passed else "FAIL"
-        source = "replayed" if trial.replayed else f"{trial.seconds:.1f} s"
-        note(f"[{next(count)}/{total}] {model} {one_line(trial.case)}: {outcome} ({source})")
-
+    report = _progress(len(listed) * repeat * max(1, len(set(models))))
     evaluation = evaluate(
         agent,
         listed,
@@ -115,9 +120,7 @@ def eval_(
 eval_.params = [param for param in eval_.params if param.name != "model"]
 
 
-def _print_evaluation(evaluation: "Evaluation", record: Path | None) -> None:
-    from ..evals import tables
-
+def _print_evaluation(evaluation: Evaluation, record: Path | None) -> None:
     for score in evaluation.models:
         # One example of each failure is enough, however often the case was repeated.
         for trial in {t.case: t for t in score.trials if not t.passed}.values():
@@ -130,7 +133,7 @@ def _print_evaluation(evaluation: "Evaluation", record: Path | None) -> None:
             out("\n".join(["", f"{score.model}:", *tables.comparison_lines(score.comparison)]))
 
 
-@click.command()
+@options.command()
 @click.argument("fixtures", metavar="FIXTURE...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--model",
@@ -146,43 +149,23 @@ def rerun(
     fixtures: tuple[Path, ...],
     models: tuple[str, ...],
     repeat: int,
-    host: str | None,
-    header: tuple[str, ...],
-    timeout: float | None,
     as_json: bool,
+    **flags: Unpack[ServerFlags],
 ) -> None:
     """See whether a live model still makes the recorded calls.
 
     No tool runs. Rewording is not a difference; another tool or argument is.
     """
-    from ..evals import rerun
-    from ..recording.store import load
-    from .loading import build_client
-
-    steps = rerun.comparable([load(path) for path in fixtures]) * repeat
-    if not steps:
-        raise DefinitionError(
-            "These fixtures hold no complete reply to compare with. Record them again."
-        )
-    plan = dict.fromkeys(models, steps)
-    for step in () if models else steps:
-        plan.setdefault(str(step[1].request().get("model")), []).append(step)
-    client, summaries = build_client(host, header, timeout), []
+    plan = reruns.plan([load(path) for path in fixtures], models)
+    attempt, summaries = functools.partial(reruns.attempt, build_client(flags)), []
+    report = _progress(sum(map(len, plan.values())) * repeat)
     try:
-        for model, chosen in plan.items():
-            trials = []
-            for count, (fixture, exchange) in enumerate(chosen, start=1):
-                trials.append(rerun.trial(client, fixture, exchange, model))
-                where = f"[{count}/{len(chosen)}] {fixture.path} step {exchange.number}"
-                note(f"{model} {where}: {'same' if trials[-1].agrees else 'DIFFERENT'}")
-            summaries.append(rerun.summary(model, trials))
+        for score in run_trials(plan, attempt, repeat, 1, report):
+            summaries.append(reruns.summary(score))
     finally:
         # What was measured is worth having even if a later model is missing.
         if as_json:
             out_json({"models": summaries})
         elif summaries:
-            out(rerun.as_text(summaries))
+            out(reruns.as_text(summaries))
     sys.exit(1 if any(summary["differences"] for summary in summaries) else 0)
-
-
-COMMANDS = [eval_, rerun]

@@ -1,5 +1,6 @@
 """Build the agent that the flags describe."""
 
+import functools
 import importlib
 import inspect
 import sys
@@ -19,14 +20,13 @@ from .._util.text import one_line
 from ..agent import Agent
 from ..client import Client
 from ..errors import AgentError, DefinitionError
-from ..loop.config import context_user
-from ..tools.approval import allowing
-from .approval import terminal_approver
-from .options import AgentFlags
+from ..tools.approval import Ladder
+from .approval import ask_on_terminal
+from .options import AgentFlags, ServerFlags, parse_headers
 
 
 def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
-    """With `replay`, MCP tools come from that fixture and no server starts."""
+    """Build the agent. With `replay`, MCP tools come from that fixture and no server starts."""
     agent = _named_agent(flags["agent"]) if flags["agent"] else Agent()
     tools = [tool for file in flags["tools"] for tool in _public_functions(file)]
     if (flags["read_only"] or flags["mcp_include"] or flags["mcp_exclude"]) and not flags["mcp"]:
@@ -34,7 +34,7 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
             "--read-only, --mcp-include and --mcp-exclude are about MCP tools. Add --mcp FILE."
         )
     if flags["mcp"] or replay:
-        from ..mcp import mcp_tools
+        from ..mcp import mcp_tools  # Slow to load.
 
         connection = mcp_tools(
             flags["mcp"] or {},
@@ -56,7 +56,7 @@ def customise(agent: Agent, flags: AgentFlags) -> Agent:
     agent = agent.replace(**{name: given[name] for name in names if given[name] is not None})
     return agent.replace(
         headers={**(agent.headers or {}), **parse_headers(flags["header"])},
-        options={**(agent.options or {}), **dict(map(_parse_option, flags["option"]))},
+        options={**(agent.options or {}), **parse_options(flags)},
     )
 
 
@@ -70,24 +70,23 @@ def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
 
 
 def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:
-    """The agent as the command line can run it."""
-    if user := context_user(agent):
+    """Return the agent with the person at the terminal as its last approver."""
+    if user := agent.context_user:
         raise DefinitionError(
             f"{user} needs a context, which the command line cannot give. "
             "Give its `Context` parameter a default, or run the agent from Python with `context=`."
         )
-    return agent.replace(approve=allowing(flags["allow"], terminal_approver(agent.approve)))
+    person = functools.partial(ask_on_terminal, set())
+    return agent.replace(approve=Ladder(agent.approve, person, allowed=flags["allow"]))
 
 
-def build_client(host: str | None, headers: Iterable[str], timeout: float | None) -> Client:
-    return Client(host, headers=parse_headers(headers), timeout=timeout or Agent.timeout)
+def build_client(flags: ServerFlags) -> Client:
+    headers = parse_headers(flags["header"])
+    return Client(flags["host"], headers=headers, timeout=flags["timeout"] or Agent.timeout)
 
 
-def parse_headers(headers: Iterable[str]) -> dict[str, str]:
-    pairs = [header.partition(":") for header in headers]
-    if not all(colon for _, colon, _ in pairs):
-        raise DefinitionError("Write a header as --header 'Name: value'.")
-    return {name.strip(): value for name, _, value in pairs}
+def parse_options(flags: AgentFlags) -> dict[str, Any]:
+    return dict(map(_parse_option, flags["option"]))
 
 
 def _parse_option(option: str) -> tuple[str, Any]:

@@ -1,12 +1,13 @@
 """Options that several commands share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 import click
 
+from ..errors import DefinitionError
 from .terminal import show_log
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,7 +23,13 @@ class _Path(click.Path):
 PATH = _Path(path_type=Path)
 
 
-class AgentFlags(TypedDict):
+class ServerFlags(TypedDict):
+    host: str | None
+    header: tuple[str, ...]
+    timeout: float | None
+
+
+class AgentFlags(ServerFlags):
     agent: str | None
     tools: tuple[Path, ...]
     mcp: Path | None
@@ -31,18 +38,22 @@ class AgentFlags(TypedDict):
     read_only: tuple[str, ...]
     allow: tuple[str, ...]
     model: str | None
-    host: str | None
-    header: tuple[str, ...]
     system: str | None
     option: tuple[str, ...]
     think: bool | None
     max_steps: int | None
-    timeout: float | None
     adapt: bool | None
 
 
 def names_an_agent(flags: AgentFlags) -> bool:
     return bool(flags["agent"] or flags["tools"] or flags["mcp"])
+
+
+def parse_headers(headers: Iterable[str]) -> dict[str, str]:
+    pairs = [header.partition(":") for header in headers]
+    if not all(colon for _, colon, _ in pairs):
+        raise DefinitionError("Write a header as --header 'Name: value'.")
+    return {name.strip(): value for name, _, value in pairs}
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -78,6 +89,13 @@ verbose = click.option(
     callback=_verbose,
     help="Show the log and tracebacks. -vv adds prompts and results.",
 )
+
+
+def command(name: str | None = None) -> Callable[[Callable[..., Any]], click.Command]:
+    """Make a subcommand. Each takes `--verbose`."""
+    return lambda function: verbose(click.command(name)(function))
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print machine-readable JSON.")
 record = click.option("--record", type=PATH, metavar="DIR", help="Record into this fixture.")
 stream = click.option(

@@ -10,13 +10,11 @@ from ..errors import AgentError
 from ..events import Adjusted, Event, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Result
 from ..streams import Stream
-from .terminal import Spinner, note, out, out_json
-
-STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}
+from .terminal import STATUS_COLORS, Spinner, note, out, out_json
 
 
 def follow(events: Stream[Event, Result], model: str, as_json: bool = False) -> Result:
-    """Progress goes to stderr. Unless stdout is a terminal, it gets only the finished answer."""
+    """Show a run to its end. Unless stdout is a terminal, it gets only the finished answer."""
     display = _Display(model, is_live=sys.stdout.isatty() and not as_json)
     try:
         # What a tool prints must not pass for the answer.

@@ -3,24 +3,23 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING
+from socket import socket
+from typing import Unpack
 
 import click
 
+from .._util import extras
 from .._util.text import plural
 from ..errors import DefinitionError
+from ..recording.recorder import Recorder
+from ..wire.host import is_loopback, resolve
+from ..wire.http import SILENCE_SECONDS
 from . import options
-from .options import PATH
+from .options import PATH, ServerFlags, parse_headers
 from .terminal import note
 
-if TYPE_CHECKING:
-    from socket import socket
 
-    from ..recording.recorder import Recorder
-    from ..wire.host import Host
-
-
-@click.command()
+@options.command()
 @click.option(
     "--record",
     type=PATH,
@@ -39,22 +38,15 @@ if TYPE_CHECKING:
 def proxy(
     record: Path | None,
     replay: Path | None,
-    host: str | None,
-    header: tuple[str, ...],
-    timeout: float | None,
     bind: str,
     port: int,
     ignore: tuple[str, ...],
     ignore_pattern: list[re.Pattern[str]],
+    **flags: Unpack[ServerFlags],
 ) -> None:
     """Record or replay for any Ollama, OpenAI or Anthropic client, in any language."""
     if (record is None) == (replay is None):
         raise click.UsageError("Give either --record DIR or --replay DIR.")
-    from .._util import extras
-    from ..loop.config import Config
-    from ..wire.host import is_loopback, resolve
-    from .loading import parse_headers
-
     extras.require("serve")
     from ..proxy.guard import like_ollama
     from ..proxy.replay import replaying
@@ -63,20 +55,18 @@ def proxy(
     with listen.bound(bind, port) as listener:
         if replay:
             app = replaying(replay, [*ignore, *ignore_pattern])
-            note(f"Replaying {replay}. {_how_to_connect(listener)}")
+            note(f"Replaying {replay}. {_how_to_connect(listen.url(listener))}")
             listen.run(like_ollama(app, is_loopback(bind)), listener)
         elif record:
-            upstream = resolve(host, parse_headers(header))
-            _record(record, upstream, timeout or Config.timeout, bind, listener)
+            _record(record, flags, bind, listener)
 
 
-def _record(folder: Path, upstream: "Host", timeout: float, bind: str, listener: "socket") -> None:
+def _record(folder: Path, flags: ServerFlags, bind: str, listener: socket) -> None:
     from ..proxy.guard import like_ollama
     from ..proxy.record import RecordingProxy
-    from ..recording.recorder import Recorder
     from ..serve import listen
-    from ..wire.host import is_loopback
 
+    upstream = resolve(flags["host"], parse_headers(flags["header"]))
     if upstream.headers and not is_loopback(bind):
         raise DefinitionError(
             f"On {bind}, the proxy would lend your credentials to anyone. "
@@ -85,8 +75,8 @@ def _record(folder: Path, upstream: "Host", timeout: float, bind: str, listener:
     if upstream.is_loopback and upstream.url.endswith(f":{listener.getsockname()[1]}"):
         raise DefinitionError("The proxy would call itself. Give the real Ollama with --host.")
     with Recorder(folder) as recorder:
-        app = RecordingProxy(recorder, upstream, timeout)
-        note(f"Recording {upstream.url} into {folder}. {_how_to_connect(listener)}")
+        app = RecordingProxy(recorder, upstream, flags["timeout"] or SILENCE_SECONDS)
+        note(f"Recording {upstream.url} into {folder}. {_how_to_connect(listen.url(listener))}")
         listen.run(like_ollama(app, is_loopback(bind)), listener)
         # One good reply makes a good fixture: clients also ask for things that fail.
         recorder.close("ok" if app.answered else None)
@@ -107,30 +97,26 @@ def _note_failures(count: int) -> None:
         )
 
 
-def _note_earlier_fixture(folder: Path, recorder: "Recorder") -> None:
+def _note_earlier_fixture(folder: Path, recorder: Recorder) -> None:
     if recorder.path != folder.resolve():
         note(f"No request succeeded, so the earlier fixture in {folder} is untouched.", "yellow")
     elif recorder.is_unchanged:
         note("The earlier fixture says the same, so its files are untouched.")
 
 
-def _how_to_connect(listener: "socket") -> str:
-    from ..serve.listen import url
-
-    return f"Use the base URL {url(listener)}/v1, or OLLAMA_HOST={url(listener)}"
+def _how_to_connect(url: str) -> str:
+    return f"Use the base URL {url}/v1, or OLLAMA_HOST={url}"
 
 
 def _counts(counts: Counter[str]) -> str:
     return ", ".join(f"{count:,} x {name}" for name, count in counts.most_common())
 
 
-@click.command("import")
+@options.command("import")
 @click.argument("cassette", type=PATH)
 @click.argument("fixture", type=PATH)
 def import_(cassette: Path, fixture: Path) -> None:
     """Turn a vcrpy or Ruby VCR cassette, in YAML or JSON, into a fixture."""
-    from .._util import extras
-
     extras.require("import")
     from ..recording.vcr import import_cassette
 
@@ -141,6 +127,3 @@ def import_(cassette: Path, fixture: Path) -> None:
     _note_failures(failed)
     if left_out:
         note(f"Left out: {_counts(left_out)}.", "yellow")
-
-
-COMMANDS = [proxy, import_]

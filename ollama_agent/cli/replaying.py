@@ -1,119 +1,184 @@
-"""Ask an agent again all that a fixture's runs were asked, pauses included."""
+"""Commands that play a fixture offline: replay and demo."""
 
-from dataclasses import replace
-from typing import cast
+import re
+from pathlib import Path
+from typing import Unpack, cast
 
-from ..agent import Agent
-from ..errors import AgentError, FixtureError, Paused
+import click
+
+from .. import examples
+from ..agent import Agent, ResumeOptions, RunOptions
+from ..errors import AgentError, DefinitionError, FixtureError, Paused, ReplayMismatch
 from ..events import Event
-from ..recording.manifest import RunRecord
+from ..recording.diff import diff
+from ..recording.fixture import Part
 from ..recording.player import Player
-from ..recording.store import Fixture
+from ..recording.store import load
+from ..recording.timeline import timeline
 from ..results import Call, Result
 from ..streams import Stream
-from ..tools.approval import Decision, Defer, Deny
+from ..tools.approval import Decision, Defer, Deny, Ladder
 from ..tools.injection import needs_context
-from .loading import with_terminal_approval
-from .options import AgentFlags
+from . import options
+from .diff_report import print_text, report_of
+from .loading import build_agent, with_terminal_approval
+from .options import PATH, AgentFlags
 from .progress import follow
 from .running import repeat_of
-from .terminal import note
+from .terminal import note, out, out_json
+from .timeline_report import print_timeline
 
 
-class Replay:
-    """One pass over a fixture's runs."""
+@options.command()
+@click.argument("fixture", type=PATH)
+@options.agent
+@options.run_tools
+@click.option("--run-reads", is_flag=True, help="Run only the tools that do not write for real.")
+@options.ignoring
+@options.as_json
+def replay(
+    fixture: Path,
+    run_tools: bool,
+    run_reads: bool,
+    ignore: tuple[str, ...],
+    ignore_pattern: list[re.Pattern[str]],
+    as_json: bool,
+    **flags: Unpack[AgentFlags],
+) -> None:
+    """Play a fixture offline.
+
+    With an agent, the real loop runs and each request must match the recorded one. Without, any
+    client's fixture plays as it was recorded.
+    """
+    shapes_requests = (
+        flags["model"] or flags["system"] or flags["option"] or ignore or ignore_pattern
+    )
+    if run_tools and run_reads:
+        raise click.UsageError("Choose either --run-tools or --run-reads.")
+    if not (options.names_an_agent(flags) or shapes_requests):
+        if run_tools or run_reads:
+            raise DefinitionError("Running the tools needs their code: add --agent or --tools.")
+        return _play(fixture, as_json)
+    player = Player(
+        fixture,
+        ignore=[*ignore, *ignore_pattern],
+        run_tools="reads" if run_reads else run_tools,
+        how_to_record=f"ollama-agent run PROMPT --record {fixture}, with the same agent",
+    )
+    agent = build_agent(flags, None if player.run_tools else fixture)
+    return _Replay(player, agent, flags, as_json).play()
+
+
+def _play(fixture: Path, as_json: bool) -> None:
+    shown = timeline(load(fixture))
+    answers = [step["text"] for step in shown["steps"] if step["is_answer"] and not step["nested"]]
+    if as_json:
+        calls = [call for step in shown["steps"] for call in step["calls"]]
+        out_json({"text": answers[-1] if answers else "", "calls": calls, **shown})
+    else:
+        print_timeline(shown, note, answers=False)
+        for answer in answers:
+            out(answer)
+    if shown["outcome"] != "ok":
+        raise AgentError(shown["error"] or f"The recorded run is {shown['outcome']}.")
+
+
+@options.command()
+def demo() -> None:
+    """Replay a real recording and show a diff, with no Ollama."""
+    shoes, question = examples.FIXTURES / "shoes", "How much are the shoes?"
+    agent = examples.example("shop").replace(model=examples.RECORDED_MODEL)
+    out(f"1. Replay: the real loop, against a recording of {agent.model}.\n", "blue")
+    out(f"> {question}")
+    follow(agent.events(question, replay=shoes), agent.model)
+
+    out("\n2. Change the system prompt, and the same replay fails.\n", "blue")
+    try:
+        agent.replace(system="You are a grumpy shop assistant.").run(question, replay=shoes)
+    except ReplayMismatch as mismatch:
+        out(str(mismatch).replace(str(shoes), "fixtures/shoes"))
+
+    out("\n3. Diff: that recording against one that asks about the hat.\n", "blue")
+    print_text(report_of(diff(shoes, examples.FIXTURES / "hat")))
+    out(f'\nWith Ollama running: ollama-agent run --agent shop "{question}"')
+
+
+class _Replay:
+    """Asks an agent again all that a fixture's turns were asked, and resumes as they did."""
 
     def __init__(self, player: Player, agent: Agent, flags: AgentFlags, as_json: bool) -> None:
         self._player = player
+        self._flags = flags
         self._as_json = as_json
-        self._runs = _runs_of(player.fixture)
         self._context: object = None
         if player.run_tools or (callable(agent.system) and needs_context(agent.system)):
             agent = with_terminal_approval(agent, flags)
         else:  # Nothing runs that could ask for the context.
             self._context = object()
-        self._ask = agent.approve or (lambda call: False)
+        self._ladder = Ladder.of(agent.approve)
         self._agent = agent.replace(approve=self._approve)
-        if sum(not run.resumes for run in self._runs) > 1:  # A chat, which drops old turns.
-            self._agent = self._agent.replace(drop_old_turns=True)
-        self._pauses: dict[str, tuple[Agent, Paused]] = {}
 
     def play(self) -> None:
-        """Raise whatever the recording did not end in too."""
-        for run in self._runs:
-            if not run.resumes:
-                agent, prompt, asked = repeat_of(run, self._agent)
-                asked |= {"replay": self._player, "context": self._context}
-                self._follow(run, agent, agent.events(prompt, **asked))
-            elif run.resumes in self._pauses:
-                agent, paused = self._pauses[run.resumes]
-                events = agent.resume_stream(
-                    paused.state,
-                    self._decisions(run, paused),
-                    replay=self._player,
-                    context=self._context,
-                )
-                self._follow(run, agent, events)
-        self._player.check_all_used()
-
-    def _follow(self, run: RunRecord, agent: Agent, events: Stream[Event, Result]) -> None:
-        is_last = run is self._runs[-1]
-        try:
-            # The last result's messages hold the earlier runs too.
-            if self._as_json and not is_last:
-                events.finish()
-            else:
-                follow(events, agent.model, self._as_json)
-        except Paused as paused:
-            if not run.paused:
-                raise
-            self._pauses[run.paused] = agent, paused
-            note(f"Paused, as recorded, at {', '.join(call.name for call in paused.calls)}.")
-        except AgentError as error:
-            if is_last or not run.error or str(error) != run.error.message:
-                raise
-            note(f"error, as recorded: {error}", "red")
-
-    def _approve(self, call: Call) -> Decision:
-        """Asked only with --run-tools. It pauses where the recording did."""
-        waited = any(
-            (each.name, each.arguments) == (call.name, call.arguments)
-            for each in self._player.fixture.manifest.calls
-            if each.status == "pending" and not each.approved
-        )
-        return Defer() if waited else cast(Decision, self._ask(call))
-
-    def _decisions(self, run: RunRecord, paused: Paused) -> dict[str, Decision]:
-        """A recorded approval lets no write really run: that takes a new one."""
-        decisions: dict[str, Decision] = {}
-        for call in paused.calls:
-            decision = run.decisions.get(call.id, Defer())
-            if decision is True and self._player.run_tools is True:
-                decision = self._ask(call) is True
-            decisions[call.id] = Deny(decision) if isinstance(decision, str) else decision
-        return decisions
-
-
-def without_stopped_turns(fixture: Fixture) -> Fixture:
-    """A chat outlives a reply that its user stopped, whose steps would answer a /retry."""
-    runs = fixture.manifest.runs if fixture.outcome == "ok" else []
-    stopped = {at for at, run in enumerate(runs) if run.outcome == "incomplete"}
-    kept = [exchange for exchange in fixture.exchanges if exchange.entry.run not in stopped]
-    return replace(fixture, exchanges=kept) if kept else fixture
-
-
-def _runs_of(fixture: Fixture) -> list[RunRecord]:
-    """Those that the program started, and not a tool."""
-    own = {exchange.entry.run for exchange in fixture.top_level}
-    pauses: set[str] = set()
-    runs = []
-    for at, run in enumerate(fixture.manifest.runs):
-        if at in own and run.resumes and run.resumes not in pauses:
+        """Play each turn, and raise any error that the recording did not end in too."""
+        fixture = self._player.fixture
+        shared: ResumeOptions = {"replay": self._player, "context": self._context}
+        turns = {turn for turn in fixture.turns if turn.is_ours and not turn.parts[-1].was_stopped}
+        parts = [part for part in fixture.parts if part.turn in turns] or fixture.turn_at().parts
+        if any(part.turn.begins_at_pause for part in parts):
             raise FixtureError(
                 f"{fixture.path} begins at a pause, and does not hold its state. "
                 "Replay it with Agent.resume(state, decisions, replay=...)."
             )
-        if at in own or run.resumes in pauses:
-            runs.append(fixture.run(at))
-            pauses |= {run.paused} - {""}
-    return runs or [fixture.run_at(None)]
+        self._player.pass_over_stopped()
+        pauses: dict[Part | None, Paused | None] = {}
+        for part in parts:
+            agent, asked = repeat_of(turn := part.turn, self._agent, self._flags)
+            # Release 0.2.0 did not record whether old turns could be dropped.
+            if not turn.asked.settings and (len(turns) > 1 or turn.outcome == "ok"):
+                agent = agent.replace(drop_old_turns=True)
+            if paused := pauses.get(part.before):
+                events = agent.resume_stream(paused.state, self._decisions(part, paused), **shared)
+            else:
+                events = agent.events(turn.prompt, **cast(RunOptions, {**asked, **shared}))
+            pauses[part] = self._follow(events, agent.model, part, is_last=part is parts[-1])
+        self._player.check_all_used()
+
+    def _follow(
+        self, events: Stream[Event, Result], model: str, part: Part, is_last: bool
+    ) -> Paused | None:
+        try:
+            # The last result's messages hold the earlier turns too.
+            if self._as_json and not is_last:
+                events.finish()
+            else:
+                follow(events, model, self._as_json)
+        except Paused as paused:
+            if not part.record.paused:
+                raise
+            note(f"Paused, as recorded, at {', '.join(call.name for call in paused.calls)}.")
+            return paused
+        except AgentError as error:
+            recorded = part.record.error
+            if is_last or not recorded or str(error) != recorded.message:
+                raise
+            note(f"error, as recorded: {error}", "red")
+        return None
+
+    def _approve(self, call: Call) -> Decision:
+        """Pause where the recording did, and else ask. Only --run-tools gets here."""
+        waited = any(
+            (each.name, each.arguments) == (call.name, call.arguments)
+            for each in self._player.fixture.records
+            if each.status == "pending" and not each.approved
+        )
+        return Defer() if waited else self._ladder(call)
+
+    def _decisions(self, part: Part, paused: Paused) -> dict[str, Decision]:
+        """Return the recorded decisions. A write that would really run is asked about again."""
+        decisions: dict[str, Decision] = {}
+        for call in paused.calls:
+            decision = part.record.decisions.get(call.id, Defer())
+            if decision is True and self._player.run_tools is True:
+                decision = self._ladder(call) is True
+            decisions[call.id] = Deny(decision) if isinstance(decision, str) else decision
+        return decisions

@@ -7,13 +7,16 @@ from typing import Unpack
 
 import click
 
+from .. import examples
+from .._util import extras
 from ..errors import DefinitionError
-from . import options
+from ..wire.host import is_loopback
+from . import loading, options
 from .options import AgentFlags
 from .terminal import note
 
 
-@click.command()
+@options.command()
 @options.agent
 @options.listening(8000)
 @click.option(
@@ -42,11 +45,6 @@ def serve(
 
     The variable PATH_PREFIX mounts everything under a prefix.
     """
-    from .. import examples
-    from .._util import extras
-    from ..wire.host import is_loopback
-    from . import loading
-
     extras.require("serve")
     from ..serve import api, guard, listen
 
@@ -74,6 +72,3 @@ def serve(
     with listen.bound(bind, port) as socket:
         note(f"Serving {', '.join(agents)} at {listen.url(socket)}{prefix}/")
         listen.run(app, socket, is_proxied=origin is not None)
-
-
-COMMANDS = [serve]

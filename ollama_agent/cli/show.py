@@ -1,20 +1,25 @@
 """The show command."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from ..errors import FixtureError
+from ..payloads.curl import as_command
+from ..payloads.load import STDIN, load_payload
+from ..recording import lone
+from ..recording.endpoints import request_suffix
+from ..recording.fixture import Step
+from ..recording.store import load
+from ..recording.timeline import request_timeline, timeline
+from ..wire.host import resolve
 from . import options
 from .options import PATH
 from .terminal import note, out_bytes, out_json
-
-if TYPE_CHECKING:
-    from ..recording.store import Exchange
+from .timeline_report import print_request, print_timeline
 
 
-@click.command()
+@options.command()
 @click.argument("source", metavar="FIXTURE | PAYLOAD", type=PATH)
 @click.option("--step", type=int, metavar="N", help="Only this step.")
 @click.option("--full", is_flag=True, help="Do not shorten long texts.")
@@ -36,33 +41,27 @@ def show(
     PAYLOAD is a file, or - for standard input, with JSON, a curl command, a log line or a Python
     dict.
     """
-    from ..payloads.load import STDIN, load_payload
-    from ..recording import lone
-    from ..recording.store import load
-    from ..recording.timeline import request_timeline, timeline
-    from .timeline_report import print_request, print_timeline
-
     if curl and (raw or as_json):
         raise click.UsageError("--curl goes with neither --raw nor --json.")
     is_lone = source == STDIN or (source.exists() and not source.is_dir())
     fixture = lone.as_fixture(load_payload(source)) if is_lone else load(source)
-    is_request = is_lone and not fixture.exchanges[0].is_finished
-    chosen = fixture.exchanges if step is None else [fixture.step(step)]
+    is_request = is_lone and not fixture.steps[0].is_finished
+    chosen = fixture.steps if step is None else [fixture.step(step)]
     if curl:
         if is_lone and not is_request:
             raise FixtureError(f"{fixture.path} is a response. --curl needs a request.")
         _print_commands(chosen, host)
     elif raw:
-        for exchange in chosen:
+        for each in chosen:
             if is_request or not is_lone:
-                _print_body(f"step {exchange.number} request", exchange.request_body)
+                _print_body(f"step {each.number} request", each.request_body)
             if not is_request:
-                _print_body(f"step {exchange.number} response", exchange.response_body)
+                _print_body(f"step {each.number} response", each.response_body)
     elif is_request:
         (out_json if as_json else print_request)(request_timeline(fixture))
     else:
         shown = timeline(fixture)
-        shown["steps"] = [shown["steps"][exchange.number - 1] for exchange in chosen]
+        shown["steps"] = [shown["steps"][each.number - 1] for each in chosen]
         if as_json:
             out_json(shown)
         else:
@@ -74,17 +73,10 @@ def _print_body(title: str, body: bytes) -> None:
     out_bytes(body if body.endswith(b"\n") else body + b"\n")
 
 
-def _print_commands(exchanges: "list[Exchange]", host: str | None) -> None:
-    from ..payloads.curl import as_command
-    from ..recording.endpoints import request_suffix
-    from ..wire.host import resolve
-
-    for exchange in exchanges:
-        path = exchange.entry.path
+def _print_commands(steps: list[Step], host: str | None) -> None:
+    for each in steps:
+        path = each.entry.path
         if request_suffix(path) != "json":
-            raise FixtureError(f"Step {exchange.number} sent a form. Choose another with --step.")
-        command = as_command(resolve(host).url + path, exchange.request_body)
-        _print_body(f"step {exchange.number}", command.encode())
-
-
-COMMANDS = [show]
+            raise FixtureError(f"Step {each.number} sent a form. Choose another with --step.")
+        command = as_command(resolve(host).url + path, each.request_body)
+        _print_body(f"step {each.number}", command.encode())

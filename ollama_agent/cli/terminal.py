@@ -14,9 +14,11 @@ import click
 from .._util.log import log
 from .._util.text import printable
 
+STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}
+
 
 def out(text: str, color: str | None = None, nl: bool = True) -> None:
-    """An answer or a report, to stdout."""
+    """Print an answer or a report to stdout."""
     if sys.stdout.isatty():
         click.secho(printable(text), fg=color, nl=nl)
     else:  # Always UTF-8: the code page that Windows gives a pipe cannot hold every answer.
@@ -24,17 +26,17 @@ def out(text: str, color: str | None = None, nl: bool = True) -> None:
 
 
 def note(text: str, color: str | None = None, nl: bool = True) -> None:
-    """Progress, to stderr."""
+    """Print progress to stderr."""
     click.secho(printable(text), fg=color, dim=color is None, nl=nl, err=True)
 
 
 def out_json(value: Any) -> None:
-    """Where a reader may expect another encoding than UTF-8, escapes keep the meaning."""
+    """Print JSON, in ASCII where the reader may expect another encoding than UTF-8."""
     out(json.dumps(value, indent=2, ensure_ascii=sys.stdout.encoding.lower() != "utf-8"))
 
 
 def out_bytes(data: bytes) -> None:
-    """Exact bytes for a pipe or a file. Only a terminal gets them escaped."""
+    """Print exact bytes to a pipe or a file. Only a terminal gets them escaped."""
     if sys.stdout.isatty():
         out(data.decode(errors="replace").rstrip("\n"))
     else:

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from .._util.jsonio import compact
 from .._util.text import call_text, one_line, plural
 from ..results import Json
-from .progress import STATUS_COLORS
-from .terminal import out
+from .terminal import STATUS_COLORS, out
 
 Printer = Callable[[str, str | None], None]
 
@@ -17,7 +16,7 @@ _LONGEST = 400
 def print_timeline(
     timeline: Json, write: Printer = out, answers: bool = True, full: bool = False
 ) -> None:
-    """Without `answers`, the caller prints them, and the error that ended the run."""
+    """Print a timeline. Without `answers`, those and the final error are left to the caller."""
     rows, steps = _Rows(write, full), timeline["steps"]
     server = [f"Ollama {timeline['server']}"] if timeline["server"] else []
     outcome = "paused" if timeline["paused"] else timeline["outcome"]
@@ -46,7 +45,7 @@ def print_timeline(
 
 
 def print_request(timeline: Json) -> None:
-    """All of one request, unshortened."""
+    """Print all of one request, unshortened."""
     rows, (step,) = _Rows(out, full=True), timeline["steps"]
     out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
     for note in step["notes"]:
@@ -69,7 +68,7 @@ class _Rows:
         self._write(f"  {label:<9} {textwrap.indent(text.strip(), ' ' * 12).lstrip()}", color)
 
     def request(self, step: Json, earlier: Json) -> None:
-        """What is new since the earlier step."""
+        """Print what is new since the earlier step."""
         for note in step["notes"]:
             self.add("note", note, "yellow")
         if delay := step["delay"]:

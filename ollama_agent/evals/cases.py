@@ -13,8 +13,8 @@ from .._util import jsonio
 from .._util.text import one_line, spell_path
 from ..errors import DefinitionError
 from ..loop import history
-from ..recording.store import Fixture, load
-from ..recording.trees import fixtures_in
+from ..recording.fixture import Fixture
+from ..recording.store import fixtures_in, load
 from ..results import Json
 
 
@@ -74,7 +74,7 @@ class Case(_Strict):
 
 
 def load_cases(*sources: str | os.PathLike[str]) -> list[Case]:
-    """The cases of files with one JSON object a line, of fixtures, or of trees of fixtures."""
+    """Read the cases of files with one JSON object a line, of fixtures, or of trees of fixtures."""
     cases: list[Case] = []
     for path in map(Path, sources):
         id_prefix = f"{path.stem}-line" if sources[1:] else "line"
@@ -129,26 +129,18 @@ def _from_fixtures(root: Path) -> Iterator[Case]:
 
 
 def _runs(fixture: Fixture) -> Iterator[Case]:
-    """Each run that reached an answer, with its calls as the expected ones."""
-    lasts = {exchange.entry.run: exchange for exchange in fixture.top_level}
-    for index, last in lasts.items():
-        recorded = None if index is None else fixture.manifest.runs[index]
-        run = fixture.run_at(last.number)
-        if (recorded and (recorded.outcome != "ok" or recorded.paused)) or not run.question.get(
-            "content"
-        ):
-            continue
-        exchanges = fixture.exchanges_since_question(index)
-        records = [record for each in exchanges for record in fixture.results(each)]
-        yield Case.model_construct(
-            prompt=run.question["content"],
-            history=run.history,
-            calls=[
-                ExpectedCall(name=record.name, arguments=record.arguments, result=record.output)
-                for record in records
-                if not record.refused
-            ],
-            tool_choice=run.tool_choice,
-            format=jsonio.decode(run.format) if run.format else None,
-            images=run.question.get("images") or [],
-        )
+    """Yield each turn that reached an answer, with its calls as the expected ones."""
+    for turn in fixture.turns:
+        if turn.outcome == "ok" and turn.prompt and not (turn.is_paused or turn.begins_at_pause):
+            yield Case.model_construct(
+                prompt=turn.prompt,
+                history=turn.asked.history,
+                calls=[
+                    ExpectedCall(name=record.name, arguments=record.arguments, result=record.output)
+                    for record in turn.results
+                    if not record.refused
+                ],
+                tool_choice=turn.asked.tool_choice,
+                format=turn.format,
+                images=turn.asked.question.get("images") or [],
+            )

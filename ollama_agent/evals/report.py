@@ -9,7 +9,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from .._util import jsonio
-from .._util.text import spell_path
+from .._util.text import first_problem
 from ..errors import FixtureError
 from ..results import Json
 from . import scoring
@@ -132,12 +132,12 @@ class Evaluation(BaseModel):
 
 
 def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
-    """The evaluation that was recorded into `folder`."""
+    """Read the evaluation that was recorded into `folder`."""
     file, advice = Path(folder) / EVALUATION, "Give a folder that `eval --record` has finished."
     try:
         return Evaluation.model_validate(jsonio.decode(jsonio.read(file)))
     except ValidationError as error:
-        where = spell_path(error.errors()[0]["loc"]) or "its top"
+        where = first_problem(error)[0] or "its top"
         raise FixtureError(f"{file} is damaged at {where}, or is too new. {advice}") from None
     except ValueError as error:
         raise FixtureError(f"{jsonio.unreadable(file, error)} {advice}") from None

@@ -5,99 +5,101 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 from .._util.text import plural
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
 from ..quirks import recovery
+from ..quirks.recovery import ParsedReply
 from ..quirks.template import offered_tools, unpacked
-from ..recording.store import Exchange, Fixture
-from ..results import Call, Json
-from ..tools.calls import PendingCall, validate
+from ..recording.fixture import Fixture, Step
+from ..results import Json
 from ..tools.tool import Tool
 from ..wire.messages import tool_names
 from ..wire.reply import Reply
-from . import scoring, tables
-from .cases import ExpectedCall
-from .trial import ends_evaluation
+from . import tables
+from .cases import Case, ExpectedCall
+from .report import ModelScore, Trial
+from .trial import ends_evaluation, judge
 
 
-class Rerun(NamedTuple):
-    fixture: str
-    step: int
-    model: str
-    agrees: bool
-    recorded: list[Json]
-    calls: list[Json]
+class Rerun(Trial):
+    """The trial of one step. `seconds` is the wait for its reply, and `tokens` those generated."""
+
+    step: int = 0
     invalid: int = 0
-    error: str | None = None
-    seconds: float = 0.0
-    tokens: int = 0
     generating_seconds: float = 0.0
 
 
-def comparable(fixtures: Sequence[Fixture]) -> list[tuple[Fixture, Exchange]]:
-    """The `/api/chat` steps that hold a complete reply."""
+def plan(fixtures: Sequence[Fixture], models: Sequence[str]) -> dict[str, list[Step]]:
+    """Return each model's steps. With no `models`, each step goes to the one that it names."""
     for fixture in fixtures:
         fixture.check_has_chat()
-        if others := sum(not exchange.is_chat for exchange in fixture.exchanges):
-            warnings.warn(
-                f"Skipping {plural(others, 'step')} of {fixture.path} not sent to /api/chat.",
-                stacklevel=2,
-            )
-    return [
-        (fixture, exchange)
-        for fixture in fixtures
-        for exchange in fixture.exchanges
-        if exchange.is_chat and exchange.is_complete
-    ]
+        if others := sum(not step.is_chat for step in fixture.steps):
+            message = f"Skipping {plural(others, 'step')} of {fixture.path} not sent to /api/chat."
+            warnings.warn(message, stacklevel=2)
+    steps = [step for each in fixtures for step in each.steps if step.is_chat and step.is_complete]
+    if not steps:
+        raise DefinitionError(
+            "These fixtures hold no complete reply to compare with. Record them again."
+        )
+    by_model = dict.fromkeys(models, steps)
+    for step in () if models else steps:
+        by_model.setdefault(str(step.request().get("model")), []).append(step)
+    return by_model
 
 
-def trial(client: Client, fixture: Fixture, exchange: Exchange, model: str) -> Rerun:
-    request = exchange.request()
-    recorded, _ = _calls(exchange.reply(), request)
-    failed = Rerun(str(fixture.path), exchange.number, model, False, recorded, [])
-    started = time.monotonic()
+def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
+    """Send a step's request to `model`, and judge the reply against the recorded one."""
+    request, started = step.request(), time.monotonic()
+    recorded, read, error, measured = _read(step.reply, request), ParsedReply(""), None, {}
     try:
         reply = _send(client, request | {"model": model, "stream": False})
-    except AgentError as error:
-        if ends_evaluation(error):
+    except AgentError as failure:
+        if ends_evaluation(failure):
             raise
-        return failed._replace(error=str(error))
-    calls, invalid = _calls(reply, request)
-    error_text = None
-    if reply.is_cut_off:
-        error_text = "The reply was cut off."
-    elif not _is_usable(reply, request) and _is_usable(exchange.reply(), request):
-        error_text = "The reply holds neither a readable call nor an answer."
-    expected = [ExpectedCall.model_construct(**call) for call in recorded]
-    is_same = scoring.calls_match(expected, [Call(**call) for call in calls])
-    return failed._replace(
-        agrees=is_same and not error_text,
-        calls=calls,
-        invalid=invalid,
-        error=error_text,
-        seconds=time.monotonic() - started,
-        tokens=reply.usage.output_tokens,
-        generating_seconds=reply.metric("eval_duration") / 1e9,
+        error = str(failure)
+    else:
+        measured = {
+            "seconds": time.monotonic() - started,
+            "tokens": reply.usage.output_tokens,
+            "generating_seconds": reply.metric("eval_duration") / 1e9,
+        }
+        read = _read(reply, request)
+        if reply.is_cut_off:
+            error = "The reply was cut off."
+        elif _is_usable(recorded) and not _is_usable(read):
+            error = "The reply holds neither a readable call nor an answer."
+    expected = [
+        ExpectedCall.model_construct(name=c.name, arguments=c.arguments) for c in recorded.calls
+    ]
+    case = Case.model_construct(
+        id=f"{step.fixture.path} step {step.number}", prompt="", calls=expected
     )
+    trial = judge(case, [call.snapshot() for call in read.calls], read.text, error)
+    trial.fixture, invalid = str(step.fixture.path), sum(call.is_refused for call in read.calls)
+    return Rerun.model_validate(dict(trial) | measured | {"step": step.number, "invalid": invalid})
 
 
-def summary(model: str, trials: Sequence[Rerun]) -> Json:
-    generating = sum(each.generating_seconds for each in trials)
-    latencies = [each.seconds for each in trials if each.seconds]
-    keys = ("fixture", "step", "recorded", "calls", "error")
+def summary(score: ModelScore) -> Json:
+    """Return one model's part of `rerun --json`."""
+    trials = cast(list[Rerun], score.trials)
+    generating = sum(trial.generating_seconds for trial in trials)
+    latencies = [trial.seconds for trial in trials if trial.seconds]
     return {
-        "model": model,
-        "requests": len(trials),
-        "agreed": sum(each.agrees for each in trials),
-        "invalid_calls": sum(each.invalid for each in trials),
-        "tokens_per_second": sum(each.tokens for each in trials) / generating
-        if generating
-        else None,
+        "model": score.model,
+        "requests": score.total,
+        "agreed": score.passed,
+        "invalid_calls": sum(trial.invalid for trial in trials),
+        "tokens_per_second": score.tokens / generating if generating else None,
         "median_seconds": statistics.median(latencies) if latencies else None,
-        "differences": [{key: getattr(t, key) for key in keys} for t in trials if not t.agrees],
+        "differences": [
+            trial.model_dump(include={"fixture", "step", "calls", "error"})
+            | {"recorded": trial.expected}
+            for trial in trials
+            if not trial.passed
+        ],
     }
 
 
@@ -128,22 +130,17 @@ def _send(client: Client, payload: Json) -> Reply:
             return client.stream(payload).finish()
 
 
-def _is_usable(reply: Reply, request: Json) -> bool:
-    parsed = recovery.parse(reply, offered_tools(request))
-    return bool(parsed.proposals or (parsed.text.strip() and not parsed.is_malformed))
+def _is_usable(read: ParsedReply) -> bool:
+    return bool(read.calls or (read.text.strip() and not read.is_malformed))
 
 
-def _calls(reply: Reply, request: Json) -> tuple[list[Json], int]:
-    """The calls as they would run, and how many would not."""
+def _read(reply: Reply, request: Json) -> ParsedReply:
+    """Read a reply as an agent with the request's tools would, and validate its calls."""
+    read = recovery.parse(reply, offered_tools(request))
     toolbox = {tool.name: tool for tool in _tools(request)}
-    proposals = recovery.parse(reply, offered_tools(request)).proposals
-    checked = [validate(0, call, toolbox, flaw) for call, flaw in proposals]
-    made = [
-        c.call if isinstance(c, PendingCall) else p.call
-        for c, p in zip(checked, proposals, strict=True)
-    ]
-    calls = [{"name": call.name, "arguments": call.arguments} for call in made]
-    return calls, sum(not isinstance(each, PendingCall) for each in checked)
+    for call in read.calls:
+        call.validate(toolbox)
+    return read
 
 
 def _tools(request: Json) -> Iterator[Tool[..., Any]]:

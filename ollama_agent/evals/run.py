@@ -4,7 +4,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
@@ -56,26 +56,15 @@ def evaluate(
     for case in listed:
         _check(agent, case, context)
 
-    def trials(model: str) -> Iterator[Trial]:
-        tested = agent.replace(model=model)
+    def attempt(model: str, case: Case, number: int) -> Trial:
+        name = f"{_folder_name(model)}/{_folder_name(case.id)}{f'+{number}' * (number > 1)}"
+        trial = run_trial(tested[model], case, context, Path(record) / name if record else None)
+        trial.fixture = name if record else None
+        return trial
 
-        def attempt(task: tuple[int, int]) -> Trial:
-            number, at = task
-            name = (
-                f"{_folder_name(model)}/{_folder_name(listed[at].id)}{f'+{number}' * (number > 1)}"
-            )
-            fixture = Path(record) / name if record else None
-            trial = run_trial(tested, listed[at], context, fixture)
-            trial.repeat, trial.fixture = number, name if record else None
-            return trial
-
-        tasks = [(number, at) for number in range(1, repeat + 1) for at in range(len(listed))]
-        for trial in _map(attempt, tasks, jobs):
-            if on_trial:
-                on_trial(model, trial)
-            yield trial
-
-    evaluation = Evaluation(models=[ModelScore.of(model, list(trials(model))) for model in names])
+    tested = {model: agent.replace(model=model) for model in names}
+    scores = run_trials(dict.fromkeys(names, listed), attempt, repeat, jobs, on_trial)
+    evaluation = Evaluation(models=list(scores))
     if baseline:
         evaluation.baseline = Path(os.path.relpath(baseline, record or ".")).as_posix()
         for score in evaluation.models:
@@ -83,6 +72,27 @@ def evaluate(
     if record:
         save_evaluation(evaluation, Path(record))
     return evaluation
+
+
+def run_trials(
+    plan: Mapping[str, Sequence[T]],
+    attempt: Callable[[str, T, int], Trial],
+    repeat: int,
+    jobs: int,
+    on_trial: Callable[[str, Trial], object] | None,
+) -> Iterator[ModelScore]:
+    """Try each model on its tasks, and yield its score. `attempt` also gets the repeat's number."""
+
+    def numbered(model: str, task: T, number: int) -> Trial:
+        return attempt(model, task, number).model_copy(update={"repeat": number})
+
+    for model, tasks in plan.items():
+        trials, due = [], [(model, task, n) for n in range(1, repeat + 1) for task in tasks]
+        for trial in _map(lambda arguments: numbered(*arguments), due, jobs):
+            trials.append(trial)
+            if on_trial:
+                on_trial(model, trial)
+        yield ModelScore.of(model, trials)
 
 
 def _with_ids(cases: list[Case]) -> list[Case]:
@@ -97,7 +107,7 @@ def _with_ids(cases: list[Case]) -> list[Case]:
 
 
 def _check(agent: Agent, case: Case, context: Any) -> None:
-    """A case that cannot run, or cannot pass, is found out here, before any runs."""
+    """Raise if a case cannot run or cannot pass, so that this is known before any runs."""
     prepared = for_case(agent, case)
     if case.first_round and case.answer_contains and case.calls:
         raise DefinitionError(
@@ -150,6 +160,6 @@ def _map(function: Callable[[T], Trial], tasks: list[T], jobs: int) -> Iterator[
 
 
 def _folder_name(name: str) -> str:
-    """Names must stay apart after cleaning, and on file systems that ignore case."""
+    """Make a safe name that stays apart from others, also where file names ignore case."""
     safe = re.sub(r"[^a-z0-9_-]", "_", name.lower())[:80]
     return safe if safe == name else f"{safe}-{zlib.crc32(name.encode()):08x}"

@@ -5,9 +5,11 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from ..agent import Agent
+from ..agent import Agent, with_runtime
 from ..errors import DefinitionError
 from ..results import Call
+from ..tools.execute import WritePolicy
+from ..tools.ledger import UnknownWrites
 from ..tools.signatures import Validated
 from ..tools.tool import Tool
 from . import scoring
@@ -27,7 +29,7 @@ class GivenResults:
         self.names = {*case.results, *(call.name for call in self._listed)}
 
     def take(self, call: Call) -> Any:
-        """A call that is listed several times gets each result in turn, and then the last."""
+        """Return a result. A call listed several times gets each in turn, then the last."""
         is_loose = self._case.match == "bfcl"
         fitting = [e for e in self._listed if scoring.call_fits(e, call, self._defaults, is_loose)]
         if len(fitting) > 1:
@@ -36,14 +38,14 @@ class GivenResults:
 
 
 def defaults_for(agent: Agent, case: Case) -> scoring.Defaults:
-    """The Berkeley leaderboard lists what may be left out itself, and ignores defaults."""
+    """Return the tools' defaults. A Berkeley case has none: it lists what may be left out."""
     if case.match == "bfcl":
         return {}
     return {name: tool.defaults for name, tool in agent.toolbox.items()}
 
 
 def for_case(agent: Agent, case: Case) -> Agent:
-    """The agent for one run, with stand-ins for writes and for tools whose results are given."""
+    """Return the agent for one run, with stand-ins for writes and for the results given."""
     given = GivenResults(agent, case)
     if unknown := {*given.names, *(call.name for call in case.calls or ())} - agent.toolbox.keys():
         raise DefinitionError(
@@ -56,8 +58,8 @@ def for_case(agent: Agent, case: Case) -> Agent:
     ]
     tested = agent.replace(tools=tools, approve=lambda _: True, format=case.format or agent.format)
     # A real write that is unknown must not block its stand-in, nor be settled by it.
-    object.__setattr__(tested, "_cache", agent._cache.without_writes())
-    return tested
+    policy = WritePolicy(none_when_nested=True)
+    return with_runtime(tested, unknown_writes=UnknownWrites(), policy=policy)
 
 
 class _StandIn(Tool[..., Any]):

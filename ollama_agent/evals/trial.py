@@ -12,7 +12,6 @@ from ..events import Request
 from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Call, Result
-from ..tools.executor import is_evaluated
 from . import scoring
 from .cases import Case
 from .report import Trial
@@ -32,7 +31,7 @@ def run_options(case: Case, context: Any) -> RunOptions:
 
 
 def run_trial(agent: Agent, case: Case, context: Any, fixture: Path | None) -> Trial:
-    """A case goes live only if `fixture` does not hold the requests that it sends today."""
+    """Run a case. It goes live only if `fixture` lacks the requests that it sends today."""
     options = run_options(case, context)
     if fixture is None:
         return _judged(agent, case, *_run(agent, case, options))
@@ -52,7 +51,7 @@ def run_trial(agent: Agent, case: Case, context: Any, fixture: Path | None) -> T
 
 
 def ends_evaluation(error: AgentError) -> bool:
-    """With no server, access or model, every other case would fail alike."""
+    """Whether every other case would fail alike, as with no server, access or model."""
     is_unreachable = isinstance(error, OllamaError) and error.status in (None, 401, 403, 404)
     is_passing = isinstance(error, OllamaError) and error.transient
     is_ours = isinstance(error, DefinitionError | FixtureError | ReplayMismatch)
@@ -91,7 +90,6 @@ def judge(
 
 def _run(agent: Agent, case: Case, options: RunOptions) -> tuple[Result, AgentError | None]:
     with for_case(agent, case).events(case.prompt, **options) as events:
-        token = is_evaluated.set(True)
         try:
             for event in events:
                 if case.first_round and isinstance(event, Request) and _ran(events.so_far):
@@ -100,8 +98,6 @@ def _run(agent: Agent, case: Case, options: RunOptions) -> tuple[Result, AgentEr
             if ends_evaluation(error):
                 raise
             return error.result, error
-        finally:
-            is_evaluated.reset(token)
     return events.so_far, None
 
 

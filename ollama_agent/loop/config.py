@@ -12,14 +12,14 @@ from .._util import jsonio
 from ..errors import DefinitionError
 from ..events import HookEvent
 from ..results import Json
-from ..tools.approval import Approver
+from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
 from ..tools.injection import Injected, Source, needs_context
 from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
 from ..wire.messages import Message
 from ..wire.options import ignored_settings
-from .examples import Example, load_examples
+from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"
 System = str | Callable[..., str | Awaitable[str]]
@@ -31,6 +31,8 @@ _OPTIONAL_LIMITS = ("max_total_tokens", "max_seconds", "tool_timeout")
 
 @dataclass(frozen=True, eq=False)
 class Config:
+    """The settings of an `Agent`, checked and frozen."""
+
     model: str = DEFAULT_MODEL
     tools: Sequence[Callable[..., Any]] = ()
     _: KW_ONLY
@@ -58,7 +60,9 @@ class Config:
     tool_timeout: float | None = None
     retries: int = 3
     toolbox: Toolbox = field(init=False, repr=False)
-    example_messages: tuple[Message, ...] = field(init=False, repr=False)
+    example_messages: tuple[Message, ...] = field(default=(), init=False, repr=False)
+    context_user: str | None = field(init=False, repr=False)
+    """Names a part of the agent that cannot run without a context."""
 
     def __post_init__(self) -> None:
         toolbox: dict[str, Tool[..., Any]] = {}
@@ -68,13 +72,11 @@ class Config:
                 raise DefinitionError(f"Two tools are named {tool.name!r}. Rename one of them.")
             toolbox[tool.name] = tool
         self._check()
-        examples = load_examples(self.examples, toolbox)
         # Copies, so that nothing the caller still holds can change the agent.
         frozen = {
             "tools": tuple(toolbox.values()),
             "toolbox": MappingProxyType(toolbox),
-            "examples": examples,
-            "example_messages": tuple(message for each in examples for message in each),
+            "context_user": self._context_user(toolbox),
             "headers": MappingProxyType(dict(self.headers or {})),
             "options": MappingProxyType(copy.deepcopy(dict(self.options or {}))),
             "format": copy.deepcopy(self.format),
@@ -97,6 +99,15 @@ class Config:
             ) from None
         for message in ignored_settings({"options": self.options}):
             warnings.warn(message, stacklevel=5)
+
+    def _context_user(self, toolbox: Toolbox) -> str | None:
+        users = {"`approve`": any(map(needs_context, Ladder.of(self.approve).approvers))}
+        users["`system`"] = callable(self.system) and needs_context(self.system)
+        for name, tool in toolbox.items():
+            is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
+            guards = tool.state, tool.reconcile
+            users[f"The tool {name}"] = is_needed or any(map(needs_context, guards))
+        return next((name for name, is_needed in users.items() if is_needed), None)
 
 
 class Settings(TypedDict, total=False):
@@ -127,24 +138,3 @@ class Settings(TypedDict, total=False):
     timeout: float
     tool_timeout: float | None
     retries: int
-
-
-def option(config: Config, name: str) -> Any:
-    return (config.options or {}).get(name)
-
-
-def check_context(config: Config, context: Any) -> None:
-    if context is None and (user := context_user(config)):
-        raise DefinitionError(f"{user} needs a context. Pass one with `context=`.")
-
-
-def context_user(config: Config) -> str | None:
-    """Names a part of the agent that cannot run without a context."""
-    users = {"`approve`": needs_context(config.approve)}
-    users["`system`"] = callable(config.system) and needs_context(config.system)
-    for name, tool in config.toolbox.items():
-        is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
-        users[f"The tool {name}"] = is_needed or any(
-            map(needs_context, (tool.state, tool.reconcile))
-        )
-    return next((name for name, is_needed in users.items() if is_needed), None)

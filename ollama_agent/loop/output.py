@@ -33,7 +33,12 @@ class OutputSchema(NamedTuple):
         return self.read(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
 
 
-def of_type(output: Any) -> OutputSchema:
+def schema_of(output: Any, format: Any) -> OutputSchema:
+    """Return the form that a run's `output`, or else its agent's `format`, asks for."""
+    return _of_format(format) if output is None else _of_type(output)
+
+
+def _of_type(output: Any) -> OutputSchema:
     def read(text: str) -> Any:
         try:
             return adapter.validate_json(text)
@@ -48,7 +53,7 @@ def of_type(output: Any) -> OutputSchema:
         raise DefinitionError(f"Cannot use {output!r} as `output`: {cause}.") from None
 
 
-def of_format(format: Json | str) -> OutputSchema:
+def _of_format(format: Json | str) -> OutputSchema:
     if format == "json":
         return OutputSchema("json", "json", "Give the answer as JSON.", _decode)
     try:
@@ -79,7 +84,7 @@ def _decode(text: str) -> Any:
 
 
 def call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:
-    """A format that admits only a call to one of `tools`."""
+    """Return a format that admits only a call to one of `tools`."""
     # The model must write the name first, also where the server sorts the properties.
     key = "parameters" if is_sorted else "arguments"
     calls = [
@@ -97,7 +102,7 @@ def call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:
 
 
 def grammar_safe(inlined: Json) -> Json:
-    """An allow-list, since a pattern or a long bound can crash the runner or the server."""
+    """Keep the keywords known to be safe: a pattern or a long bound can crash the server."""
     safe: Json = {
         key: inlined[key] for key in ("type", "enum", "properties", "anyOf") if key in inlined
     }

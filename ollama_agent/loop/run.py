@@ -1,32 +1,61 @@
-"""The rules of a run, as one generator with no I/O."""
+"""The rules of a run: ask the model, run its calls, and repeat until it answers."""
 
-import time
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._util import jsonio
-from .._util.effects import Effects
+from .._util.effects import Clock, Effects
 from .._util.text import plural
-from ..errors import ContextOverflow, IncompleteReply, LimitReached, MalformedCall, Paused
+from ..errors import ContextOverflow, IncompleteReply, MalformedCall, Paused
 from ..events import ToolCall
 from ..quirks import recovery
 from ..quirks.model_info import ModelInfo
 from ..quirks.recovery import ParsedReply
-from ..results import Result
-from ..tools.calls import PendingCall
+from ..results import Call, Result
+from ..tools import calls, execute
+from ..tools.calls import CallState, Outcome, not_run
 from ..tools.coerce import ArgumentError
-from . import limits, payload, rounds
-from .backend import Backend, RunStart
+from ..wire import messages as wire
+from ..wire.http import HttpRequest, exchange
+from . import output
+from .backend import Backend
 from .config import Config
-from .inputs import RunInput, add_system
-from .request import Requester
-from .state import Round
+from .request import Draft, Requester, build
+from .state import PhaseName, RunInput, save
 
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
+ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
+_WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
 
-class RetryPrompt(NamedTuple):
+class Phase(NamedTuple):
+    """What a request asks for, and what its reply may be."""
+
+    runs: Literal["any", "required", "none"]
+    """Whose calls run."""
+    lists_tools: Literal["always", "unless stuck", "if cached", "never"]
+    """It is all tools or none, since their list is at the start of the prompt that is cached."""
+    grammar: Literal["call", "answer"] | None
+    """What `format` allows."""
+    after_mistake: PhaseName
+    after_declining: PhaseName
+
+
+PHASES: dict[PhaseName, Phase] = {
+    # A run begins in one of these two, and is in the first after each round of calls.
+    "may call": Phase("any", "unless stuck", None, "may call", "must answer"),
+    "must call": Phase("required", "always", "call", "must call", "must call"),
+    # After the one round of `single_round`.
+    "should answer": Phase("none", "if cached", None, "must answer", "must answer"),
+    # A run that may use no tool begins in one of these two. A typed run ends in the last.
+    "must answer": Phase("none", "never", None, "must answer", "must answer"),
+    "must format": Phase("none", "if cached", "answer", "must format", "must format"),
+}
+
+
+class Mistake(NamedTuple):
     """Why a reply is no answer."""
 
     for_caller: str
@@ -34,53 +63,72 @@ class RetryPrompt(NamedTuple):
 
 
 class Run:
-    def __init__(self, config: Config, given: RunInput, streamed: bool) -> None:
+    """One run, or its part between two pauses. It does no I/O: it yields effects and events."""
+
+    def __init__(
+        self, config: Config, given: RunInput, backend: Backend, clock: Clock, streamed: bool
+    ) -> None:
         self._config = config
         self._given = given
         self._state = given.state
+        self._backend = backend
+        self._clock = clock
         self._streamed = streamed
-        self._requester = Requester(config, given.state)
+        self._requester = Requester(config, given.state, backend)
         self._parsed: ParsedReply | None = None
         self._output: Any = None
-        self._started = 0.0
 
-    def effects(self, backend: Backend) -> Effects[None]:
-        self._backend = self._requester.backend = backend
+    def effects(self) -> Effects[None]:
+        """The loop."""
         yield from self._start()
         while True:
             reply = yield from self._ask()
-            if reply.proposals:
+            if reply.calls:
                 yield from self._act(reply)
-            elif retry := self._retry_prompt(reply):
-                yield from self._correct(reply, retry)
+            elif mistake := self._mistake_in(reply):
+                yield from self._correct(reply, mistake)
             elif (yield from self._accept(reply)):
                 return
 
+    def warm(self) -> Effects[None]:
+        """Send the request that the run would begin with, for a reply of one token."""
+        info = yield from self._backend.start(self._first_request)
+        payload = self._draft(replace(info, logprobs=False)).payload
+        payload["options"] = payload.get("options", {}) | {"num_predict": 1}
+        request = HttpRequest(jsonio.encode(payload), self._config.model)
+        fault = (yield from exchange(self._backend, request)).fault(request.model)
+        # A run grows the window, and one token of a call is expected to be unreadable.
+        if fault and not isinstance(fault, ContextOverflow | MalformedCall):
+            raise fault
+
     def result(self) -> Result:
+        """Return the run so far."""
         state, last = self._state, self._parsed or self._requester.reply
-        calls, messages = [*state.calls], [*state.messages]
-        return Result(last.text, last.thinking, calls, messages, state.usage, self._output)
+        made, messages = [*state.calls], [*state.messages]
+        return Result(last.text, last.thinking, made, messages, state.usage, self._output)
+
+    @property
+    def _phase(self) -> Phase:
+        return PHASES[self._state.phase]
 
     def _start(self) -> Effects[None]:
-        config, state, given = self._config, self._state, self._given
-        self._started = time.monotonic() - state.seconds
-        if given.decisions is None:
-            yield from add_system(config, given)
-        start = RunStart(config, given, lambda info: jsonio.encode(self._payload(info).fields))
-        state.model_info = yield from self._backend.start(start)
-        if state.round and given.decisions is not None:
-            checked = rounds.after_pause(state.round, given.decisions, config.toolbox)
-            yield from self._run_round(state.round, checked, is_new=False)
+        self._state.model_info = yield from self._backend.start(self._first_request)
+        if resume := self._given.resume:
+            due = [call for call in resume.reply.calls if call.is_pending]
+            execute.apply_decisions(due, resume.decisions, self._config.toolbox)
+            yield from self._run_round(resume.reply, due, announced=())
             self._after_round(is_usable=True)
 
     def _ask(self) -> Effects[ParsedReply]:
+        """Get the next reply, and read it."""
         state, requester = self._state, self._requester
         state.steps, self._parsed = state.steps + 1, None
-        toolbox = {} if state.phase == "must format" else self._config.toolbox
+        is_typed = self._phase.grammar == "answer"
+        toolbox = {} if is_typed else self._config.toolbox
         tools = {name: tool.inlined["properties"] for name, tool in toolbox.items()}
         while True:
             try:
-                reply = yield from requester.request(self._payload, tools)
+                reply = yield from requester.request(self._draft, tools)
             except MalformedCall:
                 if not self._config.toolbox:
                     raise
@@ -90,109 +138,118 @@ class Run:
                     raise
                 yield from requester.retry(f"The window is full: dropped {dropped}.")
                 continue
-            if reply.calls and state.phase == "must format" and state.model_info.keeps_tools:
-                requester.learn(keeps_tools=False)
-                yield from requester.retry("The server took the answer for a call; asking again.")
+            if is_typed and reply.calls and state.model_info.keeps_tools:
+                reason = "The server took the answer for a call; asking again."
+                yield from requester.retry(reason, keeps_tools=False)
                 continue
             self._parsed = recovery.parse(reply, tools)
+            calls.identify(self._parsed.calls, len(state.messages))
+            self._backend.note(reply, self._parsed)
             return self._parsed
 
-    def _drop_old_content(self) -> str:
-        if not self._config.drop_old_turns:
-            return ""
-        if count := self._state.drop_old_results():
-            return plural(count, "old tool result")
-        return plural(count, "old turn") if (count := self._state.drop_old_turns()) else ""
-
     def _act(self, reply: ParsedReply) -> Effects[None]:
-        config, state = self._config, self._state
-        yield from self._requester.relay.release(reply.text, reply.thinking)
-        round, checked = rounds.of_reply(reply, state, config.toolbox)
-        allowed = payload.allowed_tools(config, state)
-        instead = f"Call {allowed[0]} instead." if allowed else payload.ASK_FOR_ANSWER
-        unwanted = [at for at, call in enumerate(round.calls) if call.name not in allowed]
-        rounds.deny(checked, unwanted, f"this tool is not available now. {instead}")
-        is_usable = any(isinstance(each, PendingCall) for each in checked.values())
-        if limit := self._limit() or state.repeats.limit(round.calls, config.max_repeats):
-            rounds.deny(checked, list(checked), "the run reached a limit.")
-        yield from self._run_round(round, checked, is_new=True)
+        """Validate a reply's calls, refuse those that may not run now, and run the rest."""
+        config, state, allowed = self._config, self._state, self._allowed_tools()
+        yield list(self._requester.relay.release(reply.text, reply.thinking))
+        instead = f"Call {allowed[0]} instead." if allowed else ASK_FOR_ANSWER
+        for call in reply.calls:
+            call.validate(config.toolbox)
+            if call.is_pending and call.name not in allowed:
+                call.refuse(not_run(f"this tool is not available now. {instead}"))
+        usable = [call for call in reply.calls if call.is_pending]
+        if limit := state.limit(config) or state.repeats.limit(reply.calls, config.max_repeats):
+            for call in usable:
+                call.refuse(not_run("the run reached a limit."))
+        yield from self._run_round(reply, reply.calls, announced=reply.calls)
         if limit:
             raise limit
-        self._after_round(is_usable)
+        self._after_round(bool(usable))
 
-    def _run_round(self, round: Round, checked: rounds.Checked, is_new: bool) -> Effects[None]:
-        """Give every call a result, even if the run stops here."""
-        config, state, is_paused = self._config, self._state, False
-        state.round, runner = round, rounds.RoundRunner(state, round, checked, self._backend)
+    def _run_round(
+        self, reply: ParsedReply, due: Sequence[CallState], announced: Sequence[CallState]
+    ) -> Effects[None]:
+        """Run the calls that are due. Each gets a result message, even if the run stops here."""
+        config, state, unfinished = self._config, self._state, calls.NOT_STARTED
+
+        def before(call: CallState) -> list[Call]:
+            return [*state.calls, *(each.snapshot() for each in reply.calls[: call.index])]
+
         try:
-            runner.refuse()
-            yield from [ToolCall(call) for call in round.calls if is_new]
-            yield from runner.run()
-            if is_paused := bool(round.waiting):
-                raise self._pause(round)
+            for call in due:
+                if call.is_refused:
+                    self._backend.refused(call)
+            yield [ToolCall(call.snapshot()) for call in announced]
+            yield from execute.run_round(self._backend, due, before)
+            if any(call.awaits_decision for call in due):
+                unfinished = _WAITING
+                raise self._pause(reply)
         finally:
-            tools = (config.toolbox.get(call.name) for call in round.calls)
+            for call in due:
+                if call.is_pending:
+                    call.end(unfinished)
+            tools = (config.toolbox.get(call.name) for call in reply.calls)
             sizes = [(tool and tool.max_result) or config.max_result for tool in tools]
-            state.add_round(replace(round, calls=[*rounds.closed(round, is_paused)]), sizes)
-            state.round = None
-        state.repeats.count(round.calls, config.toolbox)
+            calls.append_round(state.messages, reply.text, reply.thinking, reply.calls, sizes)
+            state.calls += [call.snapshot() for call in reply.calls]
+        state.repeats.count(reply.calls, config.toolbox)
 
-    def _pause(self, round: Round) -> Paused:
-        self._state.seconds = time.monotonic() - self._started
-        names = ", ".join(call.name for call in round.waiting)
+    def _pause(self, reply: ParsedReply) -> Paused:
+        state, waiting = self._state, [c.snapshot() for c in reply.calls if c.awaits_decision]
+        state.seconds = self._clock.spent
+        names = ", ".join(call.name for call in waiting)
         message = f"The run waits for approval of {names}. Go on with `Agent.resume`."
-        return Paused(message, self._state.to_json(), round.waiting, self._state.pause_id)
+        return Paused(message, save(state, reply), waiting, state.pause_id(reply.calls))
 
     def _after_round(self, is_usable: bool) -> None:
-        state = self._state
         if is_usable:
-            state.corrections = 0
-            state.phase = "should answer" if self._config.single_round else "may call"
-        elif state.phase != "may call" or not self._requester.reply.calls:
+            self._state.corrections = 0
+            self._state.phase = "should answer" if self._config.single_round else "may call"
+        # A model that may call, and whose calls the server reads, has all its steps to mend them.
+        elif self._phase.runs != "any" or not self._requester.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
-    def _retry_prompt(self, reply: ParsedReply) -> RetryPrompt | None:
-        names = ", ".join(payload.allowed_tools(self._config, self._state))
-        if self._state.phase == "must call":
-            return RetryPrompt(
+    def _mistake_in(self, reply: ParsedReply) -> Mistake | None:
+        """Say why a reply without calls cannot be accepted, if it cannot."""
+        names = ", ".join(self._allowed_tools())
+        if self._phase.runs == "required":
+            return Mistake(
                 "did not make the call that was required", f"Call a function now: {names}."
             )
         if reply.is_malformed and names:
-            return RetryPrompt(
+            return Mistake(
                 "wrote a call that could not be read",
                 "That call could not be read, so nothing ran. If one of these functions fits, "
                 f"call it with valid JSON arguments: {names}. If none fits, answer in plain words.",
             )
         if reply.is_declined:
-            return RetryPrompt("declined to call, and gave no answer", payload.ASK_FOR_ANSWER)
+            return Mistake("declined to call, and gave no answer", ASK_FOR_ANSWER)
         if reply.is_malformed or not reply.text.strip():
-            return RetryPrompt(
-                "gave no answer", "Your reply held no answer. Answer my request now."
-            )
-        if self._state.phase == "must format" and self._given.schema:
+            return Mistake("gave no answer", "Your reply held no answer. Answer my request now.")
+        if self._phase.grammar == "answer" and self._given.schema:
             try:
                 self._output = self._given.schema.parse(reply.text)
             except ArgumentError as error:
-                return RetryPrompt(
+                return Mistake(
                     f"gave an answer that does not fit its schema ({error})",
                     f"That does not fit the schema: {error}. Give the corrected JSON.",
                 )
         return None
 
-    def _correct(self, reply: ParsedReply, retry: RetryPrompt) -> Effects[None]:
-        self._spend_correction(retry.for_caller)
-        if reply.is_declined and self._state.phase == "may call":
-            self._state.phase = "must answer"
+    def _correct(self, reply: ParsedReply, mistake: Mistake) -> Effects[None]:
+        self._spend_correction(mistake.for_caller)
+        if reply.is_declined:
+            self._state.phase = self._phase.after_declining
         if reply.text.strip():
-            self._state.add_text(reply.text, reply.thinking)
-        yield from self._ask_again(retry.for_model, f"The model {retry.for_caller}; asking again.")
+            self._state.messages.append(wire.assistant(reply.text, reply.thinking))
+        reason = f"The model {mistake.for_caller}; asking again."
+        yield from self._ask_again(mistake.for_model, reason)
 
     def _accept(self, reply: ParsedReply) -> Effects[bool]:
-        """Return whether this answer ends the run."""
+        """Add an answer to the conversation, and return whether it ends the run."""
         state, schema = self._state, self._given.schema
-        yield from self._requester.relay.release(reply.text, reply.thinking)
-        state.add_text(reply.text, reply.thinking)
-        if schema is None or state.phase == "must format":
+        yield list(self._requester.relay.release(reply.text, reply.thinking))
+        state.messages.append(wire.assistant(reply.text, reply.thinking))
+        if schema is None or self._phase.grammar == "answer":
             return True
         # `format` would govern calls too, so it waits for a request of its own.
         state.phase, state.corrections = "must format", 0
@@ -200,14 +257,13 @@ class Run:
         return False
 
     def _ask_again(self, instruction: str, reason: str) -> Effects[None]:
-        if limit := self._limit():
+        if limit := self._state.limit(self._config):
             raise limit
-        self._state.add_instruction(instruction)
+        self._state.messages.append(wire.user(instruction))
         yield from self._requester.retry(reason)
 
     def _spend_correction(self, cause: str) -> None:
-        if self._state.phase == "should answer":
-            self._state.phase = "must answer"
+        self._state.phase = self._phase.after_mistake
         self._state.corrections += 1
         if self._state.corrections > MAX_CORRECTIONS:
             raise IncompleteReply(
@@ -215,8 +271,45 @@ class Run:
                 "Reword the prompt, or use a larger model."
             )
 
-    def _limit(self) -> LimitReached | None:
-        return limits.budget_limit(self._config, self._state.steps, self._state.usage)
+    def _drop_old_content(self) -> str:
+        """Make room if the agent allows it, and say what was dropped."""
+        if not self._config.drop_old_turns:
+            return ""
+        if count := self._state.drop_old_results():
+            return plural(count, "old tool result")
+        return plural(count, "old turn") if (count := self._state.drop_old_turns()) else ""
 
-    def _payload(self, info: ModelInfo) -> payload.Payload:
-        return payload.build(self._config, self._state, info, self._given.schema, self._streamed)
+    def _allowed_tools(self) -> list[str]:
+        allowed = {"any": list(self._config.toolbox), "required": self._state.required, "none": []}
+        return allowed[self._phase.runs]
+
+    def _draft(self, info: ModelInfo) -> Draft:
+        """Build the next request, as the phase says."""
+        config, state, phase, schema = self._config, self._state, self._phase, self._given.schema
+        tools = list(config.toolbox.values()) if self._lists_tools(info) else []
+        format = schema.format if schema and phase.grammar == "answer" else None
+        if phase.grammar == "call":
+            required = [config.toolbox[name] for name in state.required]
+            format = output.call_format(required, info.sorts_format)
+        is_stuck = phase.runs == "any" and config.toolbox and not tools
+        # Leaving the tools out is not enough: a model also imitates its own earlier calls.
+        messages = [*state.messages, wire.user(ASK_FOR_ANSWER)] if is_stuck else state.messages
+        may_be_call = phase.grammar != "answer"
+        draft = build(config, info, messages, tools, format, self._streamed, may_be_call)
+        if is_stuck:
+            reason = "The model repeats a call, so it is asked to answer without tools."
+            draft.adjustments.append(reason)
+        return draft
+
+    def _lists_tools(self, info: ModelInfo) -> bool:
+        config, state, rule = self._config, self._state, self._phase.lists_tools
+        if rule == "if cached":
+            # Beside the last question, the tools would invite a call, and save no time.
+            moves_tools = config.adapt and info.template and info.template.moves_tools
+            return info.keeps_tools and not moves_tools and state.tool_choice != "none"
+        if rule == "unless stuck":
+            return not state.repeats.is_stuck(config, state.steps)
+        return rule == "always"
+
+    def _first_request(self, info: ModelInfo) -> bytes:
+        return jsonio.encode(self._draft(info).payload)

@@ -1,54 +1,68 @@
-"""All that a run has done so far, as one object that can be saved as JSON."""
+"""All that a run has done so far, the limits on that, and how a pause saves it."""
 
 import functools
 import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
 from .._util import jsonio
-from .._util.text import spell_path
-from ..errors import DefinitionError
+from .._util.text import first_problem, one_line, plural
+from ..errors import DefinitionError, LimitReached
 from ..quirks.model_info import ModelInfo
+from ..quirks.recovery import ParsedReply
 from ..results import Call, Json, Usage
-from ..tools.calls import Approval, append_round
+from ..tools.approval import Decision
+from ..tools.calls import Approval, CallState, Toolbox
 from ..wire import messages as wire
 from ..wire.messages import Message
 from . import history
-from .limits import Repeats
+from .config import Config
+from .output import OutputSchema
 
 STATE_FORMAT = 1
-Phase = Literal["may call", "must call", "should answer", "must answer", "must format"]
+PhaseName = Literal["may call", "must call", "should answer", "must answer", "must format"]
+"""`PHASES` in `run.py` says what each means."""
 
 _DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
 _WORTH_DROPPING = 4 * len(_DROPPED)
 
 
 @dataclass
-class Round:
-    """The calls of one reply, while some have no result."""
+class Repeats:
+    """How often each call has given its result since any call last gave a new one."""
 
-    text: str
-    thinking: str
-    proposed: list[Call]
-    """As the model made them."""
-    calls: list[Call]
-    """As validated, each with its outcome once it has one."""
-    approvals: dict[int, Approval] = field(default_factory=dict)
+    results: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
-    @property
-    def waiting(self) -> list[Call]:
-        """The writes that need a decision."""
-        undecided = (at for at, approval in self.approvals.items() if not approval.is_granted)
-        return [self.calls[at] for at in sorted(undecided)]
+    def count(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
+        """Count one reply's calls. Equal ones count once: six dice are not a loop."""
+        keys = list(map(_identity, calls))
+        results = {key: jsonio.digest(call.output) for key, call in zip(keys, calls, strict=True)}
+        if not results.items() <= self.results.items():
+            self.counts.clear()
+        self.results |= results
+        for key, call in dict(zip(keys, calls, strict=True)).items():
+            tool = toolbox.get(call.name)  # It may have been removed during a pause.
+            if not (call.status == "ok" and tool and tool.repeatable):
+                self.counts[key] = self.counts.get(key, 0) + 1
 
-    @property
-    def is_paused(self) -> bool:
-        """Whether this is a round as a pause leaves it."""
-        pending = {at for at, call in enumerate(self.calls) if call.status == "pending"}
-        is_whole = len(self.calls) == len(self.proposed) and self.approvals.keys() <= pending
-        return is_whole and bool(self.waiting)
+    def is_stuck(self, config: Config, steps: int) -> bool:
+        """Whether to ask for the answer without tools, before a limit would end the run."""
+        most = max(self.counts.values(), default=0)
+        return most > 1 and (most >= config.max_repeats - 1 or steps >= config.max_steps)
+
+    def limit(self, calls: Iterable[CallState], most: int) -> LimitReached | None:
+        for call in calls if max(self.counts.values(), default=0) >= most else ():
+            if self.counts.get(_identity(call), 0) >= most:
+                return LimitReached(
+                    f"Stopped because the model repeats one call: {one_line(call.name)} gave the "
+                    f"same result {most} times. If that is meant, make the tool `repeatable`, "
+                    "or raise `max_repeats`."
+                )
+        return None
 
 
 @dataclass
@@ -57,7 +71,7 @@ class RunState:
 
     messages: list[Message]
     question_at: int
-    phase: Phase = "may call"
+    phase: PhaseName = "may call"
     required: list[str] = field(default_factory=list)
     """In the phase "must call", the tools that may be called."""
     tool_choice: str = "auto"
@@ -66,7 +80,6 @@ class RunState:
     """Those given for this run only."""
     id: str = field(default_factory=lambda: os.urandom(16).hex())
     calls: list[Call] = field(default_factory=list)
-    round: Round | None = None
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
     """Replies asked for. Sending a request again does not count."""
@@ -77,33 +90,23 @@ class RunState:
     adjustments: list[str] = field(default_factory=list)
     has_grown_for_reply: bool = False
 
-    @property
-    def pause_id(self) -> str:
-        waiting = [call.id for call in self.round.waiting] if self.round else []
-        return jsonio.digest([self.id, self.steps, waiting])
+    def limit(self, config: Config) -> LimitReached | None:
+        """Return the limit that forbids another request, if one does."""
+        if self.steps >= config.max_steps:
+            spent, name = plural(self.steps, "step"), "max_steps"
+        elif config.max_total_tokens and self.usage.total_tokens >= config.max_total_tokens:
+            spent, name = plural(self.usage.total_tokens, "token"), "max_total_tokens"
+        else:
+            return None
+        return LimitReached(f"Stopped after {spent} with no answer. Raise `{name}` to allow more.")
+
+    def pause_id(self, calls: Iterable[CallState]) -> str:
+        return jsonio.digest([self.id, self.steps, [c.id for c in calls if c.awaits_decision]])
 
     def set_system(self, text: str) -> None:
         has_system = self.messages[0]["role"] == "system"
         self.messages[: int(has_system)] = [wire.system(text)]
         self.question_at += not has_system
-
-    def add_text(self, text: str, thinking: str) -> None:
-        self.messages.append(wire.assistant(text, thinking))
-
-    def add_instruction(self, text: str) -> None:
-        self.messages.append(wire.user(text))
-
-    def call_ids(self, calls: list[Call]) -> list[str]:
-        """Ids that are made up are not random, so that replay sends the same."""
-        ids: dict[str, None] = {}
-        for at, call in enumerate(calls):
-            is_usable = call.id and call.id not in ids
-            ids[call.id if is_usable else f"call_{len(self.messages)}_{at}"] = None
-        return list(ids)
-
-    def add_round(self, round: Round, limits: list[int]) -> None:
-        append_round(self.messages, round.text, round.thinking, round.proposed, round.calls, limits)
-        self.calls += round.calls
 
     def drop_old_results(self) -> int:
         """Drop the older half, by size, of the results that the model has already seen."""
@@ -128,35 +131,93 @@ class RunState:
         self.question_at -= asked[count] - asked[0]
         return count
 
-    def to_json(self) -> str:
-        return jsonio.compact({"format": STATE_FORMAT, "run": self})
 
-    @staticmethod
-    def from_json(text: str | bytes) -> "RunState":
-        advice = "Pass the `state` of a `Paused` error, unchanged."
-        try:
-            saved = jsonio.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
-            if saved["format"] != STATE_FORMAT:
-                raise DefinitionError(
-                    f"This state has format {saved['format']!r}, and this release reads "
-                    f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
-                )
-            state = _adapter().validate_python(saved["run"] | {"messages": []})
-            state.messages = history.checked(saved["run"]["messages"], "state.messages")
-            if not (state.round and state.round.is_paused):
-                raise ValueError("no write waits in it")
-            if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":
-                raise ValueError("it has no prompt")
-        except DefinitionError:
-            raise
-        except ValidationError as error:
-            where = spell_path(error.errors()[0]["loc"])
-            raise DefinitionError(f"The state is damaged at {where}. {advice}") from None
-        except (ValueError, TypeError, LookupError) as error:
-            raise DefinitionError(f"This is not a paused run's state ({error}). {advice}") from None
-        return state
+class Resume(NamedTuple):
+    """The pause that a run goes on from: the reply whose calls wait, and the decisions on them."""
+
+    pause_id: str
+    reply: ParsedReply
+    decisions: Mapping[str, Decision]
+
+
+class RunInput(NamedTuple):
+    """What a run is given. All of it has been checked."""
+
+    state: RunState
+    schema: OutputSchema | None
+    context: Any
+    history: list[Message]
+    question: Message
+    """With `history`, what the caller asked, before the run added anything."""
+    resume: Resume | None = None
+
+
+@dataclass
+class _SavedRound:
+    """The calls of a paused reply, in the form that `Paused.state` has them."""
+
+    text: str
+    thinking: str
+    proposed: list[Call]
+    calls: list[Call]
+    approvals: dict[int, Approval] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, reply: ParsedReply) -> "_SavedRound":
+        proposed = [
+            CallState(c.name, c.proposed, c.id, c.recovered).snapshot() for c in reply.calls
+        ]
+        approvals = {call.index: call.approval for call in reply.calls if call.approval}
+        calls = [call.snapshot() for call in reply.calls]
+        return cls(reply.text, reply.thinking, proposed, calls, approvals)
+
+    def restored(self) -> ParsedReply:
+        calls = []
+        for at, (proposed, saved) in enumerate(zip(self.proposed, self.calls, strict=True)):
+            call = CallState(saved.name, proposed.arguments, saved.id, saved.recovered, index=at)
+            call.arguments, call.status, call.output = saved.arguments, saved.status, saved.output
+            call.approval = self.approvals.get(at) if call.is_pending else None
+            calls.append(call)
+        if not any(call.awaits_decision for call in calls):
+            raise ValueError("no write waits in it")
+        return ParsedReply(self.text, self.thinking, calls)
+
+
+def save(state: RunState, reply: ParsedReply) -> str:
+    """Return `Paused.state` for a run that pauses among the calls of `reply`."""
+    run = vars(state) | {"round": _SavedRound.of(reply)}
+    return jsonio.compact({"format": STATE_FORMAT, "run": run})
+
+
+def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
+    """Read what `save` wrote, or raise `DefinitionError`."""
+    advice = "Pass the `state` of a `Paused` error, unchanged."
+    try:
+        saved = jsonio.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        if saved["format"] != STATE_FORMAT:
+            raise DefinitionError(
+                f"This state has format {saved['format']!r}, and this release reads "
+                f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
+            )
+        state: RunState = _adapter(RunState).validate_python(saved["run"] | {"messages": []})
+        state.messages = history.checked(saved["run"]["messages"], "state.messages")
+        reply = _adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
+        if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":
+            raise ValueError("it has no prompt")
+    except DefinitionError:
+        raise
+    except ValidationError as error:
+        where = first_problem(error)[0] or "round"
+        raise DefinitionError(f"The state is damaged at {where}. {advice}") from None
+    except (ValueError, TypeError, LookupError) as error:
+        raise DefinitionError(f"This is not a paused run's state ({error}). {advice}") from None
+    return state, reply
 
 
 @functools.cache
-def _adapter() -> TypeAdapter[RunState]:
-    return TypeAdapter(RunState)
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _identity(call: CallState) -> str:
+    return jsonio.digest([call.name, call.snapshot().arguments])

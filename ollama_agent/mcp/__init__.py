@@ -12,9 +12,10 @@ from typing import Any
 
 from .._util import extras
 from .._util.text import one_line
-from ..backends import select
+from ..backends import choose
 from ..errors import DefinitionError
-from ..recording.store import Fixture, Location, load
+from ..recording.fixture import Fixture
+from ..recording.store import Location, load
 from ..results import Json
 from ..tools.tool import Tool
 from . import names, schemas
@@ -47,7 +48,7 @@ def mcp_tools(
         replay: Take the tools from this fixture, and start no server.
     """
     selection = Selection(*map(names.patterns, (include, exclude, read_only)))
-    player = select.active_scope and select.active_scope.player
+    player = choose.active_scope and choose.active_scope.player()
     if fixture := load(replay) if replay else player and not player.run_tools and player.fixture:
         yield _recorded(fixture, config, selection)
         return
@@ -102,7 +103,7 @@ def _recorded(fixture: Fixture, config: Source, selection: Selection) -> list[To
     def absent(**arguments: Any) -> None:
         raise ConnectionError("no MCP server is connected during replay")
 
-    specs = {spec["name"]: spec for run in fixture.manifest.runs for spec in run.remote_specs()}
+    specs = {spec["name"]: spec for part in fixture.parts for spec in part.record.remote_specs()}
     servers = [spec["server"] for spec in specs.values()]
     with suppress(DefinitionError):  # Replay does not need the configuration to exist.
         servers = McpConfig(config).names

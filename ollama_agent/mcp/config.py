@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from .._util import jsonio
-from .._util.text import spell_path
+from .._util.text import first_problem
 from ..errors import DefinitionError
 from ..recording.store import Location
 from .secrets import Secrets
@@ -109,10 +109,9 @@ class McpConfig:
         try:
             server = Server.model_validate(entry | {"name": name})
         except ValidationError as error:
-            problem = error.errors()[0]
+            key, problem = first_problem(error)
             raise DefinitionError(
-                f"The MCP server {name!r} has a wrong `{spell_path(problem['loc'])}`: "
-                f"{problem['msg']}. Correct the configuration."
+                f"The MCP server {name!r} has a wrong `{key}`: {problem}. Correct it."
             ) from None
         if not (server.command or server.url):
             raise DefinitionError(f'The MCP server {name!r} needs a "command" or a "url". Add one.')

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import httpx
 from starlette.requests import Request
@@ -20,19 +19,11 @@ from ..results import Json
 from ..serve.listen import Refused, log, read_body, while_connected
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
+from ..wire.reply import Reply
 from . import lookups
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_FORWARDED = {*_HOP_BY_HOP, b"host", b"accept-encoding"}
-
-
-@dataclass
-class _Received:
-    """As much of a response as has come."""
-
-    status: int = 0
-    body: bytearray = field(default_factory=bytearray)
-    has_ended: bool = False
 
 
 class RecordingProxy:
@@ -86,27 +77,25 @@ class RecordingProxy:
         self, request: Request, endpoint: str, body: bytes, streamed: bool, send: Send
     ) -> None:
         number = self._recorder.add_request(body, Entry(path=endpoint))
-        received, started, failure = _Received(), time.monotonic(), None
+        received, started, failure = Reply(streamed=streamed), time.monotonic(), None
         try:
             await self._pass_on(await self._forward(request, body), send, received)
         except (Refused, ConnectionError) as error:
             failure = Failure(type="OllamaError", message=str(error))
             raise
         finally:
-            reply = endpoints.read_reply(endpoint, bytes(received.body), received.status, streamed)
-            reply.has_ended = received.has_ended
-            self._recorder.add_response(number, reply, started, failure)
+            reply = self._recorder.add_response(number, received, started, failure)
             self.recorded[endpoint] += 1
             self.answered += not (failure or reply.fault())
 
     async def _record_lookup(
         self, request: Request, body: bytes, payload: Json | None, send: Send
     ) -> None:
-        received, lookup = _Received(), None
+        received, lookup = Reply(), None
         try:
             await self._pass_on(await self._forward(request, body), send, received)
             if received.status == 200:
-                lookup = lookups.to_store(request.scope["path"], payload, bytes(received.body))
+                lookup = lookups.to_store(request.scope["path"], payload, received.body)
         finally:
             if lookup:
                 self._recorder.add_lookup(lookup)
@@ -139,9 +128,9 @@ class RecordingProxy:
             raise Refused(502, str(describe(error, self._upstream, self._timeout))) from None
 
     async def _pass_on(
-        self, response: httpx.Response, send: Send, received: _Received | None = None
+        self, response: httpx.Response, send: Send, received: Reply | None = None
     ) -> None:
-        """A response that fills `received` gets no length, so it ends only once it is recorded."""
+        """Relay a response. One that fills `received` gets no length, so it ends once recorded."""
         dropped = {*_HOP_BY_HOP, b"date", *([b"content-length"] if received else [])}
         headers = [(k, v) for k, v in response.headers.raw if k.lower() not in dropped]
         try:
@@ -152,7 +141,7 @@ class RecordingProxy:
                 received.status = response.status_code
             async for data in response.aiter_raw():
                 if received:
-                    received.body += data
+                    received.parts.append(data)
                 await send({"type": "http.response.body", "body": data, "more_body": True})
             if received:
                 received.has_ended = True

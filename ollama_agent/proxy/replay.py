@@ -12,7 +12,7 @@ from .._util import jsonio
 from .._util.text import one_line
 from ..errors import AgentError
 from ..recording import endpoints
-from ..recording.jsondiff import CALL_IDS, Rule
+from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..results import Json
 from ..serve.listen import Refused, log, read_body
@@ -20,9 +20,7 @@ from . import lookups
 
 
 def replaying(fixture: Path, ignore: Iterable[Rule]) -> ASGIApp:
-    # Some clients make up fresh call ids on every run.
-    rules = [*CALL_IDS, *endpoints.CALL_IDS, *ignore]
-    player = Player(fixture, ignore=rules, how_to_record=f"ollama-agent proxy --record {fixture}")
+    player = Player(fixture, ignore=ignore, how_to_record=f"ollama-agent proxy --record {fixture}")
     # The guard in front has already refused foreign origins.
     return CORSMiddleware(
         _ReplayingProxy(player), allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
@@ -42,22 +40,21 @@ class _ReplayingProxy:
         except ValueError as error:
             raise Refused(400, f"Cannot read the request: {error}.") from None
         if endpoint and not lookups.is_render(payload):
-            await self._play(endpoint, body, payload)(scope, receive, send)
+            await self._play(endpoint, body)(scope, receive, send)
         else:
             await self._look_up(path, payload)(scope, receive, send)
 
-    def _play(self, endpoint: str, body: bytes, payload: Json) -> Response:
+    def _play(self, endpoint: str, sent: bytes) -> Response:
         try:
-            exchange = self._player.take(body, reuse=True, path=endpoint)
+            step = self._player.take(sent, "proxy", endpoint, reuse=True)
         except AgentError as error:
             log.warning(error)
             raise Refused(400, str(error)) from None
-        failure = exchange.entry.error
-        if failure and not exchange.response_body:
-            raise Refused(502, failure.message)
-        response, content_type = exchange.response_for(payload)
+        if step.entry.error and not step.response_body:
+            raise Refused(502, step.entry.error.message)
+        status, body, content_type, failure = self._player.play(step, sent)
         kind = _BrokenOff if failure and not failure.is_interruption else Response
-        return kind(response, exchange.entry.status or 200, media_type=content_type)
+        return kind(body, status or 200, media_type=content_type)
 
     def _look_up(self, path: str, payload: Json) -> Response:
         if path == "/":
@@ -70,7 +67,7 @@ class _ReplayingProxy:
 
 
 class _BrokenOff(Response):
-    """It never ends, so the client sees the connection break as it did in the recording."""
+    """A response that never ends, so the client sees the connection break, as recorded."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = [header for header in self.raw_headers if header[0] != b"content-length"]

@@ -8,9 +8,11 @@ import json
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._util import jsonio
+from ..tools.calls import CallState
 from ..tools.coerce import literal
 
 ToolNames = Mapping[str, Collection[str]]
@@ -39,21 +41,15 @@ _PYTHON_CALL = re.compile(rf"{_NAME}(?:\.call)?\(")
 _PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
 
 
-class TextCall(NamedTuple):
-    name: str
-    arguments: Any
-    flaw: str = ""
-
-
 class Read(NamedTuple):
-    calls: list[TextCall]
+    calls: list[CallState]
     """Empty for JSON that is not a call."""
     end: int
     value: Any = None
 
 
 def read_at(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
-    """What stands at `at`, if it is JSON or a call. `is_marked` says that a marker precedes."""
+    """Read the JSON or the call at `at`, if there is one. `is_marked`: a marker precedes it."""
     if text.startswith("{", at):
         return _json_call(text, at, tools, is_marked)
     if found := _XML_CALL.match(text, at):
@@ -64,14 +60,14 @@ def read_at(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | Non
 
 
 def as_object(arguments: Any) -> Any:
-    """Arguments come as an object, as JSON inside a string, or not at all."""
+    """Return arguments as an object, also if they came as JSON in a string, or not at all."""
     if isinstance(arguments, str) and isinstance(inner := literal(arguments), dict):
         return inner
     return {} if arguments is None else arguments
 
 
 def _json(text: str, at: int) -> tuple[Any, int, str] | None:
-    """The value, its end, and its flaw if a key is repeated."""
+    """Return the value at `at`, its end, and its flaw if a key is repeated."""
     repeated: list[str] = []
 
     def notice_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -101,10 +97,10 @@ def _json_call(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | 
     items = inner if isinstance(inner, list) else [inner]
     calls = [call for item in items if (call := _as_call(item, tools, is_marked))]
     are_all_calls = len(calls) == len(items)
-    return Read([call._replace(flaw=flaw) for call in calls if are_all_calls], end, value)
+    return Read([replace(call, flaw=flaw) for call in calls if are_all_calls], end, value)
 
 
-def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> TextCall | None:
+def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> CallState | None:
     if not isinstance(value, dict):
         return None
     fields = {k: v for k, v in value.items() if k not in ("type", "id", "index", "tool_call_id")}
@@ -113,14 +109,14 @@ def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> TextCall | None:
         if isinstance(inner, dict) and key == "function":
             return _as_call(inner, tools, is_marked)
         if isinstance(inner, dict) and key in tools and is_marked:
-            return TextCall(key, inner)
+            return CallState(key, inner)
     name_key = next((key for key in NAME_KEYS if isinstance(fields.get(key), str)), None)
     if name_key is None:
         return None
     name = fields.pop(name_key).removeprefix("functions.")
     if not fields:
         is_bare_call = name in tools and (is_marked or name_key in ("name", "tool_name"))
-        return TextCall(name, {}) if is_bare_call else None
+        return CallState(name, {}) if is_bare_call else None
     key = next((key for key in ARGUMENT_KEYS if key in fields), None)
     if key is None or (key == "parameters" and "description" in fields):  # A tool's definition.
         return None
@@ -132,7 +128,7 @@ def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> TextCall | None:
         is_exact = name_key == "name" and fields.keys() <= {"arguments", "parameters"}
         is_function = value.get("type", "function") == "function"
         is_call = is_exact and is_function and is_object and fields[key] is not None
-    return TextCall(name, arguments) if is_call or is_marked else None
+    return CallState(name, arguments) if is_call or is_marked else None
 
 
 def _named_json(text: str, at: int) -> Read | None:
@@ -140,7 +136,7 @@ def _named_json(text: str, at: int) -> Read | None:
         arguments, end, flaw = parsed
         # A stray word before a whole call is not the name of a tool.
         if not (arguments.keys() >= {"name", "arguments"} and found[0][-1].isspace()):
-            return Read([TextCall(found["name"], arguments, flaw)], end)
+            return Read([CallState(found["name"], arguments, flaw=flaw)], end)
     return None
 
 
@@ -154,7 +150,7 @@ def _xml_call(text: str, opening: re.Match[str]) -> Read | None:
             flaw = _given_twice(key)
         arguments[key], at = value, parameter.end()
     end = _XML_END.match(text, at)
-    return Read([TextCall(opening["name"], arguments, flaw)], end.end()) if end else None
+    return Read([CallState(opening["name"], arguments, flaw=flaw)], end.end()) if end else None
 
 
 def _python_call(text: str, opening: re.Match[str]) -> Read | None:
@@ -173,7 +169,7 @@ def _python_call(text: str, opening: re.Match[str]) -> Read | None:
         plain = jsonio.decode(jsonio.compact(arguments))
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return None
-    return Read([TextCall(opening["name"], plain)], token.end())
+    return Read([CallState(opening["name"], plain)], token.end())
 
 
 def _python_value(node: ast.expr) -> Any:

@@ -1,7 +1,6 @@
 """What the server can tell us about itself and a model, with no generation."""
 
 import re
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,9 +8,8 @@ from .._util import jsonio
 from .._util.effects import Effects, sleep
 from ..errors import ModelNotFound, OllamaError
 from ..results import Json
-from ..wire.http import Session
+from ..wire.http import HttpRequest, Server, exchange
 from ..wire.messages import objects
-from ..wire.reply import Reply
 from .model_info import (
     DEFAULT_WINDOW,
     KEEPS_CONTEXT_SINCE,
@@ -27,20 +25,17 @@ LOOKUP_SECONDS = 10.0
 _MLX = "safetensors"
 
 
-class ProbeError(Exception):
-    """The server cannot be asked this."""
-
-
 class Probe:
-    def __init__(self, session: Session, timeout: Callable[[], float]) -> None:
+    """Asks a server questions. One that fails never fails a run."""
+
+    def __init__(self, server: Server) -> None:
         self.may_know_more_later = False
         """A look-up failed because the server or the model was absent, not for good."""
-        self.url = session.host.url
-        self._session = session
-        self._timeout = timeout
+        self.url = server.host.url
+        self._server = server
 
     def basics(self, model: str) -> Effects[tuple[ModelInfo, Json]]:
-        """What can be learned with no model loaded, and what `/api/show` said."""
+        """Return what can be learned with no model loaded, and what `/api/show` said."""
         version = (yield from self.ask("/api/version")).get("version")
         if not isinstance(version, str):
             return ModelInfo(), {}
@@ -75,13 +70,13 @@ class Probe:
         ), shown
 
     def is_cloud(self, model: str, shown: Json) -> bool:
-        """A local server relays `/api/show` for a cloud model, and then only its tag tells."""
+        """Whether the model runs in the cloud. Through a local server, only its tag may tell."""
         is_tagged = re.search(r":([^/:]*-)?cloud$", model.strip(), re.I)
         is_hosted = urlsplit(self.url).hostname == "ollama.com"
         return bool(is_tagged or is_hosted or shown.get("remote_host"))
 
     def window(self, model: str) -> Effects[int | None]:
-        """The size that the model is loaded with."""
+        """Return the size of the window that the model is loaded with."""
         loaded = objects((yield from self.ask("/api/ps")).get("models"))
         names = (model.lower(), f"{model.lower()}:latest")
         ours = [entry for entry in loaded if str(entry.get("name")).lower() in names]
@@ -92,54 +87,60 @@ class Probe:
         return _size(ours[0].get("context_length")) if len(ours) == 1 else None
 
     def template(self, base: Json) -> Effects[Template]:
-        """What the model's template loses, whichever tools it is given."""
+        """Learn what the model's template loses, whichever tools it is given."""
         return learn(
             lambda messages, tools: self.render(base | {"messages": messages, "tools": tools})
         )
 
+    def check_can_render(self, model: str) -> Effects[None]:
+        """Raise `OllamaError` unless the server can show the prompts of this model."""
+        if error := (yield from self.ask("/api/version")).get("error"):
+            raise OllamaError(error)
+        info, shown = yield from self.basics(model)
+        if self.is_cloud(model, shown):
+            raise OllamaError(f"{model} runs in the cloud, which does not show its prompts.")
+        if not info.can_render:
+            raise OllamaError(
+                f"Ollama {info.version} cannot show prompts. Upgrade to 0.11.5 or later."
+            )
+
     def render(self, payload: Json) -> Effects[str]:
-        """The prompt for `payload`. Call this only if `can_render`: older servers would answer."""
+        """Return the prompt for `payload`. A server that cannot render would answer it instead."""
         request = payload | {"stream": False, "_debug_render_only": True}
         # Rendering loads the model, so it gets the long timeout.
-        answer = yield from self.ask("/api/chat", request, self._timeout())
+        answer = yield from self.ask("/api/chat", request, self._server.timeout)
         prompt = _section(answer, "_debug_info").get("rendered_template")
         if not isinstance(prompt, str):
-            raise ProbeError(answer.get("error", "it returned no prompt"))
+            raise OllamaError(answer.get("error", "Ollama returned no prompt."))
         return prompt
 
     def ask(
-        self, path: str, payload: Json | None = None, timeout: float | None = None
+        self, path: str, payload: Json | None = None, timeout: float = LOOKUP_SECONDS
     ) -> Effects[Json]:
-        """The server's answer, or `{"error": ...}`. No look-up may fail a run."""
-        pauses = [0.5, 0.1]
+        """Return the server's answer, or `{"error": ...}`."""
+        body, pauses = jsonio.encode(payload) if payload else b"", [0.5, 0.1]
+        request = HttpRequest(body, path=path, lookup_seconds=timeout)
         while True:
             try:
-                seconds = timeout or min(self._timeout(), LOOKUP_SECONDS)
-                return (yield from self._fetch(path, payload, seconds))
+                reply = yield from exchange(self._server, request)
+                refusal = reply.refusal((payload or {}).get("model", ""))
+                if isinstance(refusal, OllamaError):
+                    raise refusal
+                return reply.last
             except OllamaError as error:
                 if not (error.transient and pauses):
                     self.may_know_more_later |= not _is_unsupported(error)
                     return {"error": str(error)}
             yield from sleep(pauses.pop())
 
-    def _fetch(self, path: str, payload: Json | None, timeout: float) -> Effects[Json]:
-        body = None if payload is None else jsonio.encode(payload)
-        response = yield from self._session.open(path, body, timeout)
-        reply = Reply(response.status)
-        yield from reply.receive(response, lambda chunks: ())
-        fault = reply.fault(payload["model"] if payload else "")
-        if isinstance(fault, OllamaError):
-            raise fault
-        return reply.last
-
 
 def _is_unsupported(error: OllamaError) -> bool:
-    """A missing model is a 404 too, but it may be pulled later."""
+    """Whether asking again is of no use. A missing model is a 404 too, but may be pulled later."""
     return error.status in (400, 404, 405, 501) and not isinstance(error, ModelNotFound)
 
 
 def _is_jinja(shown: Json) -> bool:
-    """From 0.30, `template` is the one in use: the GGUF's Jinja one only on that path."""
+    """Whether the template in use is the model file's Jinja one, as it can be from 0.30."""
     return "{%" in str(shown.get("template"))
 
 

@@ -6,14 +6,16 @@ Otherwise the server's reading stands, and they can at most stop a call that was
 """
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
-from ..results import Call
+from ..tools.calls import CallState
 from ..tools.coerce import EXACT_INTEGERS
 from ..wire.reply import Reply
 from . import reasoning, text_calls
-from .call_syntax import TextCall, ToolNames, as_object
+from .call_syntax import ToolNames, as_object
 from .scanner import Found, Scan, scan
 
 _TOKENS_OF_A_CALL = 10
@@ -23,26 +25,22 @@ _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 
-class Proposal(NamedTuple):
-    call: Call
-    flaw: str = ""
-    """Why it must not run, whatever its arguments are."""
-
-
 class ParsedReply(NamedTuple):
+    """What a reply turned out to be: calls, an answer, or neither."""
+
     text: str
     thinking: str = ""
-    proposals: tuple[Proposal, ...] = ()
+    calls: Sequence[CallState] = ()
     is_malformed: bool = False
     """The model tried to call, and `text` is its attempt if that is known."""
     is_declined: bool = False
     """The model made no call and gave no answer, so it is asked for one without tools."""
 
 
-def served_calls(reply: Reply) -> list[Call]:
+def served_calls(reply: Reply) -> list[CallState]:
     """The calls as the server read them."""
     return [
-        Call(
+        CallState(
             call["function"]["name"],
             as_object(call["function"].get("arguments")),
             id=call["id"] if isinstance(call.get("id"), str) else "",
@@ -52,6 +50,7 @@ def served_calls(reply: Reply) -> list[Call]:
 
 
 def parse(reply: Reply, tools: ToolNames) -> ParsedReply:
+    """Read a complete reply. With no `tools`, its text is never taken for a call."""
     leaked, text = reasoning.split(reply.text)
     parsed = _parse(reply, text, tools) if tools or reply.calls else ParsedReply(text)
     return parsed._replace(thinking="\n".join(filter(None, (reply.thinking, leaked))))
@@ -60,7 +59,7 @@ def parse(reply: Reply, tools: ToolNames) -> ParsedReply:
 def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
     served = served_calls(reply)
     if not served and (calls := text_calls.only_calls(text, tools)):
-        return ParsedReply("", proposals=tuple(map(_recovered, calls)))
+        return ParsedReply("", calls=list(map(_recovered, calls)))
 
     raw, is_complete = _raw_after_thinking(reply)
     leaked, raw = reasoning.split(raw)
@@ -76,15 +75,14 @@ def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
     if served:
         if any(_is_renamed(call, written, taken) for call in served):
             return ParsedReply("", is_malformed=True)
-        proposals = tuple(Proposal(_exact(call, written.calls)) for call in served)
-        return ParsedReply(text, proposals=proposals)
+        return ParsedReply(text, calls=[_exact(call, written.calls) for call in served])
     return _without_calls(reply, text, taken, written, tools)
 
 
 def _without_calls(
     reply: Reply, text: str, taken: str, written: Scan, tools: ToolNames
 ) -> ParsedReply:
-    """Nothing can run: the reply is an answer, a failed call, or a choice not to call."""
+    """Tell an answer from a failed call, and from a choice not to call."""
     if text_calls.is_empty_call(text) and scan(text, {}).is_marked:
         return ParsedReply(text, is_declined=True)
     if text_calls.is_made_up_result(text):
@@ -116,7 +114,7 @@ def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
     return raw, is_complete
 
 
-def _is_any_drafted(served: list[Call], leaked: str, rest: str, tools: ToolNames) -> bool:
+def _is_any_drafted(served: list[CallState], leaked: str, rest: str, tools: ToolNames) -> bool:
     """Whether the server took a call from reasoning that it did not know for reasoning."""
     drafted = [each.call for each in scan(leaked, tools).calls]
     suspects = [call for call in served if any(_is_same(each, call) for each in drafted)]
@@ -125,7 +123,7 @@ def _is_any_drafted(served: list[Call], leaked: str, rest: str, tools: ToolNames
 
 
 def _is_answer_taken(
-    text: str, taken: str, written: Scan, served: list[Call], tools: ToolNames
+    text: str, taken: str, written: Scan, served: list[CallState], tools: ToolNames
 ) -> bool:
     """Whether the server's parser took an answer, or the rest of one, for a call."""
     if not served:  # It stopped at a marker in the middle of a sentence.
@@ -142,8 +140,8 @@ def _after(raw: str, text: str) -> str:
     return raw[len(text) :] if raw.startswith(text) else raw[_end_of_subsequence(raw, text) :]
 
 
-def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply | None:
-    """What the model wrote, with the server's help. None if that adds nothing, or is in doubt."""
+def _from_complete(written: Scan, served: list[CallState], text: str) -> ParsedReply | None:
+    """Return the calls that the raw tokens show. None if they add nothing, or are in doubt."""
     is_attempted = bool(served) or not text.strip() or written.is_marked
     # If only the server can read a call, it is in a syntax that we do not know.
     if written.is_broken and is_attempted and (written.calls or not served):
@@ -156,7 +154,7 @@ def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply 
     ]
     if not made or not is_attempted:
         return None
-    unclaimed, proposals = list(served), list[Proposal]()
+    unclaimed, proposals = list(served), list[CallState]()
     for each in made:
         call = each.call
         match = next((s for s in unclaimed if _is_same(call, s)), None)
@@ -164,16 +162,16 @@ def _from_complete(written: Scan, served: list[Call], text: str) -> ParsedReply 
         flaw = call.flaw or (_IN_PROSE if is_quoted else "")
         if match:
             unclaimed.remove(match)
-            proposals.append(Proposal(_exact(match, [each]), flaw))
+            proposals.append(replace(_exact(match, [each]), flaw=flaw))
         else:
-            proposals.append(_recovered(call._replace(flaw=flaw)))
+            proposals.append(_recovered(replace(call, flaw=flaw)))
     # The parser mixes up names and objects, and invents neither: else the tokens have a gap.
     if not all(any(_is_made_from(call, each) for each in made) for call in unclaimed):
         return None
-    return ParsedReply(text, proposals=tuple(proposals))
+    return ParsedReply(text, calls=proposals)
 
 
-def _is_made_from(served: Call, written: Found) -> bool:
+def _is_made_from(served: CallState, written: Found) -> bool:
     """Whether the parser can have made `served` of a call to another tool."""
     call = written.call
     if _is_subsequence(call.name, served.name):  # The same name, or that name with a gap.
@@ -182,7 +180,7 @@ def _is_made_from(served: Call, written: Found) -> bool:
     return names_it or _agrees(call.arguments, served.arguments)
 
 
-def _is_renamed(served: Call, written: Scan, raw: str) -> bool:
+def _is_renamed(served: CallState, written: Scan, raw: str) -> bool:
     if any(_is_same(each.call, served) for each in written.calls):
         return False
     others = [each for each in written.calls if each.source != served.arguments]
@@ -196,29 +194,29 @@ def _is_renamed(served: Call, written: Scan, raw: str) -> bool:
     return is_quoted or (not is_whole and bool(re.search(rf"[_-]{name}|{name}[_-]\w", raw)))
 
 
-def _is_same(written: TextCall, served: Call) -> bool:
+def _is_same(written: CallState, served: CallState) -> bool:
     return written.name == served.name and _agrees(written.arguments, served.arguments)
 
 
-def _exact(served: Call, written: list[Found]) -> Call:
-    """With numbers as the model wrote them. Tokens that agree with the server have no gap."""
+def _exact(served: CallState, written: list[Found]) -> CallState:
+    """Return the call with its numbers as the model wrote them, if the tokens agree with it."""
     same = {
         compact(each.call.arguments): each.call for each in written if _is_same(each.call, served)
     }
     if len(same) != 1:
         return served
     (call,) = same.values()
-    return Call(served.name, _with_numbers(served.arguments, call.arguments), id=served.id)
+    return CallState(served.name, _with_numbers(served.arguments, call.arguments), id=served.id)
 
 
-def _recovered(call: TextCall) -> Proposal:
+def _recovered(call: CallState) -> CallState:
     is_lossy = _LOST in compact(call.arguments)
     flaw = call.flaw or ("some characters were lost on the way" if is_lossy else "")
-    return Proposal(Call(call.name, call.arguments, recovered=True), flaw)
+    return replace(call, recovered=True, flaw=flaw)
 
 
 def _agrees(written: Any, served: Any) -> bool:
-    """Equal, but for what either channel loses: split characters and digits past a float's."""
+    """Whether two values are equal, apart from split characters and digits past a float's."""
     if isinstance(written, dict) and isinstance(served, dict):
         if written.keys() == served.keys():
             return all(_agrees(written[key], served[key]) for key in written)
@@ -238,7 +236,7 @@ def _agrees(written: Any, served: Any) -> bool:
 
 
 def _with_numbers(served: Any, written: Any) -> Any:
-    """Go rounds large integers, and prints 2.0 as 2."""
+    """Put back the numbers that Go changed: it rounds large integers, and prints 2.0 as 2."""
     if isinstance(served, dict):
         return {k: _with_numbers(v, written[k]) if k in written else v for k, v in served.items()}
     if isinstance(served, list):

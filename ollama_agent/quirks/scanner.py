@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .call_syntax import ARGUMENT_KEYS, XML_OPENING, TextCall, ToolNames, read_at
+from ..tools.calls import CallState
+from .call_syntax import ARGUMENT_KEYS, XML_OPENING, ToolNames, read_at
 
 _CALL_WORD = r"(?:tool|function)s?[_\u2581]?(?:calls?|use)"
 MARKER = "|".join(
@@ -46,7 +47,7 @@ _MOST_OBJECTS = 1000
 
 
 class Found(NamedTuple):
-    call: TextCall
+    call: CallState
     is_quoted: bool
     """It is part of a sentence, and no marker says that it is meant."""
     is_marked: bool

@@ -33,7 +33,7 @@ class TextRelay:
         return events
 
     def release(self, text: str, thinking: str) -> Iterator[object]:
-        """What is still to be said, now that the reply's text and thinking are known."""
+        """Yield what was held back, now that the reply's text and thinking are known."""
         shown = "".join(self._shown)
         if not text.startswith(shown):
             yield Retry("The text so far was the model's reasoning.")

@@ -3,7 +3,8 @@
 import re
 from typing import Any
 
-from .call_syntax import NAME_KEYS, XML_OPENING, TextCall, ToolNames
+from ..tools.calls import CallState
+from .call_syntax import NAME_KEYS, XML_OPENING, ToolNames
 from .scanner import FENCES, MARKER, TOKEN, scan
 
 _CODE = re.compile(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
@@ -32,7 +33,7 @@ _PART_OF_A_TAG = re.compile(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
 _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool_code", *FENCES)
 
 
-def only_calls(text: str, tools: ToolNames) -> list[TextCall]:
+def only_calls(text: str, tools: ToolNames) -> list[CallState]:
     """The calls that make up all of `text`. Prose that quotes a call has none."""
     if not may_be_calls(text, tools):
         return []

@@ -3,19 +3,17 @@
 import glob
 import itertools
 import re
-from contextlib import suppress
 from pathlib import Path
 
 from ..errors import FixtureError
 from ..results import Call
-from .manifest import Manifest
-from .store import JOURNAL, read_manifest
+from .store import JOURNAL, peek
 
 _SUFFIX = re.compile(r"\.(partial|unfinished-\d+)$")
 
 
 def partial(target: Path) -> Path:
-    """Where a recording goes while `target` holds an earlier one."""
+    """Return where a recording goes while `target` holds an earlier one."""
     return target.with_name(f"{target.name}.partial")
 
 
@@ -25,23 +23,17 @@ def set_aside(path: Path, target: Path) -> None:
     path.rename(next(name for name in names if not name.exists()))
 
 
-def manifest_at(path: Path) -> Manifest | None:
-    with suppress(FixtureError):
-        return read_manifest(path)
-    return None
-
-
 def is_from_killed_proxy(path: Path) -> bool:
-    """No program can make such a recording again, as it can that of a run."""
-    manifest = manifest_at(path)
-    if not manifest or manifest.runs or not (path / JOURNAL).exists():
+    """Whether a killed proxy left good replies here, which no program can record again."""
+    fixture = peek(path)
+    if not fixture or fixture.parts or not (path / JOURNAL).exists():
         return False
-    return any(entry.outcome == "ok" for entry in manifest.exchanges)
+    return any(step.entry.outcome == "ok" for step in fixture.steps)
 
 
 def unfinished_writes(path: Path) -> list[Call]:
-    manifest = manifest_at(path)
-    return [record.as_call() for record in manifest.unfinished_writes] if manifest else []
+    fixture = peek(path)
+    return [record.as_call() for record in fixture.unfinished_writes] if fixture else []
 
 
 def unfinished_writes_beside(path: Path) -> list[Call]:
@@ -53,9 +45,9 @@ def unfinished_writes_beside(path: Path) -> list[Call]:
 
 
 def check_is_latest(path: Path) -> None:
-    """Going on from a fixture must not pass over a later attempt, which may have made writes."""
-    later = manifest_at(later_path := partial(path.resolve()))
-    if later and later.exchanges and (later.calls or not unfinished_writes(path)):
+    """Refuse to go on from a fixture that has a later attempt, which may have made writes."""
+    later = peek(later_path := partial(path.resolve()))
+    if later and later.steps and (later.records or not unfinished_writes(path)):
         raise FixtureError(
             f"{later_path} holds a later, unfinished recording. Use that, or delete it."
         )

@@ -11,8 +11,8 @@ from pathlib import Path
 from .._util import jsonio
 from ..errors import FixtureError
 from . import attempts
-from .manifest import Outcome
-from .store import JOURNAL, MANIFEST, NUMBERED, read_manifest
+from .manifest import Ending
+from .store import JOURNAL, MANIFEST, NUMBERED, has_steps, peek
 
 _PENDING_MANIFEST = f"{MANIFEST}.pending"
 _LITTER = (".DS_Store", "Thumbs.db")
@@ -51,7 +51,7 @@ class Folder:
             self._journal.flush()
 
     def finish(
-        self, manifest: bytes, outcome: Outcome, is_same: Callable[[Path, Path], bool]
+        self, manifest: bytes, outcome: Ending, is_same: Callable[[Path, Path], bool]
     ) -> Path:
         """Return where the recording is. Only a good one displaces a good fixture."""
         with self._reporting(), self._open:
@@ -76,7 +76,7 @@ class Folder:
                     self._synced.add(file.name)
 
     def _discard(self, path: Path, keep: bool = False) -> None:
-        """An unfinished write's intent is never deleted."""
+        """Delete a recording, unless it is to be kept or holds an unfinished write."""
         if keep or attempts.unfinished_writes(path):
             attempts.set_aside(path, self.target)
         else:
@@ -105,7 +105,7 @@ class Folder:
             ) from error
 
 
-def _claim(path: Path, opening: ExitStack) -> list[Path]:
+def _claim(path: Path, opening: ExitStack) -> list[str]:
     """Lock a folder until `opening` closes or the process dies, and return its files."""
     import filelock
 
@@ -122,36 +122,21 @@ def _claim(path: Path, opening: ExitStack) -> list[Path]:
     return _contents(path)
 
 
-def _contents(path: Path) -> list[Path]:
-    files = [file for file in sorted(path.iterdir()) if file.name not in _LITTER]
-    for file in files:
-        is_ours = NUMBERED.fullmatch(file.name) or file.name in (
-            MANIFEST,
-            JOURNAL,
-            _PENDING_MANIFEST,
-        )
-        if not (is_ours and file.is_file()):
-            raise FixtureError(
-                f"Will not record to {path}: {file.name} is not part of a fixture. "
-                "Choose a new or empty folder."
-            )
+def _contents(path: Path) -> list[str]:
+    """Return the names in a folder, or raise unless all of them belong to a fixture."""
+    names = [file.name for file in sorted(path.iterdir()) if file.name not in _LITTER]
+    refusal, advice = f"Will not record to {path}", "Choose a new or empty folder."
+    for name in names:
+        is_ours = NUMBERED.fullmatch(name) or name in (MANIFEST, JOURNAL, _PENDING_MANIFEST)
+        if not (is_ours and (path / name).is_file()):
+            raise FixtureError(f"{refusal}: {name} is not part of a fixture. {advice}")
     # Many programs have a manifest.json. Without numbered files, it must prove to be ours.
-    if (
-        files
-        and not any(NUMBERED.fullmatch(file.name) for file in files)
-        and (path / MANIFEST).exists()
-    ):
-        try:
-            read_manifest(path)
-        except FixtureError:
-            raise FixtureError(
-                f"Will not record to {path}: its {MANIFEST} is not a fixture's. "
-                "Choose a new or empty folder."
-            ) from None
-    return files
+    if MANIFEST in names and not (has_steps(names) or peek(path)):
+        raise FixtureError(f"{refusal}: its {MANIFEST} is not a fixture's. {advice}")
+    return names
 
 
 def _is_worth_keeping(path: Path) -> bool:
-    manifest = attempts.manifest_at(path)
-    # Without one it was pasted by hand or made by a newer release: not ours to judge.
-    return not manifest or manifest.outcome == "ok" or bool(manifest.unfinished_writes)
+    fixture = peek(path)
+    # Without a manifest it was pasted by hand or made by a newer release: not ours to judge.
+    return not fixture or fixture.outcome == "ok" or bool(fixture.unfinished_writes)

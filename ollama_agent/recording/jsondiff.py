@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .._util import jsonio
 from .._util.text import printable, spell_path
@@ -17,8 +17,33 @@ Rule = str | re.Pattern[str]
 
 Rules = Rule | Iterable[Rule]
 
-CALL_IDS = ("message.tool_calls[*].id", "messages[*].tool_calls[*].id", "messages[*].tool_call_id")
-NOISE = (*CALL_IDS, "created_at", "*_duration", "logprobs", "top_logprobs", "stream")
+CALL_IDS = (
+    *("message.tool_calls[*].id", "messages[*].tool_calls[*].id", "messages[*].tool_call_id"),
+    *("input[*].id", "input[*].call_id"),
+    *("messages[*].content[*].id", "messages[*].content[*].tool_use_id"),
+)
+CONTROL_FIELDS = ("truncate", "shift", "logprobs")
+"""An agent sets these by itself, so an upgrade may change them."""
+TOKEN_COUNTS = ("prompt_eval_count", "eval_count")
+
+Profile = Literal["exact", "client", "agent", "proxy", "other endpoint", "diff", "git"]
+_NOISE = (*CALL_IDS, "created_at", "*_duration", "logprobs", "top_logprobs", "stream")
+_MANIFEST_NOISE = (
+    *("exchanges[*].seconds", "exchanges[*].reading.calls[*].id"),
+    *("runs[*].paused", "runs[*].resumes", "runs[*].decisions"),
+    *("runs[*].messages", "runs[*].history"),  # The requests and responses show these.
+)
+MAY_DIFFER: dict[Profile, tuple[str, ...]] = {
+    "exact": (),
+    # Replay, by who sends the request. Some clients make up new call ids on every run.
+    "client": ("stream",),
+    "agent": ("stream", *CONTROL_FIELDS),
+    "proxy": ("stream", *CONTROL_FIELDS, *CALL_IDS),
+    "other endpoint": CALL_IDS,
+    # What is shown to people, by `diff` and by `textconv`.
+    "diff": _NOISE,
+    "git": (*_NOISE, *TOKEN_COUNTS, *_MANIFEST_NOISE),
+}
 
 _CONTEXT = 24
 _WIDTH = 110
@@ -52,7 +77,7 @@ class Change(NamedTuple):
         return _clip(printable(self.where).replace("\n", " "), 2 * _WIDTH)
 
     def trimmed(self) -> "Change":
-        """Of two long strings, only the part that changed, with a little around it."""
+        """Keep of two long strings only the part that changed, with a little around it."""
         old, new = self.old, self.new
         if not (isinstance(old, str) and isinstance(new, str)):
             return self
@@ -65,40 +90,40 @@ class Change(NamedTuple):
         return self._replace(old=old, new=new)
 
     def excerpts(self) -> tuple[str, str]:
-        """Old and new, trimmed, on one line each."""
+        """Return the old and the new value, trimmed, on one line each."""
         trimmed = self.trimmed()
         return _shown(trimmed.old), _shown(trimmed.new)
 
     def lines(self) -> list[str]:
-        """The label, the old value and the new one."""
+        """Return the label, the old value and the new one."""
         old, new = self.excerpts()
         return [self.label, f"  - {old}", f"  + {new}"]
 
     def as_json(self) -> Json:
-        """The path and both values, whole. An absent one is left out."""
+        """Return the path and both values, whole. An absent one is left out."""
         sides = {"old": self.old, "new": self.new}
         return {"path": self.where} | {side: v for side, v in sides.items() if v is not ABSENT}
 
 
 def as_rules(ignore: Rules) -> list[Rule]:
-    """A string is one rule, and not a rule for each character."""
+    """Return the rules as a list. A lone string is one rule."""
     return [ignore] if isinstance(ignore, str | re.Pattern) else list(ignore)
 
 
 class Differ:
-    """Finds the changes between JSON values, apart from those that `ignore` allows."""
+    """Finds the changes between JSON values, apart from those that the rules allow."""
 
-    def __init__(self, ignore: Rules = (), key_order: bool = False) -> None:
-        rules = as_rules(ignore)
+    def __init__(self, ignore: Rules = (), profile: Profile | None = None) -> None:
+        rules = [*(MAY_DIFFER[profile] if profile else ()), *as_rules(ignore)]
         globs = [
             re.escape(rule).replace(r"\*", r"[^.\[\]]*") for rule in rules if isinstance(rule, str)
         ]
         self._paths = re.compile("|".join(globs)) if globs else None
         self._patterns = [rule for rule in rules if not isinstance(rule, str)]
-        self._key_order = key_order
+        self._key_order = profile == "exact"
 
     def changes(self, old: Any, new: Any, path: Path = (), note: str = "") -> Iterator[Change]:
-        """Each change, lazily. `path` is where the two values are in a larger one."""
+        """Yield each change. `path` is where the two values are in a larger one."""
         if self._is_plainly_same(old, new) or self.is_ignored(path):
             return
         if isinstance(old, dict) and isinstance(new, dict):
@@ -129,7 +154,7 @@ class Differ:
         return bool(self._paths and self._paths.fullmatch(spell_path(path)))
 
     def without_ignored(self, value: Any, path: Path = ()) -> Any:
-        """`value` less all that may differ, to look it up by."""
+        """Return `value` less all that may differ, as a key to look it up by."""
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
             kept = ((key, item) for key, item in items if not self.is_ignored((*path, key)))
@@ -139,7 +164,7 @@ class Differ:
         return self.mask(value) if isinstance(value, str) else value
 
     def mask(self, text: str) -> str:
-        """`text` with one placeholder for each part that a pattern matches."""
+        """Return `text` with one placeholder for each part that a pattern matches."""
         for pattern in self._patterns:
             text = pattern.sub("\0", text)
         return text
@@ -171,13 +196,13 @@ class Differ:
             yield from self.changes(before, after, (*path, index), note)
 
     def _match_in_place(self, old: list[Any], new: list[Any], path: Path) -> bool:
-        """Alignment goes by content, so it could pull apart two whose content is ignored."""
+        """Whether the lists agree item by item. Aligning could part two with ignored content."""
         return len(old) == len(new) and not any(
             any(self.changes(old[at], new[at], (*path, at))) for at in reversed(range(len(old)))
         )
 
     def _item(self, item: Any) -> Item:
-        """What lines two items up. For messages it leaves out call ids, which are random."""
+        """Return what an item is lined up by. A message's call ids are random, so do not count."""
         role = None
         if isinstance(item, dict) and "role" in item:
             made = functions_of(item, "tool_calls")
@@ -195,7 +220,7 @@ def _tool_name(tool: Any) -> str | None:
 
 
 def _by_name(tools: list[Any]) -> dict[str | None, int]:
-    """Empty unless every tool has a name of its own."""
+    """Return the tools' positions by name, or nothing unless each has a name of its own."""
     indexes = {_tool_name(tool): at for at, tool in enumerate(tools)}
     return indexes if len(indexes) == len(tools) and None not in indexes else {}
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .._util import jsonio
 from ..quirks.model_info import ModelInfo
@@ -10,19 +10,15 @@ from ..results import Call, Json, Status
 from .endpoints import CHAT, PATHS
 
 FORMAT = 2
-Outcome = Literal["ok", "failed", "incomplete"]
-
-
-def _renamed(name: str, in_format_1: str) -> AliasChoices:
-    return AliasChoices(name, in_format_1)
+Ending = Literal["ok", "failed", "incomplete"]
 
 
 class Record(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
-    def as_json(self, *only: str) -> Json:
-        """Without the empty fields, which reading fills in. Those named in `only` are all kept."""
-        return self.model_dump(include=set(only) or None, exclude_defaults=not only)
+    def as_json(self) -> Json:
+        """Return the fields, less the empty ones, which reading fills in."""
+        return self.model_dump(exclude_defaults=True)
 
 
 class Failure(Record):
@@ -47,7 +43,7 @@ class CallRecord(Record):
     refused: bool = False
     """The loop turned it down, which replay decides afresh."""
     writes: bool | None = None
-    """Whether the tool was a write. Format 1 does not say."""
+    """Whether the tool was a write, if that is known."""
     approved: bool = False
     """A `pending` write has its approval, and waits only for an earlier one."""
 
@@ -73,6 +69,8 @@ class RemoteTool(Record):
 
 
 class RunRecord(Record):
+    """One call of `run` or `resume`."""
+
     question: Json
     history: list[Json] = []
     history_from: tuple[int, int] | None = None
@@ -80,12 +78,14 @@ class RunRecord(Record):
     tool_choice: str = "auto"
     format: str = ""
     """JSON for the form that the answer had to take."""
-    model_info: ModelInfo = Field(
-        default=ModelInfo(), validation_alias=_renamed("model_info", "facts")
-    )
+    options: Json = {}
+    """Those given for this run only."""
+    settings: Json = {}
+    """The agent's settings that steer the loop. Only a run that has them has `reading`s."""
+    model_info: ModelInfo = ModelInfo()
     remote_tools: str = ""
     """JSON for the tools that came from a server, so that replay needs no connection to it."""
-    outcome: Outcome = "incomplete"
+    outcome: Ending = "incomplete"
     error: Failure | None = None
     messages: list[tuple[int, int] | Json] = []
     """The conversation as the run left it. A pair is a slice of its last request's messages."""
@@ -102,6 +102,27 @@ class RunRecord(Record):
         specs = jsonio.decode(self.remote_tools or "[]")
         return [RemoteTool.model_validate(spec).model_dump() for spec in specs]
 
+    @model_validator(mode="after")
+    def _has_its_tools(self) -> Self:
+        self.remote_specs()
+        return self
+
+
+class ReadCall(Record):
+    name: str
+    arguments: Any
+    id: str
+    recovered: bool = False
+
+
+class Reading(Record):
+    """How the loop read a reply. A field is None where the server's own reading stood."""
+
+    kind: Literal["calls", "text", "malformed", "declined"]
+    text: str | None = None
+    thinking: str | None = None
+    calls: list[ReadCall] | None = None
+
 
 class Entry(Record):
     """About one numbered pair."""
@@ -115,17 +136,25 @@ class Entry(Record):
     notes: list[str] = []
     fault: str = ""
     """Why the response, as it came, is not a complete reply."""
-    error: Failure | None = Field(default=None, validation_alias=_renamed("error", "broke"))
+    error: Failure | None = None
     """What ended the exchange early."""
     window: int | None = None
-    nested: bool = Field(default=False, validation_alias=_renamed("nested", "aside"))
+    nested: bool = False
     """Sent by a tool or a test's teardown, so replay allows it and does not require it."""
     inherited: bool = False
     """Never sent: the response is that of the fixture which this one was forked from."""
+    reading: Reading | None = None
     calls: list[CallRecord] = []
 
+    @field_validator("path")
+    @classmethod
+    def _is_known(cls, path: str) -> str:
+        if path not in PATHS:
+            raise ValueError(f"{path!r} is not an endpoint that this release knows")
+        return path
+
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> Ending:
         if self.status is None or (self.error and self.error.is_interruption):
             return "incomplete"
         return "failed" if self.fault or self.error else "ok"
@@ -141,33 +170,21 @@ class Lookup(Record):
 
 class Manifest(Record):
     format: int = Field(strict=True, ge=1)
-    outcome: Outcome = "incomplete"
+    outcome: Ending = "incomplete"
     runs: list[RunRecord] = []
     exchanges: list[Entry] = []
     lookups: list[Lookup] = []
 
-    @property
-    def calls(self) -> list[CallRecord]:
-        owners: list[RunRecord | Entry] = [*self.runs, *self.exchanges]
-        return [call for owner in owners for call in owner.calls]
+    def as_json(self) -> Json:
+        return {"format": self.format, "outcome": self.outcome} | super().as_json()
 
-    @property
-    def unfinished_writes(self) -> list[CallRecord]:
-        """The writes that may have been applied by a run that never reached its end."""
-        return [call for call in self.calls if call.status == "unknown" and self.outcome != "ok"]
 
-    def as_json(self, *only: str) -> Json:
-        return {"format": self.format, "outcome": self.outcome} | super().as_json(*only)
-
-    @model_validator(mode="after")
-    def _has_its_runs(self) -> Self:
-        for entry in self.exchanges:
-            if entry.path not in PATHS:
-                raise ValueError(f"{entry.path!r} is not an endpoint that this release knows")
-            if entry.run is not None and not 0 <= entry.run < len(self.runs):
-                raise ValueError(f"there is no run {entry.run}")
-        for at, run in enumerate(self.runs):
-            if run.history_from and not 0 <= run.history_from[0] < at:
-                raise ValueError(f"no run {run.history_from[0]} comes before run {at}")
-            run.remote_specs()
-        return self
+def apply(manifest: Json, kind: str, index: int, fields: Json) -> None:
+    """Apply a journal's line: add or update a run, an exchange or a look-up, or set one call."""
+    if kind in ("calls", "run calls"):
+        owner = manifest["exchanges" if kind == "calls" else "runs"][index]
+        others = [call for call in owner.get("calls", []) if call["index"] != fields["index"]]
+        owner["calls"] = sorted([*others, fields], key=lambda call: call["index"])
+    else:
+        items = manifest.setdefault(kind, [])
+        items[index : index + 1] = [(items[index] if index < len(items) else {}) | fields]

@@ -6,19 +6,14 @@ from typing import Any
 from .._util import jsonio
 from ..payloads.load import Payload
 from . import lone
-from .compare import TOKEN_COUNTS
-from .jsondiff import NOISE, Differ, Path
+from .jsondiff import Differ, Path
 
-_MANIFEST_NOISE = (
-    *("exchanges[*].seconds", "runs[*].paused", "runs[*].resumes", "runs[*].decisions"),
-    *("runs[*].messages", "runs[*].history"),  # The requests and responses show these.
-)
 _FIRST_KEYS = ("model", "role", "name")
-_DIFFER = Differ([*NOISE, *TOKEN_COUNTS, *_MANIFEST_NOISE])
+_DIFFER = Differ(profile="git")
 
 
 def outline(payload: Payload) -> Iterator[str]:
-    """Indented `key: value` lines, without what `diff` ignores and without token counts."""
+    """Yield indented `key: value` lines, without what `diff` ignores and without token counts."""
     return _lines("", lone.as_chat(payload), ())
 
 
@@ -40,5 +35,5 @@ def _lines(label: str, value: Any, path: Path) -> Iterator[str]:
 
 
 def _in_order(value: dict[str, Any]) -> list[tuple[str, Any]]:
-    """Ollama orders a call's arguments at random."""
+    """Sort an object's keys, since Ollama orders a call's arguments at random."""
     return sorted(value.items(), key=lambda pair: (pair[0] not in _FIRST_KEYS, pair[0]))

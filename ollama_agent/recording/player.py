@@ -1,31 +1,41 @@
-"""Serve a fixture's exchanges to the requests that match them."""
+"""Serve a fixture's steps to the requests that match them."""
 
-import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .._util import jsonio
 from .._util.text import plural
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..quirks.model_info import ModelInfo
 from ..results import Json
-from ..tools.schema import with_types
-from ..wire.messages import functions_of
-from .endpoints import CHAT, decode_request
-from .jsondiff import Change, Differ, Rules, as_rules
-from .manifest import FORMAT
-from .store import Exchange, Fixture, Location, load
-
-CONTROL_FIELDS = ("truncate", "shift", "logprobs")
-"""An agent sets these by itself, so an upgrade may change them."""
+from ..wire.messages import is_streamed
+from . import format1
+from .endpoints import CHAT, decode_request, response_suffix
+from .fixture import Fixture, Part, Step
+from .jsondiff import Change, Differ, Profile, Rules, as_rules
+from .manifest import FORMAT, Failure
+from .store import Location, load
 
 _CHANGES_SHOWN = 3
+_CONTENT_TYPES = {
+    "json": "application/json",
+    "ndjson": "application/x-ndjson",
+    "sse": "text/event-stream",
+}
+
+
+class Playback(NamedTuple):
+    """A recorded response. With a `failure`, it breaks off after `body`."""
+
+    status: int
+    body: bytes
+    content_type: str
+    failure: Failure | None
 
 
 @dataclass
@@ -59,86 +69,102 @@ class Player:
         self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
-        rules = as_rules(ignore)
-        self._agent_differ = Differ([*rules, "stream", *CONTROL_FIELDS])
-        self._client_differ = Differ([*rules, "stream"])
-        self._other_differ = Differ(rules)
-        self._finished = [e for e in self.fixture.exchanges if e.is_finished]
-        self._unused = {e.number: e for e in self._finished}
-        self._model_infos = {run.model_info for run in self.fixture.manifest.runs}
-        self._resumed: set[int] = set()
+        self._rules = as_rules(ignore)
+        self._differs: dict[Profile, Differ] = {}
+        self._finished = [step for step in self.fixture.steps if step.is_finished]
+        self._unused = {step.number: step for step in self._finished}
+        self._model_infos = {part.record.model_info for part in self.fixture.parts}
+        self._resumes = [part for part in self.fixture.parts if part.record.resumes]
         self._lock = threading.Lock()
         path = str(self.fixture.path)
         self._how_to_record = how_to_record or f"record={path!r} (or --record) in place of replay"
 
-    def take(
-        self, body: bytes, reuse: bool = False, is_hand_built: bool = False, path: str = CHAT
-    ) -> Exchange:
-        """The exchange for a request to `path`. With `reuse`, it may have been served before."""
-        differ = self._client_differ if is_hand_built else self._agent_differ
-        request = _Request(path, body, differ if path == CHAT else self._other_differ)
+    def take(self, body: bytes, sender: Profile, path: str = CHAT, reuse: bool = False) -> Step:
+        """Return the step that matches a request. With `reuse`, it may have been served before."""
+        request = _Request(path, body, self._differ(sender, path))
         with self._lock:
             # The indexes miss a match only in rare cases, such as format 1's tool schemas.
-            rest = (e for e in self._finished if reuse or e.number in self._unused)
-            exchange = self._first(request, chain(self._likeliest(request, reuse), rest))
-            if exchange is None:
+            rest = (step for step in self._finished if reuse or step.number in self._unused)
+            step = self._first(request, chain(self._likeliest(request, reuse), rest))
+            if step is None:
                 raise self.miss(self._explain(request, reuse))
-            self._unused.pop(exchange.number, None)
-            return exchange
+            self._unused.pop(step.number, None)
+            return step
+
+    @staticmethod
+    def play(step: Step, request: bytes | None = None) -> Playback:
+        """Return a step's response: whole or streamed as `request` asks, or else as recorded."""
+        entry, body, streamed = step.entry, step.playable(), step.streamed
+        if request and step.is_chat and entry.status == 200:
+            streamed = is_streamed(jsonio.decode(request))
+            if step.streamed and not streamed:
+                body = jsonio.as_lines([step.reply.merged()])
+            elif streamed and not (step.streamed or entry.fault or entry.error):
+                body = jsonio.as_lines(jsonio.decode_all(body))
+        is_json = streamed or (step.is_chat and entry.status == 200) or body.lstrip()[:1] == b"{"
+        kind = _CONTENT_TYPES[response_suffix(entry.path, streamed)] if is_json else "text/plain"
+        return Playback(entry.status or 0, body, kind, entry.error)
+
+    def would_serve(self, step: Step, other: Step) -> bool:
+        """Whether `step` matches the request of a step in another recording."""
+        differ = self._differ("agent" if other.part else "client", other.entry.path)
+        return bool(self._first(_Request(other.entry.path, other.request_body, differ), [step]))
 
     def model_info(self, first_request: Callable[[ModelInfo], bytes]) -> ModelInfo:
-        """That of the recorded run which a new one repeats, or else of the next in line."""
+        """Return that of the recorded run which a new one repeats, or else of the next in line."""
         if len(self._model_infos) == 1:
             return next(iter(self._model_infos))
-        runs = self.fixture.manifest.runs
         with self._lock:
             waiting = self._waiting(CHAT)
-            indexes = dict.fromkeys(e.entry.run for e in self._unused.values())
-            infos = dict.fromkeys(runs[at].model_info for at in indexes if at is not None)
+            infos = dict.fromkeys(s.part.record.model_info for s in self._unused.values() if s.part)
             for info in infos:
-                request = _Request(CHAT, first_request(info), self._agent_differ)
+                request = _Request(CHAT, first_request(info), self._differ("agent"))
                 found = self._first(request, self._likeliest(request))
-                if found and (run := found.entry.run) is not None and runs[run].model_info == info:
+                if found and found.part and found.part.record.model_info == info:
                     return info
-        if runs:
-            return next(iter(infos), runs[0].model_info)
+        if self.fixture.parts:
+            return next(iter(infos), self.fixture.parts[0].record.model_info)
         first, last = (waiting[0].request(), waiting[-1].request()) if waiting else ({}, {})
         return ModelInfo(logprobs=bool(first.get("logprobs")), keeps_tools="tools" in last)
 
-    def resumed_run(self, question: object, decisions: Json) -> int | None:
-        """The index of the recorded run that went on from a pause as this one does."""
+    def take_resume(self, question: object, decisions: Json) -> Part | None:
+        """Return the recorded resume that is most like this one, each only once."""
         with self._lock:
-            runs = enumerate(self.fixture.manifest.runs)
-            left = {at: run for at, run in runs if run.resumes and at not in self._resumed}
             best = max(
-                left,
-                key=lambda at: (left[at].question == question, left[at].decisions == decisions),
+                self._resumes,
+                key=lambda p: (p.record.question == question, p.record.decisions == decisions),
                 default=None,
             )
-            if best is not None:
-                self._resumed.add(best)
+            if best:
+                self._resumes.remove(best)
             return best
 
     def check_all_used(self, run: int | None = None) -> None:
         """Raise `ReplayMismatch` if a chat, of any run or of this one, was never requested."""
-        runs = self.fixture.manifest.runs
-        interrupted = {at for at, each in enumerate(runs) if each.outcome == "incomplete"}
-        optional = interrupted if self.fixture.outcome == "ok" else set()
-        due = (e for e in self._expected(CHAT) if e.entry.run not in optional)
-        if unused := [e for e in due if run is None or e.entry.run == run]:
+        unused = [
+            step
+            for step in self._expected(CHAT)
+            if run in (None, step.entry.run) and not (step.part and step.part.was_stopped)
+        ]
+        if unused:
             raise self.mismatch(
                 f"Replay of {self.fixture.path} ended early: step {unused[0].number} was never "
                 f"requested ({plural(len(unused), 'exchange')} left unused)."
             )
 
+    def pass_over_stopped(self) -> None:
+        """Serve no step of a run that its user stopped: it would answer a retry of that run."""
+        kept = {n: s for n, s in self._unused.items() if not (s.part and s.part.was_stopped)}
+        self._unused = kept or self._unused
+
     def changes(self, path: tuple[str | int, ...], old: str, new: str) -> list[Change]:
-        """How two texts at this place in a request differ, apart from what is ignored."""
+        """Return how two texts at this place in a request differ, apart from what is ignored."""
         places = (path[:length] for length in range(len(path), 0, -1))  # A rule covers all below.
-        return min((list(self._agent_differ.changes(old, new, at)) for at in places), key=len)
+        return min((list(self._differ("agent").changes(old, new, at)) for at in places), key=len)
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
-        """An error with these lines, and how to record again."""
-        if may_be_upgrade and self.fixture.manifest.format < FORMAT:
+        """Return an error with these lines, and how to record again."""
+        if may_be_upgrade and self.fixture.format < FORMAT:
             lines += (
                 "An earlier release of ollama-agent recorded this. If your code has not changed, "
                 "the upgrade is the likely cause: see the changelog.",
@@ -150,18 +176,24 @@ class Player:
         self.misses.append(error)
         return error
 
-    def _expected(self, path: str) -> list[Exchange]:
-        return [e for e in self._unused.values() if e.entry.path == path and not e.entry.nested]
+    def _differ(self, sender: Profile, path: str = CHAT) -> Differ:
+        profile: Profile = sender if path == CHAT else "other endpoint"
+        if profile not in self._differs:
+            self._differs[profile] = Differ(self._rules, profile)
+        return self._differs[profile]
 
-    def _waiting(self, path: str) -> list[Exchange]:
-        return self._expected(path) or [e for e in self._unused.values() if e.entry.path == path]
+    def _expected(self, path: str) -> list[Step]:
+        return [s for s in self._unused.values() if s.entry.path == path and not s.entry.nested]
 
-    def _likeliest(self, request: _Request, reuse: bool = False) -> Iterator[Exchange]:
-        """The next in line, those with the same bytes, then those that may differ as allowed."""
+    def _waiting(self, path: str) -> list[Step]:
+        return self._expected(path) or [s for s in self._unused.values() if s.entry.path == path]
 
-        def available(exchanges: Sequence[Exchange]) -> Iterator[Exchange]:
-            yield from (e for e in exchanges if e.number in self._unused)
-            yield from reversed(exchanges) if reuse else ()
+    def _likeliest(self, request: _Request, reuse: bool = False) -> Iterator[Step]:
+        """Yield the next in line, those with the same bytes, then those that differ as allowed."""
+
+        def available(steps: Sequence[Step]) -> Iterator[Step]:
+            yield from (step for step in steps if step.number in self._unused)
+            yield from reversed(steps) if reuse else ()
 
         if not reuse:
             yield from islice(self._unused.values(), 1)
@@ -169,43 +201,41 @@ class Player:
         yield from available(self._by_key.get(self._key(request.path, request.payload), ()))
 
     @cached_property
-    def _by_body(self) -> dict[object, list[Exchange]]:
-        return self._grouped(lambda exchange: exchange.request_body)
+    def _by_body(self) -> dict[object, list[Step]]:
+        return self._grouped(lambda step: step.request_body)
 
     @cached_property
-    def _by_key(self) -> dict[object, list[Exchange]]:
-        return self._grouped(lambda exchange: self._key(exchange.entry.path, exchange.payload()))
+    def _by_key(self) -> dict[object, list[Step]]:
+        return self._grouped(lambda step: self._key(step.entry.path, step.payload()))
 
-    def _grouped(self, key: Callable[[Exchange], object]) -> dict[object, list[Exchange]]:
-        groups: dict[object, list[Exchange]] = {}
-        for exchange in self._finished:
-            groups.setdefault(key(exchange), []).append(exchange)
+    def _grouped(self, key: Callable[[Step], object]) -> dict[object, list[Step]]:
+        groups: dict[object, list[Step]] = {}
+        for step in self._finished:
+            groups.setdefault(key(step), []).append(step)
         return groups
 
     def _key(self, path: str, payload: Json) -> str:
-        differ = self._agent_differ if path == CHAT else self._other_differ
-        return jsonio.digest(differ.without_ignored(payload))
+        return jsonio.digest(self._differ("proxy", path).without_ignored(payload))
 
-    def _first(self, request: _Request, exchanges: Iterable[Exchange]) -> Exchange | None:
-        for exchange in exchanges:
-            if exchange.entry.path == request.path and (
-                exchange.request_body == request.body
-                or next(self._changes(exchange, request), None) is None
+    def _first(self, request: _Request, steps: Iterable[Step]) -> Step | None:
+        for step in steps:
+            if step.entry.path == request.path and (
+                step.request_body == request.body or not any(self._changes(step, request))
             ):
-                return exchange
+                return step
         return None
 
-    def _changes(self, exchange: Exchange, request: _Request) -> Iterator[Change]:
-        recorded, sent = exchange.payload(), request.payload
-        if self.fixture.manifest.format == 1 and recorded.get("tools") != sent.get("tools"):
-            recorded, sent = _with_property_types(recorded), _with_property_types(sent)
+    def _changes(self, step: Step, request: _Request) -> Iterator[Change]:
+        recorded, sent = step.payload(), request.payload
+        if self.fixture.format == 1 and recorded.get("tools") != sent.get("tools"):
+            recorded, sent = map(format1.with_property_types, (recorded, sent))
         return request.differ.changes(recorded, sent)
 
     def _explain(self, request: _Request, reuse: bool) -> AgentError:
         path, count = self.fixture.path, len(self._finished)
-        recorded = [e for e in self._finished if e.entry.path == request.path]
+        recorded = [step for step in self._finished if step.entry.path == request.path]
         if self._finished and not recorded:
-            paths = ", ".join(dict.fromkeys(e.entry.path for e in self._finished))
+            paths = ", ".join(dict.fromkeys(step.entry.path for step in self._finished))
             line = f"Replay of {path} has no request to {request.path}, only to {paths}."
             return self.mismatch(line, may_be_upgrade=False)
         if not (candidates := recorded if reuse else self._waiting(request.path)):
@@ -214,7 +244,7 @@ class Player:
             return self.mismatch(
                 f"Replay of {path} has no step {count + 1}: the run sent one request too many."
             )
-        compared = ((list(self._changes(e, request)), e.number) for e in candidates)
+        compared = ((list(self._changes(step, request)), step.number) for step in candidates)
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
         return self.mismatch(*_describe(path, number, changes), may_be_upgrade=number > 1)
@@ -230,15 +260,6 @@ def incomplete(path: Path, steps: int) -> FixtureError:
         f"{path} is incomplete: its run was interrupted after {plural(steps, 'step')}. "
         "Go on with `ollama-agent fork`, or record it again."
     )
-
-
-def _with_property_types(request: Json) -> Json:
-    """Format 1 was recorded when a property that takes several types was sent with none."""
-    request = copy.deepcopy(request)
-    for function in functions_of(request):
-        with suppress(KeyError, AttributeError, TypeError):  # Any client may have sent it.
-            function["parameters"] = with_types(function["parameters"])
-    return request
 
 
 def _describe(path: Path, number: int, changes: list[Change]) -> list[str]:

@@ -45,7 +45,7 @@ class Delays:
         self._slowest: dict[str, float] = {}
 
     def of(self, number: int, request: Json, reply: Reply) -> Json | None:
-        """The step's reload or cache miss, if it had one."""
+        """Return the step's reload or cache miss, if it had one."""
         if not reply.usage.prompt_tokens:
             return None
         step, model = _Step(number, request, reply), str(request.get("model"))
@@ -100,7 +100,7 @@ def _miss(earlier: _Step, step: _Step, slowest: float) -> Json | None:
 
 
 def _is_too_slow_for_a_hit(earlier: _Step, step: _Step) -> bool:
-    """Evaluating a token of the prompt is never slower than generating one."""
+    """Whether the prompt took longer than generating its new tokens would have."""
     added = step.reply.usage.prompt_tokens - earlier.reply.usage.prompt_tokens
     generating = max(each.seconds_per_token("eval") for each in (earlier, step))
     most = 2 * generating * (added + _TEMPLATE_TOKENS)
@@ -108,7 +108,7 @@ def _is_too_slow_for_a_hit(earlier: _Step, step: _Step) -> bool:
 
 
 def _in_prompt_order(request: Json) -> list[Json]:
-    """Most templates put the system prompt first, then the tools, then the turns."""
+    """Split a request as most templates order it: system prompt, tools, turns."""
     messages = messages_of(request)
     system = [message for message in messages[:1] if message.get("role") == "system"]
     return [{"messages": system}, {"tools": request.get("tools") or []}, {"messages": messages}]
@@ -126,7 +126,7 @@ def _prompt_parts(request: Json) -> list[str]:
 
 
 def _share_evaluated_again(old: Sequence[str], new: Sequence[str], total: int) -> float:
-    """The share of a prompt after its first difference, or 0 if all of that is new anyway."""
+    """Return the share of a prompt after its first difference, or 0 if it is all new."""
     head, tail = common_ends(old[0], new[0]) if new else (0, 0)
     is_repeated = tail > sum(map(len, new[:1])) / 2 or (set(old) & set(new)) - {"[]"}
     return (sum(map(len, new)) - head) / total if is_repeated else 0.0

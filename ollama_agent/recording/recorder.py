@@ -2,31 +2,21 @@
 
 import threading
 import time
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from .._util import jsonio
 from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
 from ..results import Json
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
-from .endpoints import request_suffix, response_suffix
+from .align import common_ends
+from .endpoints import CHAT, read_reply, request_suffix, response_suffix
+from .equivalence import is_equivalent
+from .fixture import Fixture
 from .folder import Folder
-from .manifest import (
-    FORMAT,
-    CallRecord,
-    Entry,
-    Failure,
-    Lookup,
-    Manifest,
-    Outcome,
-    Record,
-    RunRecord,
-)
-from .store import Fixture, Location, load
-
-Kind = Literal["runs", "exchanges", "lookups"]
+from .manifest import FORMAT, Ending, Entry, Failure, Lookup, Manifest, Record, RunRecord, apply
+from .store import Location
 
 
 class Recorder:
@@ -37,20 +27,18 @@ class Recorder:
     """
 
     def __init__(self, path: Location, after: Fixture | None = None) -> None:
-        self._manifest = Manifest(format=FORMAT)
+        self._manifest: Json = {"format": FORMAT, "outcome": "incomplete"}
         self._lock = threading.RLock()
-        self._folder = Folder(Path(path), jsonio.encode(self._manifest.as_json()))
+        self._folder = Folder(Path(path), jsonio.encode(self._manifest))
         self._is_closed = False
         self._last_conversation: tuple[int, list[Any]] = 0, []
         self.path = self._folder.path
-        for run in after.manifest.runs if after else ():
-            self._add("runs", run.model_copy())
-        if after and (count := len(after.manifest.runs)):
-            self._last_conversation = count - 1, after.messages_after(count - 1)
-        for exchange in after.exchanges if after else ():
-            number = self.add_request(exchange.request_body, exchange.entry.model_copy())
-            if exchange.is_finished:
-                self._write_response(number, exchange.response_body, exchange.streamed)
+        for part in after.parts if after else ():
+            self._last_conversation = self._add("runs", part.record), part.messages
+        for step in after.steps if after else ():
+            self.add_request(step.request_body, step.entry)
+            if step.is_finished:
+                self._write_response(step.number, step.response_body, step.streamed)
 
     def __enter__(self) -> Self:
         return self
@@ -69,33 +57,21 @@ class Recorder:
         """Whether closing kept the earlier fixture, because this recording says the same."""
         return self._folder.is_unchanged
 
-    def close(self, outcome: Outcome | None = None) -> None:
+    def close(self, outcome: Ending | None = None) -> None:
         """Write the manifest. With no `outcome`, it is the worst among those recorded."""
         with self._lock:
             if self._is_closed:
                 return
-            self._is_closed, manifest = True, self._manifest
-            manifest.outcome = outcome or self._worst_outcome()
+            self._is_closed, manifest = True, Manifest.model_validate(self._manifest)
+            manifest.outcome = outcome or Fixture(self.path, manifest).worst_outcome
             encoded = jsonio.encode(manifest.as_json())
-            self.path = self._folder.finish(encoded, manifest.outcome, _is_same_recording)
-
-    def _worst_outcome(self) -> Outcome:
-        outcomes = {run.outcome for run in self._manifest.runs}
-        outcomes |= {entry.outcome for entry in self._manifest.exchanges if entry.run is None}
-        is_empty = not (self._manifest.exchanges or any(run.paused for run in self._manifest.runs))
-        if is_empty or "incomplete" in outcomes:
-            return "incomplete"
-        return "failed" if "failed" in outcomes else "ok"
+            self.path = self._folder.finish(encoded, manifest.outcome, is_equivalent)
 
     def add_run(self, run: RunRecord) -> int:
-        """Return the run's index. A history that an earlier run left is not stored again."""
+        """Store a run, and return its index. A history that an earlier run left is not repeated."""
         with self._lock:
             earlier, messages = self._last_conversation
-            pairs = enumerate(zip(messages, run.history, strict=False))
-            shared = next(
-                (at for at, (a, b) in pairs if a != b), min(len(messages), len(run.history))
-            )
-            if shared:
+            if shared := common_ends(messages, run.history)[0]:
                 run.history_from, run.history = (earlier, shared), run.history[shared:]
             return self._add("runs", run)
 
@@ -109,30 +85,34 @@ class Recorder:
     def add_lookup(self, lookup: Lookup) -> None:
         """Store a look-up, unless it is there already."""
         with self._lock:
-            if lookup not in self._manifest.lookups:
+            if lookup.as_json() not in self._manifest.get("lookups", ()):
                 self._add("lookups", lookup)
 
     def add_request(self, body: bytes, entry: Entry) -> int:
         """Write a request, and return its step's number."""
         with self._lock:
             self._check_open()
-            number, suffix = len(self._manifest.exchanges) + 1, request_suffix(entry.path)
-            self._folder.write(f"{number:03}.request.{suffix}", body)
+            number = len(self._manifest.get("exchanges", ())) + 1
+            self._folder.write(f"{number:03}.request.{request_suffix(entry.path)}", body)
             return self._add("exchanges", entry) + 1
 
     def add_response(
         self,
         number: int,
-        reply: Reply,
+        received: Reply,
         started: float | None = None,
         error: Failure | None = None,
-        inherited: bool = False,
-    ) -> None:
-        """Write as much of a response as has come. `error` is what ended it early."""
+    ) -> Reply:
+        """Write as much of a response as has come, and return it as its endpoint reads it.
+
+        `error` is what ended it early.
+        """
         self._check_open()
-        if not (error or reply.has_ended or reply.last.get("done")):
+        path, streamed = self._path_of(number), received.streamed and received.status == 200
+        reply = read_reply(path, received.body, received.status, streamed)
+        if not (error or received.has_ended or reply.last.get("done")):
             error = Failure(type="Interrupted", message="The caller stopped reading this reply.")
-        self._write_response(number, reply.body, reply.streamed and reply.status == 200)
+        self._write_response(number, reply.body, streamed)
         self.update(
             "exchanges",
             number - 1,
@@ -140,51 +120,42 @@ class Recorder:
             seconds=started and round(time.monotonic() - started, 3),
             fault="" if error else str(reply.fault() or ""),
             error=error,
-            inherited=inherited,
+            inherited=received.is_replayed,
         )
-
-    def set_call(self, kind: Kind, index: int, record: CallRecord) -> None:
-        """Store the outcome of a call of an exchange, or of a run that resumed with it."""
-        with self._lock:
-            self._log("calls" if kind == "exchanges" else "run calls", index, record.as_json())
-            owner = getattr(self._manifest, kind)[index]
-            others = [call for call in owner.calls if call.index != record.index]
-            owner.calls = sorted([*others, record], key=lambda call: call.index)
+        return reply
 
     def sync(self) -> None:
         """Make all that is recorded survive a power cut."""
         self._check_open()
         self._folder.sync()
 
-    def update(self, kind: Kind, index: int, **fields: Any) -> None:
-        """Set fields of a run or an exchange."""
+    def update(self, kind: str, index: int, /, **fields: Any) -> None:
+        """Change the manifest, and note that in the journal. See `manifest.apply`."""
         with self._lock:
-            item = getattr(self._manifest, kind)[index]
-            vars(item).update(fields)
-            self._log(kind, index, item.as_json(*fields))
+            self._check_open()
+            self._folder.log(jsonio.compact([kind, index, fields]).encode())
+            apply(self._manifest, kind, index, fields)
 
     def _write_response(self, number: int, body: bytes, streamed: bool) -> None:
-        suffix = response_suffix(self._manifest.exchanges[number - 1].path, streamed)
-        self._folder.write(f"{number:03}.response.{suffix}", body)
+        name = f"{number:03}.response.{response_suffix(self._path_of(number), streamed)}"
+        self._folder.write(name, body)
 
-    def _add(self, kind: Kind, item: Record) -> int:
+    def _path_of(self, number: int) -> str:
+        return str(self._manifest["exchanges"][number - 1].get("path", CHAT))
+
+    def _add(self, kind: str, record: Record) -> int:
         with self._lock:
-            items = getattr(self._manifest, kind)
-            self._log(kind, len(items), item.as_json())
-            items.append(item)
-            return len(items) - 1
-
-    def _log(self, kind: str, index: int, fields: Json) -> None:
-        self._check_open()
-        self._folder.log(jsonio.compact([kind, index, fields]).encode())
+            index = len(self._manifest.get(kind, ()))
+            self.update(kind, index, **record.as_json())
+            return index
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise FixtureError(f"The recording in {self.path} was closed before this run ended.")
 
 
-def outcome_of(error: BaseException | None) -> Outcome:
-    """A run has failed if replay can fail in the same way. Anything else only cut it short."""
+def outcome_of(error: BaseException | None) -> Ending:
+    """Return how a run ended. It has `failed` only by an error that a replay raises too."""
     if error is None or isinstance(error, Paused):
         return "ok"
     is_replayable = isinstance(error, AgentError) and not isinstance(
@@ -205,6 +176,7 @@ def failure_of(error: BaseException) -> Failure:
 
 
 def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] | Json]:
+    """Return `messages`, with each stretch that `sent` has too replaced by its slice there."""
     parts: list[tuple[int, int] | Json] = []
     at = 0
     for message in messages:
@@ -218,11 +190,3 @@ def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] |
         else:
             parts.append((found, at))
     return parts
-
-
-def _is_same_recording(old: Path, new: Path) -> bool:
-    from .equivalence import is_equivalent
-
-    with suppress(FixtureError):
-        return is_equivalent(load(old), load(new))
-    return False

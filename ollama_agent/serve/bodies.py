@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from starlette.requests import Request
 
 from .._util import jsonio
-from .._util.text import spell_path
+from .._util.text import first_problem
 from ..results import Json
 from .listen import Refused, read_body
 
@@ -27,18 +27,17 @@ class Body(BaseModel):
         try:
             return cls.model_validate(jsonio.decode(await read_body(request, limit)))
         except ValidationError as error:
-            problem = error.errors()[0]
-            if problem["loc"]:
-                status = 413 if problem["type"] == "string_too_long" else 400
-                where = spell_path(problem["loc"])
-                raise Refused(status, f'Correct "{where}": {problem["msg"]}.') from None
+            where, problem = first_problem(error)
+            if where:
+                status = 413 if error.errors()[0]["type"] == "string_too_long" else 400
+                raise Refused(status, f'Correct "{where}": {problem}.') from None
         except ValueError:
             pass
         raise Refused(400, "The request must be a JSON object.")
 
 
 class PastMessage(Body):
-    """Ollama reads keys in any letter case, so an unknown key could be another `role`."""
+    """A message of a caller's history. Unknown keys go: Ollama would read `Role` as `role`."""
 
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
@@ -69,7 +68,7 @@ class Question(AgentChoice):
         return jsonio.decode(given) if isinstance(given, str) else given
 
     def messages(self) -> list[Json]:
-        """The caller's past, in which it cannot speak as the system."""
+        """Return the history, without system messages: a caller may not write those."""
         return [m.model_dump(exclude_unset=True) for m in self.history or () if m.role != "system"]
 
 

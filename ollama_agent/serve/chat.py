@@ -23,14 +23,15 @@ class Chat:
     def __init__(
         self, agents: Mapping[str, Agent], policy: Policy, allowed: Collection[str]
     ) -> None:
-        self._agents = {name: served(agent, allowed) for name, agent in agents.items()}
+        self._agents = {name: served(agent) for name, agent in agents.items()}
+        self._allowed = allowed
         self._policy = policy
         self._approvals = Approvals()
         self._warmer = Warmer()
         self._turns = RecentTurns()
 
     def index(self, request: Request) -> Response:
-        """What the page needs to start."""
+        """Give what the page needs to start."""
         agents = [
             {"name": name, "model": agent.model, "tools": list(agent.toolbox)}
             for name, agent in self._agents.items()
@@ -56,14 +57,16 @@ class Chat:
         turn = Turn(
             agent.replace(drop_old_turns=True) if is_for_page else agent,
             body.message,
+            request.scope["path"].endswith("/stream"),
             body.messages(),
+            allowed=self._allowed,
             approvals=self._approvals if body.ask else None,
             is_for_page=is_for_page,
             with_causes=is_for_page and self._policy.is_from_this_machine(request),
         )
         self._turns.add(body.turn, turn)
         self._warmer.watch(agent, turn.task)
-        return TurnResponse(turn, streamed=request.scope["path"].endswith("/stream"))
+        return TurnResponse(turn)
 
     async def replay(self, request: Request) -> Response:
         """Stream a shipped recording through the real loop."""
@@ -72,10 +75,14 @@ class Chat:
             raise Refused(404, f'"recording" must be one of: {", ".join(examples.RECORDINGS)}.')
         agent = examples.example(examples.RECORDINGS[name]).replace(model=examples.RECORDED_MODEL)
         turn = Turn(
-            agent, _question(name), replay=examples.FIXTURES / name, is_for_page=bool(body.turn)
+            agent,
+            _question(name),
+            streamed=True,
+            replay=examples.FIXTURES / name,
+            is_for_page=bool(body.turn),
         )
         self._turns.add(body.turn, turn)
-        return TurnResponse(turn, streamed=True)
+        return TurnResponse(turn)
 
     async def decide(self, request: Request) -> Response:
         """Approve or deny a write."""
@@ -102,4 +109,4 @@ class Chat:
 
 
 def _question(recording: str) -> str:
-    return str(load(examples.FIXTURES / recording).run_at(None).question["content"])
+    return load(examples.FIXTURES / recording).turn_at().prompt

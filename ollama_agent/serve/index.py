@@ -9,16 +9,15 @@ from pathlib import Path
 from .. import examples
 from ..errors import FixtureError
 from ..evals.report import EVALUATION, load_evaluation
-from ..recording.store import NUMBERED, Fixture, load
+from ..recording.fixture import Fixture
+from ..recording.store import has_steps, load, walk
 from ..results import Json
 from . import views
 from .listen import Refused
 
-_SKIPPED = (".git", "node_modules", "site-packages", "__pycache__")
-
 
 class FixtureIndex:
-    """Callers choose among the names found here, so none of their text becomes a path."""
+    """Names what is under a folder. Callers choose a name, so their text is never a path."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder and folder.resolve()
@@ -27,7 +26,7 @@ class FixtureIndex:
         self._lock = threading.Lock()
 
     def listing(self) -> Json:
-        """A summary of each, the user's own first. Only those that changed are read again."""
+        """Summarise each, the user's own first. Only those that changed are read again."""
         with self._lock:
             self._scan()
             return {
@@ -36,13 +35,13 @@ class FixtureIndex:
             }
 
     def load(self, name: str) -> Fixture:
-        """The fixture that the listing calls `name`."""
+        """Read the fixture that the listing calls `name`."""
         if name not in self._fixtures.paths:
             self._scan()
         return load(self._fixtures.path(name))
 
     def evaluation(self, name: str) -> Json:
-        """An evaluation, in which fixtures have the names that the listing gives them."""
+        """Read an evaluation, in which fixtures have the names that the listing gives them."""
         self._scan()
         folder = self._evaluations.path(name)
         names = {path: name for name, path in self._fixtures.paths.items()}
@@ -52,7 +51,7 @@ class FixtureIndex:
 
     def _scan(self) -> None:
         found = list(self._walk())
-        own = {name: path for name, path, files in found if any(map(NUMBERED.fullmatch, files))}
+        own = {name: path for name, path, files in found if has_steps(files)}
         shipped = {f"examples/{name}": examples.FIXTURES / name for name in examples.RECORDINGS}
         self._fixtures.paths = own | shipped
         self._evaluations.paths = {name: path for name, path, files in found if EVALUATION in files}
@@ -61,10 +60,9 @@ class FixtureIndex:
         if not self._folder:
             return
         for root in (self._folder, *_baseline_of(self._folder)):
-            for parent, folders, files in os.walk(root):
-                folders[:] = sorted(name for name in folders if name not in _SKIPPED)
-                name = f"./{Path(os.path.relpath(parent, self._folder.parent)).as_posix()}"
-                yield name.encode(errors="backslashreplace").decode(), Path(parent), files
+            for folder, files in walk(root, with_hidden=True):
+                name = f"./{Path(os.path.relpath(folder, self._folder.parent)).as_posix()}"
+                yield name.encode(errors="backslashreplace").decode(), folder, files
 
 
 class _Folders:
@@ -96,7 +94,7 @@ class _Folders:
 
 
 def _baseline_of(folder: Path) -> list[Path]:
-    """An evaluation that is served by itself brings along the one that it was compared with."""
+    """Return the evaluation that the one in `folder` was compared with, to serve it too."""
     with suppress(FixtureError, OSError, ValueError):
         if baseline := load_evaluation(folder).baseline:
             path = Path(os.path.normpath(folder / baseline))
@@ -105,7 +103,7 @@ def _baseline_of(folder: Path) -> list[Path]:
 
 
 def _version(folder: Path) -> str:
-    """Changes whenever a file in the folder does."""
+    """Return a text that changes whenever a file in the folder does."""
     with suppress(OSError), os.scandir(folder) as files:
         return str(hash(frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)))
     return ""

@@ -14,13 +14,13 @@ from .turn import Turn
 class TurnResponse(Response):
     """Runs a turn, and sends all its events or only its ending."""
 
-    def __init__(self, turn: Turn, streamed: bool) -> None:
+    def __init__(self, turn: Turn) -> None:
         super().__init__()
-        self._turn, self._streamed = turn, streamed
+        self._turn = turn
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            work = self._stream(send) if self._streamed else self._whole(scope, receive, send)
+            work = self._stream(send) if self._turn.streamed else self._whole(scope, receive, send)
             await while_connected(receive, work)
         finally:
             self._turn.stop()
@@ -33,7 +33,7 @@ class TurnResponse(Response):
 
     async def _stream(self, send: Send) -> None:
         async def emit(event: Json) -> None:
-            line = f"{jsonio.compact(event)}\n".encode()
+            line = jsonio.as_lines([event])
             await send({"type": "http.response.body", "body": line, "more_body": True})
 
         headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]

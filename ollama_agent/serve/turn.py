@@ -1,4 +1,4 @@
-"""One message and its run, through any pauses, to an ending that says what happened."""
+"""One message and its run, to an ending that says what happened."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
@@ -6,15 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._util.log import log
-from ..agent import Agent, Decisions
-from ..errors import AgentError, DefinitionError, Paused
-from ..events import Event, ToolResult
-from ..loop.state import RunState
+from ..agent import Agent, with_runtime
+from ..errors import AgentError, DefinitionError
+from ..events import ToolResult
 from ..results import Call, Json, Result
-from ..streams import AsyncStream
-from ..tools.approval import Defer, allowing
-from ..tools.calls import not_run
-from ..tools.executor import finishes_writes
+from ..tools.approval import Decision, Ladder
+from ..tools.calls import NOT_STARTED, not_run
+from ..tools.execute import WritePolicy
 from ..wire.messages import with_content
 from . import reports
 from .approvals import DECISIONS, Answer, Approvals
@@ -28,46 +26,46 @@ MOST_KEPT = 100
 Emit = Callable[[Json], Awaitable[None]]
 
 
-def served(agent: Agent, allowed: Collection[str]) -> Agent:
-    """`agent` as the service runs it: it pauses at a write that nothing else decides."""
-    return agent.replace(
-        approve=allowing(allowed, agent.approve or _defer),
-        tool_timeout=agent.tool_timeout or TOOL_SECONDS,
-    )
-
-
-def _defer(call: Call) -> Defer:
-    return Defer()
+def served(agent: Agent) -> Agent:
+    """Return `agent` as the service runs it: no tool hangs, and no caller cuts a write short."""
+    limited = agent.replace(tool_timeout=agent.tool_timeout or TOOL_SECONDS)
+    return with_runtime(limited, policy=WritePolicy(outlast_cancelling=True))
 
 
 @dataclass
 class Turn:
-    """A paused state is trusted on resume, so it never leaves this object."""
+    """A run that outlives its request just long enough to say how it ended."""
 
     agent: Agent
     prompt: str
+    streamed: bool
     history: list[Json] = field(default_factory=list)
     replay: Path | None = None
+    allowed: Collection[str] = ()
     approvals: Approvals | None = None
-    """Without these, nobody is asked, and a write that waits is denied."""
+    """Without these nobody is asked, and a write that nothing else decides is denied."""
     is_for_page: bool = False
     with_causes: bool = False
 
     def __post_init__(self) -> None:
+        start = self.agent.astream if self.streamed else self.agent.aevents
+        ladder = Ladder(self.agent.approve, self._ask_person, allowed=self.allowed)
         try:  # Nothing runs yet, but a bad prompt or history is refused while a status can be sent.
-            self._events = self.agent.astream(self.prompt, history=self.history, replay=self.replay)
+            self._events = start(
+                self.prompt, history=self.history, replay=self.replay, approve=ladder
+            )
         except DefinitionError as error:
             raise Refused(400, str(error)) from None
-        self._so_far: Result = Result()
-        self._answers: dict[str, Answer] = {}
-        self._started = asyncio.Future[Emit | None]()
+        self._answers: dict[str, Answer | None] = {}
+        """By call. None: the person has not answered."""
+        self._emit = asyncio.Future[Emit | None]()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(_log_failure)
 
     def start(self, emit: Emit | None) -> None:
-        """Begin the run. It is streamed to `emit`, if there is one."""
-        if not self._started.cancelled():
-            self._started.set_result(emit)
+        """Begin the run. Its events go to `emit`, if there is one."""
+        if not self._emit.cancelled():
+            self._emit.set_result(emit)
 
     def stop(self) -> None:
         """Cancel the run, if it still goes on. A second call does not interrupt its clean-up."""
@@ -77,61 +75,34 @@ class Turn:
     async def ending(self) -> Json:
         """Wait for the run, and return its `done` or `error` event."""
         await asyncio.wait([self.task])
-        so_far = _closed(self._so_far)
+        so_far = self._events.so_far
+        if None in self._answers.values():
+            so_far = _stopped_at_approval(so_far)
         if self.task.cancelled():
             last = reports.failure(STOPPED, "Stopped.", so_far)
         elif error := self.task.exception():
             status, message = reports.explain(error, self.agent.model, self.with_causes)
             last = reports.failure(status, message, so_far)
         else:
-            last = reports.answer(so_far := self.task.result())
+            last = reports.answer(so_far)
         return reports.for_page(last, self.history, so_far) if self.is_for_page else last
 
-    async def _run(self) -> Result:
-        agent, emit = self.agent, await self._started
-        finishes_writes.set(True)
-        if emit:
-            part = self._relay(self._events, emit)
-        else:
-            part = agent.arun(self.prompt, history=self.history)
-        while True:
-            try:
-                return await part
-            except AgentError as error:
-                self._advance(error.result)
-                if not isinstance(error, Paused):
-                    raise
-                state, waiting = error.state, error.calls
-            decisions = await self._decide(waiting, emit)
-            state = _without_early_readings(state, decisions)
-            if emit:
-                part = self._relay(agent.aresume_stream(state, decisions, replay=self.replay), emit)
-            else:
-                part = agent.aresume(state, decisions)
-
-    async def _relay(self, events: AsyncStream[Event, Result], emit: Emit) -> Result:
-        try:
-            async with events:
-                async for event in events:
+    async def _run(self) -> None:
+        emit = await self._emit
+        async with self._events as events:
+            async for event in events:
+                if emit:
                     fields = reports.event(event, self.with_causes)
                     if isinstance(event, ToolResult) and event.call.id in self._answers:
                         fields["approval"] = self._answers.pop(event.call.id)
                     await emit(fields)
-        finally:
-            self._advance(events.so_far)
-        return events.result
 
-    async def _decide(self, waiting: list[Call], emit: Emit | None) -> Decisions:
-        if not (self.approvals and emit):
-            return {call.id: False for call in waiting}
-        # One at a time, so that a person sees each write's result before deciding on the next.
-        answer = self._answers[waiting[0].id] = await self.approvals.ask(waiting[0], emit)
-        return {waiting[0].id: DECISIONS[answer]}
-
-    def _advance(self, result: Result) -> None:
-        # A resume that ends before it takes up the paused calls does not list them.
-        if len(result.calls) >= len(self._so_far.calls):
-            self._so_far = result
+    async def _ask_person(self, call: Call) -> Decision:
+        if not (self.approvals and (emit := self._emit.result())):
+            return False
+        self._answers[call.id] = None
+        answer = self._answers[call.id] = await self.approvals.ask(call, emit)
+        return DECISIONS[answer]
 
 
 class RecentTurns:
@@ -153,36 +124,23 @@ class RecentTurns:
         turn.task.add_done_callback(lambda _: later(KEPT_SECONDS, self._turns.pop, id, None))
 
     def get(self, id: str) -> Turn:
-        """The turn with this id, or a refusal."""
+        """Return the turn with this id, or refuse the request."""
         if id not in self._turns:
             raise Refused(404, "The service does not know this turn.")
         return self._turns[id]
 
 
-def _without_early_readings(saved: str, decisions: Decisions) -> str:
-    """Have later writes read their `state` when their turn comes: an earlier one may change it."""
-    state = RunState.from_json(saved)
-    if round := state.round:
-        round.approvals = {
-            at: approval
-            for at, approval in round.approvals.items()
-            if approval.reading is None or round.calls[at].id in decisions
-        }
-    return state.to_json()
-
-
-def _closed(result: Result) -> Result:
-    """Calls that still wait when a turn ends will never run, and the history must say so."""
-    calls, messages = [*result.calls], [*result.messages]
-    never = not_run("the run was stopped.")
-    # A paused run's messages end in its last calls' results.
+def _stopped_at_approval(result: Result) -> Result:
+    """Tell the model that the calls which never started were stopped, which was no accident."""
+    calls, messages, told = [*result.calls], [*result.messages], not_run("the run was stopped.")
+    # The messages end in the results of the last calls.
     for back, call in enumerate(reversed(result.calls), start=1):
-        if call.status == "pending":
-            calls[-back] = never.of(call)
-            messages[-back] = with_content(messages[-back], never.output)
+        if (call.status, call.output) == NOT_STARTED:
+            calls[-back] = replace(call, output=told.output)
+            messages[-back] = with_content(messages[-back], told.output)
     return replace(result, calls=calls, messages=messages)
 
 
-def _log_failure(task: asyncio.Task[Result]) -> None:
+def _log_failure(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
         log.warning("%s", error, exc_info=None if isinstance(error, AgentError) else error)

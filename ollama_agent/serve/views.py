@@ -6,7 +6,7 @@ from itertools import chain
 from .._util.text import call_text, one_line, printable
 from ..evals.report import Evaluation
 from ..recording import compare
-from ..recording.store import Fixture
+from ..recording.fixture import Fixture
 from ..recording.timeline import timeline
 from ..results import Json
 
@@ -19,21 +19,21 @@ _BAD_CALLS = {
 
 
 def run(fixture: Fixture) -> Json:
-    """A timeline, with what went wrong in it and how it ended."""
+    """Return a timeline, with what went wrong in it and how it ended."""
     view = timeline(fixture)
     del view["path"]
     steps = view["steps"]
     messages = [message for step in steps for message in step["said"] + step["added"]]
     for call in chain(view["resumed_calls"], *(each["calls"] for each in steps + messages)):
         call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
-    if view["paused"]:  # A recording counts that as a failure, but nothing went wrong.
+    if view["paused"]:
         view |= {"outcome": "paused", "error": None}
     answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
     return view | {"problems": _problems(view), "answer": answer}
 
 
 def run_summary(fixture: Fixture) -> Json:
-    """What the list says of a fixture."""
+    """Return what the list says of a fixture."""
     view = run(fixture)
     said = [each for step in view["steps"][:1] for each in step["said"] if each["role"] == "user"]
     return {
@@ -44,7 +44,7 @@ def run_summary(fixture: Fixture) -> Json:
 
 
 def comparison(a: Fixture, b: Fixture) -> Json:
-    """Both runs, and the changes between them."""
+    """Return both runs, and the changes between them."""
     sections = compare.compare(a, b)
     changes = [
         {
@@ -60,7 +60,7 @@ def comparison(a: Fixture, b: Fixture) -> Json:
 
 
 def evaluation(scores: Evaluation, name_of: Callable[[str], str | None]) -> Json:
-    """`name_of` gives the name of the fixture at a trial's path, if that is being served."""
+    """Return the scores and trials. `name_of` names the fixture at a path, if it is served."""
     fields = scores.model_dump()
     for trial in (trial for model in fields["models"] for trial in model["trials"]):
         for key in ("fixture", "baseline_fixture"):
@@ -74,7 +74,7 @@ def evaluation(scores: Evaluation, name_of: Callable[[str], str | None]) -> Json
 
 
 def evaluation_summary(scores: Evaluation) -> Json:
-    """What the list says of an evaluation."""
+    """Return what the list says of an evaluation."""
     return {
         "outcome": "ok",
         "about": ", ".join(f"{each.model} {each.passed}/{each.total}" for each in scores.models),
@@ -83,7 +83,7 @@ def evaluation_summary(scores: Evaluation) -> Json:
 
 
 def _problems(view: Json) -> list[Json]:
-    """What ended the run comes first."""
+    """List what went wrong, beginning with what ended the run."""
     found: list[Json] = []
     for step in view["steps"]:
         texts = [text for text in dict.fromkeys([step["error"], step["run_error"]]) if text]

@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse, Response
 
 from .._util import jsonio
 from ..agent import Agent
-from ..recording.store import Fixture
+from ..recording.fixture import Fixture
 from . import bodies, views
 from .guard import Policy
 from .index import FixtureIndex
@@ -24,26 +24,25 @@ class Workbench:
         self._policy = policy
 
     def listing(self, request: Request) -> Response:
-        """All that there is to open."""
+        """List all that there is to open."""
         return JSONResponse(self._index.listing())
 
     def fixture(self, request: Request) -> Response:
-        """One fixture's steps."""
+        """Give one fixture's steps."""
         return JSONResponse(views.run(self._named(request)))
 
     def exchange(self, request: Request) -> Response:
-        """One step's bodies. Each repeats the conversation, so they are fetched when opened."""
-        step = request.path_params["step"]
-        exchange = self._named(request).step(step)
-        sides = {"request": exchange.request_body, "response": exchange.response_body}
+        """Give one step's bodies, which are too large to send with every step."""
+        step = self._named(request).step(request.path_params["step"])
+        sides = {"request": step.request_body, "response": step.response_body}
         return JSONResponse({side: body.decode(errors="replace") for side, body in sides.items()})
 
     def diff(self, request: Request) -> Response:
-        """Two fixtures and their differences."""
+        """Give two fixtures and their differences."""
         return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
 
     def evaluation(self, request: Request) -> Response:
-        """One evaluation's scores and trials."""
+        """Give one evaluation's scores and trials."""
         return JSONResponse(self._index.evaluation(request.query_params.get("name", "")))
 
     async def send(self, request: Request) -> Response:
@@ -59,7 +58,7 @@ class Workbench:
             raise Refused(403, "Edited requests can be sent only on a loopback address.")
         body = await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
         fixture = await run_in_threadpool(self._index.load, body.name)
-        return Resend(self._agent, fixture, body.step, body.request.encode())
+        return Resend(self._agent, fixture.step(body.step), body.request.encode())
 
     def _named(self, request: Request, parameter: str = "name") -> Fixture:
         return self._index.load(request.query_params.get(parameter, ""))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import httpx
 
 from ..recording import endpoints
-from ..recording.jsondiff import CALL_IDS, Rules, as_rules
+from ..recording.jsondiff import Rules
 from ..recording.player import Player
 from ..recording.store import Location
 
@@ -19,19 +19,16 @@ def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Rules = ())
 
     A request that differs raises `ReplayMismatch`; pytest-httpx fails the test if one is missing.
     """
-    player = Player(fixture, ignore=[*CALL_IDS, *endpoints.CALL_IDS, *as_rules(ignore)])
+    player = Player(fixture, ignore=ignore)
 
     def answer(request: httpx.Request) -> httpx.Response:
         path, sent = endpoints.endpoint_of(request.url.path) or endpoints.CHAT, request.read()
-        exchange = player.take(sent, path=path)
-        if failure := exchange.entry.error:
+        status, body, content_type, failure = player.play(player.take(sent, "proxy", path), sent)
+        if failure:
             raise httpx.ReadError(failure.message, request=request)
-        body, content_type = exchange.response_for(endpoints.decode_request(path, sent))
-        return httpx.Response(
-            exchange.entry.status or 200, content=body, headers={"content-type": content_type}
-        )
+        return httpx.Response(status or 200, content=body, headers={"content-type": content_type})
 
-    for exchange in player.fixture.exchanges:
-        if exchange.is_finished:
-            url = re.compile(rf"[^?]*{exchange.entry.path}(\?.*)?$")
+    for step in player.fixture.steps:
+        if step.is_finished:
+            url = re.compile(rf"[^?]*{step.entry.path}(\?.*)?$")
             httpx_mock.add_callback(answer, method="POST", url=url)

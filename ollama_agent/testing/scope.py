@@ -4,27 +4,25 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..backends import select
-from ..backends.options import RunTools
+from ..backends import RunTools, choose
+from ..backends.choose import Scope
 from ..errors import AgentError, FixtureError, ReplayMismatch
-from ..recording.attempts import manifest_at
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.recorder import Recorder
-from ..recording.store import load
+from ..recording.store import load, peek
 
 
-class Scope:
-    """`record` is "none", "missing" or "all", and `command` records once a mode is added.
+class FixtureScope(Scope):
+    """Replays or records a test's fixture, which is made or missed only if something asks for it.
 
-    A fixture is made, or missed, only when something asks for it.
+    `record` is "none", "missing" or "all". `command` records the test, once a mode is appended.
     """
-
-    transport = None
 
     def __init__(
         self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: RunTools
     ) -> None:
+        super().__init__()
         self.misses: list[AgentError] = []
         self._path = path
         self._lock = threading.Lock()
@@ -43,16 +41,14 @@ class Scope:
                 self.misses = self._player.misses
         except FixtureError as error:
             self._unusable = error
-        self._outer, select.active_scope = select.active_scope, self
+        self._outer, choose.active_scope = choose.active_scope, self
 
-    @property
     def player(self) -> Player | None:
         if not (self._player or self._is_recording):
             self.misses.append(self._unusable)
             raise self._unusable
         return self._player
 
-    @property
     def recorder(self) -> Recorder | None:
         with self._lock:
             if self._is_recording and self._recorder is None:
@@ -60,7 +56,7 @@ class Scope:
             return self._recorder
 
     def check(self) -> None:
-        """The test's own code has passed. Did it also do all that was recorded, and no more?"""
+        """Check that a test whose own code has passed did all that was recorded, and no more."""
         try:
             if self._player and not self.misses:
                 self._player.check_all_used()
@@ -69,19 +65,19 @@ class Scope:
         self._has_passed = not self.misses
 
     def close(self) -> None:
-        """A test may expect an error, so a recording is good exactly if its test passed."""
-        select.active_scope = self._outer
+        """End the scope. A recording is good if its test passed, which may expect an error."""
+        choose.active_scope = self._outer
         is_outdated = self._has_passed and self._path.exists()
-        if recorder := self.recorder if is_outdated else self._recorder:
+        if recorder := self.recorder() if is_outdated else self._recorder:
             recorder.close("ok" if self._has_passed else "failed")
 
 
 def is_format_1(path: Path) -> bool:
     """Whether release 0.1.0 recorded a good fixture here."""
-    manifest = manifest_at(path)
-    return bool(manifest and manifest.format == 1 and manifest.outcome == "ok")
+    fixture = peek(path)
+    return bool(fixture and fixture.format == 1 and fixture.outcome == "ok")
 
 
 def _is_missing(path: Path) -> bool:
-    """A recording that went wrong, say with the server down, is not worth keeping."""
+    """Whether there is no good fixture. One that went wrong is not worth keeping."""
     return not path.exists() or not any(path.iterdir()) or load(path).outcome != "ok"

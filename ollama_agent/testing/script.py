@@ -11,7 +11,7 @@ import httpx
 
 from .._util import jsonio
 from .._util.text import one_line
-from ..backends import select
+from ..backends import choose
 from ..results import Json
 from ..wire.messages import is_streamed, messages_of
 
@@ -70,8 +70,6 @@ def error(status: int, message: str = "a scripted failure") -> ScriptedReply:
 class ScriptedModel:
     """What `scripted` yields. `requests` has the chat payloads, parsed, without look-ups."""
 
-    recorder = player = None
-
     def __init__(self, lines: Sequence[Line | Callable[[Json], Line]]) -> None:
         self.requests: list[Json] = []
         self.transport = httpx.MockTransport(self._answer)
@@ -94,7 +92,7 @@ class ScriptedModel:
             return httpx.Response(200, json=_LOOKUPS[path])
         payload = jsonio.decode(request.content)
         if payload.get("_debug_render_only"):
-            return httpx.Response(501, json={"error": "a scripted model has no template"})
+            return httpx.Response(200, json={})  # A scripted model has no template.
         with self._lock:
             self.requests.append(payload)
             number = len(self.requests)
@@ -105,8 +103,7 @@ class ScriptedModel:
             raise
         if said.status != 200:
             return httpx.Response(said.status, json={"error": said.text})
-        lines = (f"{jsonio.compact(chunk)}\n" for chunk in _chunks(said, payload, number))
-        return httpx.Response(200, text="".join(lines))
+        return httpx.Response(200, content=jsonio.as_lines(_chunks(said, payload, number)))
 
     def _reply(self, number: int, payload: Json) -> ScriptedReply:
         if number > len(self._lines) and not (self._lines and callable(self._lines[-1])):
@@ -128,11 +125,11 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
     `ScriptError`. Tools and approvers run for real.
     """
     model = ScriptedModel(replies)
-    outer, select.active_scope = select.active_scope, model
+    outer, choose.active_scope = choose.active_scope, choose.Scope(model.transport)
     try:
         yield model
     finally:
-        select.active_scope = outer
+        choose.active_scope = outer
     model.check()
 
 

@@ -1,11 +1,16 @@
-"""What an approver may say about a write."""
+"""Who decides whether a write may run, and what they may say."""
 
+import copy
 import functools
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._util.effects import Effects, complete
 from ..results import Call
+from .calls import Outcome
+from .injection import injected_parameters, values_for
+from .invoke import Invocation
 
 
 @dataclass(frozen=True)
@@ -31,24 +36,46 @@ Approver = Callable[..., Decision | Awaitable[Decision]]
 """Gets a write's validated call, and the run's context if it has a `Context[T]` parameter."""
 
 
-def allowing(names: Collection[str], otherwise: Approver) -> Approver:
-    """Approve the named tools, and ask `otherwise` about the rest."""
+class Ladder:
+    """Approves the `allowed` tools. For any other, it asks each approver until one does not defer.
 
-    @functools.wraps(otherwise)  # So that it asks for the same context.
-    def approve(call: Call, /, **injected: Any) -> Decision | Awaitable[Decision]:
-        return call.name in names or otherwise(call, **injected)
+    A front end gives its `--allow` list, the agent's own approver, and one that asks a person.
+    """
 
-    return approve
+    def __init__(self, *approvers: Approver | None, allowed: Collection[str] = ()) -> None:
+        self.approvers = list(filter(None, approvers))
+        self._allowed = allowed
+
+    @staticmethod
+    def of(approve: Approver | None) -> "Ladder":
+        return approve if isinstance(approve, Ladder) else Ladder(approve)
+
+    def decide(self, call: Call, context: Any = None, key: str = "") -> Effects[Decision]:
+        """Return the first decision. `key` is the write's idempotency key."""
+        if call.name in self._allowed:
+            return True
+        for approve in self.approvers:
+            injected = values_for(injected_parameters(approve), context, key)
+            # It gets a copy, so that what it approves is what runs.
+            asking = functools.partial(approve, copy.deepcopy(call), **injected)
+            decision: Decision = yield from Invocation(asking).call()
+            if not isinstance(decision, Defer):
+                return decision
+        return Defer()
+
+    def __call__(self, call: Call) -> Decision:
+        return complete(self.decide(call))
 
 
-def denial(decision: object) -> str:
-    """What the model is told. It may not insist, but the user may ask again."""
+def denial(decision: object) -> Outcome:
+    """Tell the model that it may not insist, though the user may ask again."""
     reason = decision.reason.strip() if isinstance(decision, Deny) else ""
     why = f" Reason: {reason}\n" if reason else " "
-    return f"Not run: approval was refused.{why}Call it again only if the user asks again."
+    told = f"Not run: approval was refused.{why}Call it again only if the user asks again."
+    return Outcome("denied", told)
 
 
 def as_json(decisions: Mapping[str, Decision]) -> dict[str, bool | str]:
-    """For a recording: a denial is its reason, and a deferral is left out."""
+    """Return decisions as they are recorded: a denial is its reason, and a deferral is left out."""
     made = {id: decision for id, decision in decisions.items() if not isinstance(decision, Defer)}
     return {id: each.reason if isinstance(each, Deny) else each for id, each in made.items()}

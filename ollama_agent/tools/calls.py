@@ -1,10 +1,10 @@
-"""A call on its way from the model to a result: its validation, and its outcome."""
+"""A call on its way from the model's proposal to its result."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._util import jsonio
 from .._util.text import one_line
@@ -12,37 +12,20 @@ from ..results import Call, Status
 from ..wire import messages as wire
 from ..wire.messages import Message
 from .coerce import ArgumentError
-from .tool import Tool
+
+if TYPE_CHECKING:
+    from .tool import Tool
 
 MAX_RESULT = 16_000
-Toolbox = Mapping[str, Tool[..., Any]]
+Toolbox = Mapping[str, "Tool[..., Any]"]
 _CUT = re.compile(r"\n\[\.\.\. [\d,]+ characters cut \.\.\.\]\n")
 
 
-@dataclass(frozen=True)
-class Approval:
-    """Where a write that has not run yet stands with its approver."""
-
-    is_granted: bool = False
-    reading: str | None = None
-    """A digest of what the tool's `state` function returned before the approver was asked."""
-    key: str = ""
-    """The idempotency key of the unknown write that this one tries again."""
-
-
 class Outcome(NamedTuple):
+    """How a call ended. `output` is its result as JSON values, or what the model is told."""
+
     status: Status
     output: Any = None
-    """JSON values."""
-    approval: Approval | None = None
-    """For a write that stays `pending`."""
-    seconds: float = 0.0
-
-    def of(self, call: Call) -> Call:
-        # Lone surrogates, as in undecodable file names, have no UTF-8 form.
-        is_text = isinstance(self.output, str)
-        output = self.output.encode(errors="backslashreplace").decode() if is_text else self.output
-        return replace(call, status=self.status, output=output)
 
 
 def not_run(reason: str) -> Outcome:
@@ -53,59 +36,113 @@ def unknown(reason: str) -> Outcome:
     return Outcome("unknown", f"Outcome unknown: {reason}")
 
 
+NOT_STARTED = not_run("the run was interrupted.")
 INTERRUPTED = unknown("the write was interrupted and may have been applied. Do not repeat it.")
-IntentHook = Callable[[], Any]
-"""Called just before a write starts. It returns effects, so that it can wait for the disk."""
 
 
-class PendingCall(NamedTuple):
-    """A valid call, with all that is needed to run it."""
+@dataclass
+class Approval:
+    """Where a write that has not run yet stands with its approver."""
 
-    index: int  # type: ignore[assignment]
-    call: Call
-    tool: Tool[..., Any]
-    arguments: dict[str, Any]
-    """As Python values. `call.arguments` has them as JSON."""
-    earlier: Sequence[Call] = ()
-    """For a write, the run's calls before it."""
+    is_granted: bool = False
+    reading: str | None = None
+    """A digest of what the tool's `state` function returned before the approver was asked."""
+    key: str = ""
+    """The idempotency key of the unknown write that this one tries again."""
+
+
+@dataclass(eq=False)
+class CallState:
+    """One call. It is read from a reply, validated, approved if it writes, and ended.
+
+    Users get only the frozen `Call` that `snapshot` makes of it.
+    """
+
+    name: str
+    arguments: Any
+    """As the model wrote them, until `validate` puts the checked JSON values in their place."""
+    id: str = ""
+    recovered: bool = False
+    flaw: str = ""
+    """Why it must not run, whatever its arguments are."""
+    index: int = 0
+    """Its position among the calls of its reply."""
+    proposed: Any = field(init=False)
+    """The arguments as the model wrote them, which is how they go back to it."""
+    values: dict[str, Any] = field(default_factory=dict)
+    """The checked arguments as Python values, for the tool."""
+    writes: bool = False
     approval: Approval | None = None
-    """For a write, what was decided before a pause."""
-    must_wait: bool = False
-    """An earlier write waits for approval, so this one may be approved but not run."""
+    status: Status = "pending"
+    output: Any = None
+    is_refused: bool = False
+    """The loop turned it down, so it reaches neither an approver nor its tool."""
+    seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.proposed = self.arguments
+
+    @property
+    def is_pending(self) -> bool:
+        return self.status == "pending"
+
+    @property
+    def awaits_decision(self) -> bool:
+        return self.approval is not None and not self.approval.is_granted
+
+    def validate(self, toolbox: Toolbox) -> None:
+        """Check the call against its tool, or refuse it. Nothing runs that has not passed this."""
+        if (tool := toolbox.get(self.name)) is None:
+            known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
+            problem = f"there is no tool {one_line(self.name, 80)!r}. {known}"
+            self.refuse(Outcome("invalid", f"Error: {problem}. If none fits, answer without one."))
+            return
+        try:
+            if self.flaw:
+                raise ArgumentError([self.flaw])
+            as_json, self.values = tool.validate(self.proposed)
+        except ArgumentError as error:
+            advice = "Call it again with corrected arguments."
+            self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
+            return
+        self.arguments, self.writes = jsonio.decode(jsonio.compact(as_json)), tool.writes
+
+    def refuse(self, outcome: Outcome) -> None:
+        self.is_refused = True
+        self.end(outcome)
+
+    def end(self, outcome: Outcome) -> None:
+        self.status, self.output, self.approval = *outcome, None
+        if isinstance(self.output, str):
+            # Lone surrogates, as in undecodable file names, have no UTF-8 form.
+            self.output = self.output.encode(errors="backslashreplace").decode()
+
+    def snapshot(self) -> Call:
+        arguments = self.arguments if isinstance(self.arguments, dict) else {}
+        return Call(self.name, arguments, self.status, self.output, self.id, self.recovered)
 
 
-class Refusal(NamedTuple):
-    outcome: Outcome
-    error: ArgumentError | None = None
+def identify(calls: Sequence[CallState], position: int) -> None:
+    """Number the calls of the message at `position`, and give each an id of its own.
 
-
-def validate(index: int, call: Call, toolbox: Toolbox, flaw: str = "") -> PendingCall | Refusal:
-    """The one gate between what the model proposes and what may run."""
-    if (tool := toolbox.get(call.name)) is None:
-        known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
-        problem = f"there is no tool {one_line(call.name, 80)!r}. {known}"
-        return Refusal(Outcome("invalid", f"Error: {problem}. If none fits, answer without one."))
-    try:
-        if flaw:
-            raise ArgumentError([flaw])
-        as_json, arguments = tool.validate(call.arguments)
-    except ArgumentError as error:
-        told = f"Error: {call.name} did not run: {error}. Call it again with corrected arguments."
-        return Refusal(Outcome("invalid", told), error)
-    checked = replace(call, arguments=jsonio.decode(jsonio.compact(as_json)))
-    return PendingCall(index, checked, tool, arguments)
+    An id that has to be made up is not random, so that a replay sends the same one.
+    """
+    used = set()
+    for index, call in enumerate(calls):
+        is_usable = call.id and call.id not in used
+        call.index, call.id = index, call.id if is_usable else f"call_{position}_{index}"
+        used.add(call.id)
 
 
 def append_round(
     messages: list[Message],
     text: str,
     thinking: str,
-    proposed: list[Call],
-    calls: list[Call],
-    limits: list[int],
+    calls: Sequence[CallState],
+    limits: Sequence[int],
 ) -> None:
     """Add a reply with its calls as the model made them, and each one's result within its limit."""
-    made = [wire.call(call.id, call.name, call.arguments) for call in proposed]
+    made = [wire.call(call.id, call.name, call.proposed) for call in calls]
     messages.append(wire.assistant(text, thinking, made))
     has_unknown = any("status" in message for message in messages)
     for call, limit in zip(calls, limits, strict=True):

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
+from .._util import jsonio
 from ..errors import DefinitionError
 from ..results import Json
 from ..wire.options import misplaced_schema
@@ -160,12 +161,17 @@ class Tool(Generic[P, R]):
                     return literal(inner) if isinstance(inner, str) else inner
         return arguments
 
+    def identity(self, arguments: Json) -> str:
+        """A digest that equal calls share. Spelling out a default does not make another call."""
+        return jsonio.digest([self.name, self.defaults | arguments])
+
     def bind(
         self, arguments: Mapping[str, Any], context: Any = None, key: str = ""
     ) -> Callable[[], Any]:
         """The function, ready to call. `key` is the idempotency key."""
         keywords = {name: value for name, value in arguments.items() if name not in self.injected}
-        keywords |= values_for(self.injected, context, key)
+        if self.injected:
+            keywords |= values_for(self.injected, context, key)
         positional = [keywords.pop(name) for name in self._signature.positional if name in keywords]
         return functools.partial(self.function, *positional, **keywords)
 

@@ -1,17 +1,22 @@
-"""The HTTP connection of one run, sync or async. The core uses httpx nowhere else."""
+"""The server, and one exchange with it, sync or async. The core uses httpx nowhere else."""
 
 import functools
+import logging
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import httpx
 
 from .._util import jsonio
-from .._util.effects import Effect, Effects, perform
+from .._util.effects import Clock, Effect, Effects
+from .._util.log import log
 from .._util.text import one_line
 from ..errors import DefinitionError, OllamaError
-from .host import Host
+from ..results import Json
+from .host import Host, resolve
+from .reply import Reply
 
 CONNECT_SECONDS = 10.0
 SILENCE_SECONDS = 600.0
@@ -21,91 +26,114 @@ _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 _DROPPED = (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError)
 
 
-class ChatRequest(NamedTuple):
+class HttpRequest(NamedTuple):
+    """A POST of `body`, or a GET without one."""
+
     body: bytes
-    streamed: bool
+    model: str = ""
+    streamed: bool = False
+    path: str = "/api/chat"
+    relay: Callable[[list[Json]], list[Any]] = lambda chunks: []
+    """Turns the reply's chunks, as they arrive, into items for the caller."""
     notes: Sequence[str] = ()
     """Why this request is not the plain one."""
+    lookup_seconds: float | None = None
+    """Marks a question about the server, and is its timeout. It cannot end a run at its limit."""
 
 
-class ResponseStream(NamedTuple):
-    """A response whose body is still to be read."""
+class Sender(Protocol):
+    """Where replies come from: the server, or a fixture."""
 
-    status: int
-    streamed: bool
-    read: Callable[[], Effects[bytes]]
-    """Returns the next bytes, or none at the end."""
-    retry_after: float = 0.0
-    is_replayed: bool = False
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+        """Feed `reply` with the response, and yield what `request.relay` makes of its chunks."""
 
 
-class Session:
-    """One request at a time. Whoever drives the effects closes the session."""
+def exchange(sender: Sender, request: HttpRequest, reply: Reply | None = None) -> Effects[Reply]:
+    """Send a request, read the response to its end, and log both.
+
+    Pass a `reply` to see it fill, and to keep what came before a failure. A response that came
+    whole is returned even if it is an error: `reply.fault` has that.
+    """
+    reply, started = reply or Reply(), time.monotonic()
+    try:
+        yield from sender.send(request, reply)
+        return reply
+    finally:
+        if request.lookup_seconds is None:
+            _log_exchange(request, reply, time.monotonic() - started)
+
+
+class Server:
+    """A connection to Ollama, for one request at a time. Whoever drives its effects closes it."""
 
     def __init__(
-        self, host: Host, timeout: float = SILENCE_SECONDS, transport: Transport | None = None
+        self,
+        host: str | None,
+        headers: Mapping[str, str] | None = None,
+        timeout: float = SILENCE_SECONDS,
+        transport: Transport | None = None,
+        clock: Clock | None = None,
     ) -> None:
-        self.host = host
-        self.timeout = timeout
+        self.host = resolve(host, headers)
         self.transport = transport
+        self._timeout = timeout
+        self._clock = clock or Clock()
         self._client: httpx.Client | None = None
         self._aclient: httpx.AsyncClient | None = None
         self._response: httpx.Response | None = None
 
-    def send(self, request: ChatRequest) -> Effects[ResponseStream]:
-        return self.open("/api/chat", request.body, self.timeout, request.streamed)
+    @property
+    def timeout(self) -> float:
+        """How long the server may stay silent now, within the run's time limit."""
+        return min(self._timeout, self._clock.left or self._timeout)
 
-    def open(
-        self, path: str, body: bytes | None, timeout: float, streamed: bool = False
-    ) -> Effects[ResponseStream]:
-        """Post `body`, or get `path` without one."""
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+        timeout, size = min(self.timeout, request.lookup_seconds or self._timeout), 0
+        is_timed = self._clock.limit is not None and request.lookup_seconds is None
+        try:
+            if is_timed:
+                self._clock.check()
+            response, read = yield self._opening(request, timeout)
+            self._response, wait = response, response.headers.get("retry-after", "")
+            reply.status, reply.streamed = response.status_code, request.streamed
+            reply.retry_after = float(wait) if wait.isdecimal() else 0.0
+            while data := (yield read):
+                if (size := size + len(data)) > jsonio.MAX_BYTES:
+                    limit = f"{jsonio.MAX_BYTES >> 20} MiB"
+                    raise OllamaError(f"The reply passed the limit of {limit}. Set `num_predict`.")
+                yield request.relay(reply.feed(data))
+                if is_timed:
+                    self._clock.check()
+            yield request.relay(reply.end())
+        except httpx.HTTPError as error:
+            if is_timed:
+                self._clock.check()
+            raise describe(error, self.host, timeout) from error
+
+    def _opening(self, request: HttpRequest, timeout: float) -> Effect:
+        """The effect that gives a response, and with it an effect that reads its next bytes."""
         limits = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
-        request = httpx.Request(
-            "GET" if body is None else "POST",
-            _url(self.host.url + path),
+        outgoing = httpx.Request(
+            "POST" if request.body else "GET",
+            _url(self.host.url + request.path),
             headers={"content-type": "application/json", **self.host.headers},
-            content=body,
+            content=request.body,
             extensions={"timeout": limits.as_dict()},
         )
-        chunks: Iterator[bytes] = iter(())
-        achunks: AsyncIterator[bytes]
-        size = 0
 
-        def run() -> httpx.Response:
-            nonlocal chunks
+        def run() -> tuple[httpx.Response, Effect]:
             self._client = self._client or connect(httpx.Client, self.host, self.transport)
-            response = self._client.send(request, stream=True)
-            chunks = response.iter_bytes()
-            return response
+            response = self._client.send(outgoing, stream=True)
+            read: Any = functools.partial(next, response.iter_bytes(), b"")
+            return response, Effect(read, read)
 
-        async def arun() -> httpx.Response:
-            nonlocal achunks
+        async def arun() -> tuple[httpx.Response, Effect]:
             self._aclient = self._aclient or connect(httpx.AsyncClient, self.host, self.transport)
-            response = await self._aclient.send(request, stream=True)
-            achunks = response.aiter_bytes()
-            return response
+            response = await self._aclient.send(outgoing, stream=True)
+            read: Any = functools.partial(anext, response.aiter_bytes(), b"")
+            return response, Effect(read, read)
 
-        next_bytes = Effect(lambda: next(chunks, b""), lambda: anext(achunks, b""))
-
-        def read() -> Effects[bytes]:
-            nonlocal size
-            try:
-                data: bytes = yield next_bytes
-            except httpx.HTTPError as error:
-                raise describe(error, self.host, timeout) from error
-            if (size := size + len(data)) > jsonio.MAX_BYTES:
-                limit = f"{jsonio.MAX_BYTES >> 20} MiB"
-                raise OllamaError(f"The reply passed the limit of {limit}. Set `num_predict`.")
-            return data
-
-        try:
-            self._response = response = yield from perform(run, arun)
-        except httpx.HTTPError as error:
-            raise describe(error, self.host, timeout) from error
-        wait = response.headers.get("retry-after", "")
-        return ResponseStream(
-            response.status_code, streamed, read, float(wait) if wait.isdecimal() else 0.0
-        )
+        return Effect(run, arun)
 
     # Closing a client closes its transport, and a caller's transport serves other runs too.
     def close(self) -> None:
@@ -157,6 +185,16 @@ def describe(error: httpx.HTTPError, host: Host, timeout: float) -> OllamaError:
         f"Cannot reach Ollama at {host.url} ({cause}). "
         "Start it with `ollama serve`, or set OLLAMA_HOST to where it runs."
     )
+
+
+def _log_exchange(request: HttpRequest, reply: Reply, seconds: float) -> None:
+    usage = reply.usage
+    log.info(
+        "request to %r: status %s, %d tokens in, %d out, %.3f s",
+        *(request.model, reply.status or "none", usage.prompt_tokens, usage.output_tokens, seconds),
+    )
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("sent %r, received %r", request.body, reply.body)
 
 
 _url = functools.lru_cache(maxsize=64)(httpx.URL)

@@ -1,11 +1,12 @@
 """The shape of `/api/chat` messages and tools: how to build them, and how to read anyone's."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NotRequired
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
 
 ROLES = ("system", "user", "assistant", "tool")
+M = TypeVar("M", bound=Mapping[str, Any])
 
 
 class Function(TypedDict):
@@ -75,13 +76,30 @@ def as_sent(message: Message) -> Message:
 
 
 def answered_calls(messages: Iterable[Message]) -> Iterator[tuple[Function, Message]]:
-    """Each call with its result. They are paired by position, as Ollama pairs them."""
-    waiting: Iterator[WireCall] = iter(())
+    """Yield each call with its result. They are paired by position, as Ollama pairs them."""
+    for message, results in rounds(messages):
+        functions = (call["function"] for call in message.get("tool_calls") or ())
+        yield from zip(functions, results, strict=False)
+
+
+def by_call(calls: Sequence[Mapping[str, Any]], results: Sequence[M]) -> dict[int, M]:
+    """Return the results by the positions of their calls: by id if all have one, else in order."""
+    places = {str(call["id"]): at for at, call in enumerate(calls) if call.get("id")}
+    by_id = {places.get(str(result.get("tool_call_id")), -1): result for result in results}
+    if len(places) == len(calls) and len(by_id) == len(results) and -1 not in by_id:
+        return by_id
+    return dict(enumerate(results))
+
+
+def rounds(messages: Iterable[M]) -> list[tuple[M, list[M]]]:
+    """Return each message, with the results that follow it if it makes calls."""
+    grouped: list[tuple[M, list[M]]] = []
     for message in messages:
-        if message["role"] != "tool":
-            waiting = iter(message.get("tool_calls") or ())
-        elif made := next(waiting, None):
-            yield made["function"], message
+        if grouped and grouped[-1][0].get("tool_calls") and message.get("role") == "tool":
+            grouped[-1][1].append(message)
+        else:
+            grouped.append((message, []))
+    return grouped
 
 
 def messages_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:

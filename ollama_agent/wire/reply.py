@@ -1,17 +1,12 @@
 """Ollama's `/api/chat` reply: bytes in, one checked message out."""
 
-import logging
 import re
-from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._util import jsonio
-from .._util.effects import Effects
-from .._util.log import log
 from .._util.text import one_line
 from ..errors import AgentError, IncompleteReply
 from ..results import Json, Usage
-from .http import ResponseStream
 
 
 class Reply:
@@ -23,11 +18,13 @@ class Reply:
     def __init__(self, status: int = 0, streamed: bool = False) -> None:
         self.status = status
         self.streamed = streamed
+        self.retry_after = 0.0
+        self.is_replayed = False
         self.has_ended = False
+        self._error: str | None = None
         self.calls: list[Json] = []
         self.logprobs: list[Json] = []
         self.last: Json = {}
-        self._error: str | None = None
         self.parts: list[bytes] = []
         self._undecoded: list[bytes] = []
         self._text: list[str] = []
@@ -40,14 +37,6 @@ class Reply:
         reply.feed(body)
         reply.end()
         return reply
-
-    def receive(
-        self, response: ResponseStream, relay: Callable[[list[Json]], Iterable[object]]
-    ) -> Effects[None]:
-        """Read `response` to its end, and yield what `relay` makes of the chunks."""
-        while data := (yield from response.read()):
-            yield from relay(self.feed(data))
-        yield from relay(self.end())
 
     def feed(self, data: bytes) -> list[Json]:
         """Take more bytes, and return the chunks that they complete."""
@@ -68,7 +57,7 @@ class Reply:
         return chunks
 
     def end(self) -> list[Json]:
-        """No more bytes will come. Return the chunks that were still held."""
+        """Take note that no more bytes will come, and return the chunks that were still held."""
         data, self._undecoded, self.has_ended = b"".join(self._undecoded), [], True
         try:
             values = jsonio.decode_all(data) if data.strip() else []
@@ -155,12 +144,18 @@ class Reply:
             merged["error"] = self._error
         return merged
 
-    def fault(self, model: str = "MODEL", has_parser: bool = False) -> AgentError | None:
-        """Why this is not a complete reply, if it is not."""
-        if self._error is not None or self.status != 200:
-            from .refusals import refusal  # Its patterns are slow to compile, and seldom needed.
+    def refusal(self, model: str, has_parser: bool = False) -> AgentError | None:
+        """Return the error that the server answered with, if it did."""
+        if self._error is None and self.status == 200:
+            return None
+        from .refusals import refusal  # Its patterns are slow to compile, and seldom needed.
 
-            return refusal(self.status, self._error or "", model, has_parser)
+        return refusal(self.status, self._error or "", model, has_parser)
+
+    def fault(self, model: str = "MODEL", has_parser: bool = False) -> AgentError | None:
+        """Return why this is not a complete reply, if it is not."""
+        if refusal := self.refusal(model, has_parser):
+            return refusal
         if self.last.get("done") is not True and "_debug_info" not in self.last:
             return IncompleteReply(
                 "The reply ended before the model was done. Ollama does this when a model keeps "
@@ -173,13 +168,3 @@ def _string(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError
     return value
-
-
-def log_exchange(model: object, request: bytes, reply: Reply, seconds: float) -> None:
-    usage = reply.usage
-    log.info(
-        "request to %r: status %s, %d tokens in, %d out, %.3f s",
-        *(model, reply.status or "none", usage.prompt_tokens, usage.output_tokens, seconds),
-    )
-    if log.isEnabledFor(logging.DEBUG):
-        log.debug("sent %r, received %r", request, reply.body)

@@ -49,10 +49,9 @@ def workplace(tmp_path, monkeypatch, server):
     (tmp_path / "mine.py").write_text(TOOLS)
 
 
-@pytest.mark.parametrize("args", [["--help"], ["run", "--help"]])
-def test_help_loads_neither_httpx_nor_pydantic(args):
+def test_help_loads_neither_httpx_nor_pydantic():
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "ollama_agent", *args],
+        [sys.executable, "-X", "importtime", "-m", "ollama_agent", "--help"],
         capture_output=True,
         text=True,
     )

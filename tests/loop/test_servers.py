@@ -16,7 +16,7 @@ from ollama_agent import (
     Tool,
     Usage,
 )
-from ollama_agent.quirks import window as context
+from ollama_agent.loop import window as context
 from ollama_agent.wire import messages as wire
 from tests.support.fake import Overflow, Raw, Say, call, capture, error, line, text_line
 from tests.support.helpers import plus

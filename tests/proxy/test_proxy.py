@@ -82,7 +82,7 @@ def test_replay_serves_concurrent_conversations_and_the_look_ups_before_them(
     server.stop()
     _, url = launch("proxy", "--replay", tmp_path)
     assert converse(url, "87654321") == converse(url, "12345678") == live == list("23456789")
-    assert len(load(tmp_path).exchanges) == 16
+    assert len(load(tmp_path).steps) == 16
 
 
 def test_replay_is_an_offline_ollama(launch):
@@ -99,7 +99,7 @@ def test_replay_is_an_offline_ollama(launch):
         ] == [200, 404]
         assert client.post("/api/chat", json=exchange.request()).content == exchange.response_body
         whole = client.post("/api/chat", json=exchange.request() | {"stream": False}).json()
-        assert whole["message"]["content"] == exchange.reply().text
+        assert whole["message"]["content"] == exchange.reply.text
         miss = client.post("/api/chat", json=exchange.request() | {"model": "other"})
         assert (miss.status_code, '  + "other"' in miss.json()["error"]) == (400, True)
         assert client.post("/api/chat", content=b"{").status_code == 400

@@ -433,8 +433,8 @@ def test_whichever_tokens_are_lost_nothing_else_runs(made, drafted, gaps):
     served, thinking = list(generic_parser(made)), tagged_calls(drafted)
     said = Say(calls=served, thinking=thinking, raw=thinking + tagged_calls(made), gaps=gaps)
     reply = Reply.parse(b"".join(map(line, said.chunks({"model": "m", "logprobs": True}))))
-    proposals = recovery.parse(reply, dict.fromkeys(NAMES, ())).proposals
-    runnable = [(each.name, each.arguments) for each, flaw in proposals if not flaw]
+    proposals = recovery.parse(reply, dict.fromkeys(NAMES, ())).calls
+    runnable = [(each.name, each.arguments) for each in proposals if not each.flaw]
     assert all(each in made or each in served for each in runnable)
     if not gaps:
         assert runnable == made

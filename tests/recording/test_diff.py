@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ollama_agent import Agent, Recorder, testing, tool
 from ollama_agent.recording.compare import compare
-from ollama_agent.recording.jsondiff import ABSENT, NOISE, Differ
+from ollama_agent.recording.jsondiff import ABSENT, Differ
 from ollama_agent.recording.store import load
 from tests.support.fake import Say, call
 from tests.support.helpers import JSON, Bank, fail, yes
@@ -66,7 +66,7 @@ def test_an_argument_named_like_noise_is_not_ignored():
             "message": {"tool_calls": [{"id": value, "function": {"arguments": arguments}}]},
         }
 
-    assert len(changes(reply(1), reply(2), ignore=NOISE)) == 4
+    assert len(changes(reply(1), reply(2), profile="diff")) == 4
 
 
 def test_true_is_not_one():

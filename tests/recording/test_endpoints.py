@@ -79,9 +79,9 @@ def test_bare_files_saved_on_windows_read_the_same(tmp_path, name):
         (tmp_path / file.name).write_bytes(
             b"\xef\xbb\xbf" + file.read_bytes().rstrip().replace(b"\n", b"\r\n")
         )
-    for copy, original in zip(load(tmp_path).exchanges, recorded(name), strict=True):
+    for copy, original in zip(load(tmp_path).steps, recorded(name), strict=True):
         assert copy.request() == original.request()
-        assert copy.reply().merged()["message"] == original.reply().merged()["message"]
+        assert copy.reply.merged()["message"] == original.reply.merged()["message"]
 
 
 def test_a_response_that_was_cut_since_is_refused(tmp_path):
@@ -133,7 +133,7 @@ def test_a_stream_that_ends_early_is_never_complete(name):
     end = re.search(rb'"finish_reason":"|response\.completed|"stop_reason"', body).start()
     for cut in range(0, end, 61):
         reply = endpoints.read_reply(path, body[:cut])
-        assert reply.fault() and exchange.reply().text.startswith(reply.text)
+        assert reply.fault() and exchange.reply.text.startswith(reply.text)
     failed = body[: body.rindex(b"\n\n", 0, end) + 2] + events({"error": {"message": "No memory"}})
     assert "No memory" in str(endpoints.read_reply(path, failed).fault())
 
@@ -195,7 +195,7 @@ def test_commands_pass_over_the_embeddings_around_a_chat(cli, server, tmp_path):
         "m",
         ["hi", "Hello", "more"],
     )
-    assert [each.is_chat for each in load(folder).exchanges] == [False, True, False, True]
+    assert [each.is_chat for each in load(folder).steps] == [False, True, False, True]
 
 
 def test_load_fixture_answers_every_endpoint(httpx_mock):
@@ -219,5 +219,5 @@ def test_replay_compares_few_requests_in_any_order(tmp_path, monkeypatch):
     monkeypatch.setattr(Differ, "changes", counting)
     for number in [*reversed(range(50)), *range(50)]:
         body = json.dumps(request(number, "now")).encode()
-        assert player.take(body, reuse=True, path=COMPLETIONS).number == number + 1
+        assert player.take(body, "proxy", COMPLETIONS, reuse=True).number == number + 1
     assert len(compared) == 100

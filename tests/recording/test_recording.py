@@ -25,7 +25,6 @@ from ollama_agent import (
     tool,
 )
 from ollama_agent.events import Text
-from ollama_agent.recording.conversation import conversation
 from ollama_agent.recording.store import load
 from tests.support.fake import DROP, Raw, Say, call, capture, error, line, text_line, until_hang_up
 from tests.support.helpers import PAY, Bank, fail, plus, returning, statuses, yes
@@ -248,7 +247,7 @@ def test_a_killed_run_is_readable_and_resumes_without_repeating_a_write(server, 
     assert launch(folder).returncode == -sent
     fixture = load(folder)
     assert fixture.outcome == "incomplete"
-    assert [[call.status for call in fixture.results(each)] for each in fixture.exchanges] == [
+    assert [[call.status for call in each.results] for each in fixture.steps] == [
         ["ok"],
         ["unknown"],
     ]
@@ -272,7 +271,7 @@ def test_a_kill_mid_reply_leaves_the_old_fixture_and_the_finished_steps(server, 
     partial = folder.with_name("run.partial")
     with (partial / "journal.ndjson").open("a") as journal:
         journal.write('["exchanges",1,{"sta')
-    assert [exchange.is_finished for exchange in load(partial).exchanges] == [True, False]
+    assert [exchange.is_finished for exchange in load(partial).steps] == [True, False]
 
 
 def test_a_full_disk_stops_the_run_before_an_unrecorded_write(server, folder):
@@ -286,7 +285,7 @@ def test_a_full_disk_stops_the_run_before_an_unrecorded_write(server, folder):
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill_disk)
     assert "FixtureError: Cannot record to" in done.stderr
     fixture = load(folder)
-    assert (fixture.outcome, fixture.exchanges[0].is_finished, ledger.read_text()) == (
+    assert (fixture.outcome, fixture.steps[0].is_finished, ledger.read_text()) == (
         "incomplete",
         True,
         "1",
@@ -299,7 +298,7 @@ def test_a_fork_replays_its_first_steps_and_goes_on_live(server, make, run, reco
     result = run(agent, "coffee?", fork=folder, at=1, record=forked)
     assert (result.calls, result.text) == (recorded.calls, "Another answer")
     assert (len(server.requests), server.requests[2]["model"]) == (3, "other")
-    assert [exchange.entry.inherited for exchange in load(forked).exchanges] == [True, False]
+    assert [exchange.entry.inherited for exchange in load(forked).steps] == [True, False]
     assert run(agent, "coffee?", replay=forked) == result
     with pytest.raises(DefinitionError, match="new folder"):
         run(agent, fork=folder, record=folder)
@@ -386,7 +385,7 @@ def test_a_damaged_file_is_named(make, recorded, folder, cli, name, damage):
     [
         ({"format": 99}, "Upgrade ollama-agent"),
         ({"exchanges": [{"run": 7}]}, "no run 7"),
-        ({"exchanges": [{"status": "fine"}]}, "damaged at exchanges.0.status"),
+        ({"exchanges": [{"status": "fine"}]}, "damaged at exchanges.0..status"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(recorded, folder, change, said):
@@ -465,7 +464,7 @@ def test_an_unfinished_write_is_set_aside_and_never_deleted(server, make, folder
     server.script("Second")
     make().run("go", record=folder)
     kept = load(folder.with_name("run.unfinished-1"))
-    assert [call.status for call in kept.manifest.calls] == ["unknown"]
+    assert [call.status for call in kept.records] == ["unknown"]
     assert make().run("go", replay=folder).text == "Second"
 
 
@@ -517,8 +516,8 @@ def test_a_chat_stores_its_history_once_and_continues_with_the_same_messages(ser
             history = agent.run("go", history=history, images=images, record=recorder).messages
         assert (folder / "journal.ndjson").read_text().count(history[1]["images"][0]) == 1
     fixture = load(folder)
-    assert conversation(fixture) == history
-    assert fixture.run(3).history == history[:-5]
+    assert fixture.conversation() == history
+    assert fixture.turns[3].asked.history == history[:-5]
 
 
 def test_a_fork_uses_a_result_that_was_edited_by_hand(server, make, folder):

@@ -88,7 +88,7 @@ def test_every_endpoint_imports(cli, tmp_path):
     (tmp_path / "c").write_text(yaml.safe_dump({"interactions": [*listed, interaction("{")]}))
     said = cli("import", "c", "out").stderr
     assert "2 of them got an error" in said and "/api/chat (its body cannot be read)" in said
-    assert list(map(stored, load("out").exchanges)) == real
+    assert list(map(stored, load("out").steps)) == real
     assert (tmp_path / "out/001.response.sse").exists()
 
 

@@ -2,6 +2,7 @@
 
 import json
 
+from ollama_agent import Player
 from ollama_agent.recording import endpoints
 from ollama_agent.recording.manifest import Entry
 from ollama_agent.recording.recorder import Recorder
@@ -12,12 +13,12 @@ RECORDINGS = CAPTURES / "endpoints"
 
 
 def recorded(name):
-    return load(RECORDINGS / name).exchanges
+    return load(RECORDINGS / name).steps
 
 
 def as_reply(exchange):
     """For `server.script`. It comes in pieces that end anywhere."""
-    body, content_type = exchange.response_for(exchange.payload())
+    _, body, content_type, _ = Player.play(exchange)
     pieces = [body[at : at + 97] for at in range(0, len(body), 97)]
     return Raw(pieces, exchange.entry.status, {"content-type": content_type})
 

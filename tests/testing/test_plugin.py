@@ -111,7 +111,7 @@ def test_the_plugin_is_light():
 def test_a_fixture_answers_bare_httpx(httpx_mock):
     shoes = examples.FIXTURES / "shoes"
     load_fixture(httpx_mock, shoes)
-    first, second = load(shoes).exchanges
+    first, second = load(shoes).steps
     assert (
         httpx.post("http://localhost:11434/api/chat", json=first.request()).content
         == first.response_body
@@ -322,7 +322,7 @@ class TestOld:
 
 def test_a_shared_fixture_replays_from_where_the_first_release_put_it(suite, pytester, server):
     fixtures = (load(path.parent) for path in sorted(FORMAT_1.rglob("manifest.json")))
-    old = next(each for each in fixtures if len(each.exchanges) == 1 and each.outcome == "ok")
+    old = next(each for each in fixtures if len(each.steps) == 1 and each.outcome == "ok")
     shutil.copytree(old.path, pytester.path / "fixtures/test_it/setup.reply.0")
     shutil.copy(old.path / "001.request.json", pytester.path / "request.json")
     pytester.makepyfile(test_it=FROM_0_1)

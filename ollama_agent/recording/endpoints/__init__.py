@@ -16,7 +16,6 @@ from . import anthropic, bodies, completions, media, responses
 from .guess import guess_path
 
 __all__ = [
-    "CALL_IDS",
     "CHAT",
     "PATHS",
     "as_chat_request",
@@ -30,11 +29,6 @@ __all__ = [
 ]
 
 CHAT = "/api/chat"
-CALL_IDS = (
-    *("input[*].id", "input[*].call_id"),
-    *("messages[*].content[*].id", "messages[*].content[*].tool_use_id"),
-)
-"""Where requests hold call ids, beyond the places that `/api/chat` has."""
 
 _TRANSCRIPTIONS = "/v1/audio/transcriptions"
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)

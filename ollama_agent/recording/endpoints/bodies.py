@@ -6,10 +6,11 @@ from typing import Any
 
 from ..._util import jsonio
 from ...results import Json
+from ...wire.reply import Reply
 
 
 def chunks(body: bytes) -> list[Any]:
-    """The JSON values of a whole reply, a stream of lines, or server-sent events."""
+    """Return the JSON values of a whole reply, a stream of lines, or server-sent events."""
     if not is_event_stream(body):
         with suppress(ValueError):
             return jsonio.decode_all(body)
@@ -23,6 +24,26 @@ def chunks(body: bytes) -> list[Any]:
         if not values:
             raise
         return values  # The stream broke off inside its last chunk.
+
+
+def parsed(body: bytes) -> Any:
+    """Return one JSON value, the list of a stream's values, or else the text."""
+    try:
+        values = jsonio.decode_all(body)
+    except ValueError:
+        return body.decode(errors="replace")
+    return values[0] if len(values) == 1 else values
+
+
+def merged(body: bytes) -> Any:
+    """Like `parsed`, but a streamed `/api/chat` reply becomes one object."""
+    value = parsed(body)
+    is_stream = isinstance(value, list) and body.lstrip().startswith(b"{")
+    if is_stream and all(
+        isinstance(each, dict) and each.keys() & {"done", "error"} for each in value
+    ):
+        return Reply.parse(body).merged()
+    return value
 
 
 def is_event_stream(body: bytes) -> bool:
@@ -40,7 +61,7 @@ def _event_data(body: bytes) -> list[bytes]:
 
 
 def form_fields(body: bytes) -> Json:
-    """The fields of a multipart form, whatever its boundary. A file is given by its digest."""
+    """Return a multipart form's fields, whatever its boundary. A file is given by its digest."""
     from email.parser import BytesHeaderParser
 
     boundary = body.partition(b"\r\n")[0]

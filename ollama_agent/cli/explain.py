@@ -1,45 +1,95 @@
-"""See the prompt that the server makes of a payload, and what of the payload is not in it."""
+"""The `explain` command: the prompt that the server makes of a payload, and what it lost."""
 
 import copy
+import os.path
 import re
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Unpack
 
+import click
+
+from .._util import jsonio
 from .._util.effects import Effects
-from ..errors import DefinitionError, OllamaError
+from ..agent import Agent
+from ..errors import DefinitionError
+from ..payloads.load import load_payload
 from ..quirks import template
-from ..quirks.probe import Probe, ProbeError
+from ..quirks.probe import Probe
+from ..recording import endpoints, lone
+from ..recording.store import load
 from ..results import Json
 from ..tools.schema import dropped_keywords
 from ..wire.messages import functions_of, messages_of, objects, tool_names
 from ..wire.options import ignored_settings
+from . import options
+from .doctor import with_probe, worked_around
+from .loading import build_agent
+from .options import AgentFlags
+from .running import first_request
+from .terminal import note, out, out_json
 
 
-class Explanation(NamedTuple):
-    prompt: str
-    losses: list[str]
+@options.command()
+@click.argument("subject", metavar="[PROMPT | FIXTURE | FILE | -]", required=False)
+@click.option("--step", type=int, metavar="N", help="The step of the fixture [default: 1].")
+@options.agent
+@options.as_json
+def explain(
+    subject: str | None, step: int | None, as_json: bool, **flags: Unpack[AgentFlags]
+) -> None:
+    """Print the prompt as the server renders it, and what was lost.
+
+    Give an agent and a prompt, a fixture, or a request: JSON, a curl command, a log line or a
+    Python dict, in a file or on standard input. Nothing is generated.
+    """
+    agent = build_agent(flags)
+    payload = _payload(agent, subject, step, flags)
+    prompt, losses = with_probe(agent, lambda probe: _explanation(probe, payload))
+    found = agent.model_info.template if agent.model_info else None
+    defects = worked_around(found) if found else []
+    if as_json:
+        out_json({"prompt": prompt, "lost": losses, "worked_around": defects})
+        return
+    out(prompt)
+    out("--- Lost on the way:" if losses else "--- Nothing is lost on the way.", "blue")
+    for loss in losses:
+        out(f"  {loss}", "yellow")
+    if defects:
+        out("\n  ".join(["--- This agent works around:", *defects]), "blue")
 
 
-def explain(probe: Probe, payload: Json) -> Effects[None]:
-    """Yields one `Explanation`."""
+def _payload(agent: Agent, subject: str | None, step: int | None, flags: AgentFlags) -> Json:
+    # Unlike pathlib, os.path does not fail on a prompt that is too long for a file's name.
+    is_fixture = step or os.path.isdir(subject or "")  # noqa: PTH112
+    if options.names_an_agent(flags) and not is_fixture:
+        request: Json = jsonio.decode(first_request(agent.events(subject or "Hello")))
+        return request
+    if not subject:
+        raise DefinitionError("Give a fixture, a file with a request, or an agent and a prompt.")
+    request = load(subject).step(step or 1).request() if is_fixture else _lone_request(subject)
+    return request | ({"model": agent.model} if flags["model"] else {})
+
+
+def _lone_request(source: str) -> Json:
+    """Read a request. One to `/v1` becomes one to `/api/chat`, as in Ollama before it renders."""
+    payload = load_payload(source)
+    request, path = payload.request(), lone.endpoint(payload)
+    if not path.startswith("/v1/"):
+        return request
+    note(f"Read as a request to {path}.")
+    return endpoints.as_chat_request(path, request)
+
+
+def _explanation(probe: Probe, payload: Json) -> Effects[tuple[str, list[str]]]:
+    """Return a payload's prompt, and what of the payload is not in it."""
     if not (messages_of(payload) and isinstance(model := payload.get("model"), str)):
         raise DefinitionError("This is not an /api/chat request: it needs `model` and `messages`.")
-    if error := (yield from probe.ask("/api/version")).get("error"):
-        raise OllamaError(error)
-    info, shown = yield from probe.basics(model)
-    if probe.is_cloud(model, shown):
-        raise OllamaError(f"{model} runs in the cloud, which does not show its prompts.")
-    if not info.can_render:
-        raise OllamaError(f"Ollama {info.version} cannot show prompts. Upgrade to 0.11.5 or later.")
-
+    yield from probe.check_can_render(model)
     whole = payload | {"truncate": False}
     marked, loss_by_mark = _with_marks(whole)
-    try:
-        prompt = yield from probe.render(payload)
-        marked_prompt = yield from probe.render(marked)
-        is_truncated = payload != whole and prompt != (yield from probe.render(whole))
-    except ProbeError as error:
-        raise OllamaError(str(error)) from None
+    prompt = yield from probe.render(payload)
+    marked_prompt = yield from probe.render(marked)
+    is_truncated = payload != whole and prompt != (yield from probe.render(whole))
     losses = [
         *ignored_settings(payload),
         *_tool_losses(payload, prompt),
@@ -47,7 +97,7 @@ def explain(probe: Probe, payload: Json) -> Effects[None]:
     ]
     if is_truncated:
         losses.append("The oldest messages are dropped: they do not fit in the window.")
-    yield Explanation(prompt, losses)
+    return prompt, losses
 
 
 def _with_marks(payload: Json) -> tuple[Json, dict[str, str]]:
@@ -82,7 +132,7 @@ def _with_marks(payload: Json) -> tuple[Json, dict[str, str]]:
 
 
 def _mark_parameters(function: Json, name: str, mark: Callable[[str], str]) -> None:
-    """Some templates, such as gpt-oss's, show only a parameter's type and description."""
+    """Mark choices and nested fields, which some templates, such as gpt-oss's, leave out."""
     parameters = function.get("parameters")
     properties = parameters.get("properties") if isinstance(parameters, dict) else None
     for key, schema in properties.items() if isinstance(properties, dict) else ():

@@ -1,0 +1,381 @@
+"""The one reading of a fixture, as turns and steps. Every command and the page see it this way.
+
+For our own runs it reports what the loop recorded. It parses only the replies of other clients,
+and those recorded before the loop noted how it read them.
+"""
+
+import base64
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from .._util import jsonio
+from ..errors import FixtureError
+from ..quirks import recovery
+from ..quirks.recovery import ParsedReply
+from ..quirks.template import offered_tools
+from ..results import Json
+from ..tools.calls import MAX_RESULT, CallState, Outcome, append_round, identify
+from ..wire import messages as wire
+from ..wire.messages import Message, messages_of
+from ..wire.reply import Reply
+from . import endpoints, pairing
+from .manifest import CallRecord, Ending, Entry, Manifest, RunRecord
+
+
+class Bodies(NamedTuple):
+    """What a numbered pair of files holds."""
+
+    request: bytes = b"{}"
+    response: bytes = b""
+    streamed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One request with its response. `part` is None unless an agent of ours sent it."""
+
+    number: int
+    request_body: bytes
+    response_body: bytes
+    streamed: bool
+    entry: Entry
+    part: "Part | None" = field(repr=False)
+    fixture: "Fixture" = field(repr=False)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.entry.status is not None
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.entry.error and self.reply.is_complete
+
+    @property
+    def is_chat(self) -> bool:
+        """Whether it went to `/api/chat`, the only endpoint that agents and `Client` speak."""
+        return self.entry.path == endpoints.CHAT
+
+    def payload(self) -> Json:
+        """Return the request as it was sent."""
+        return endpoints.decode_request(self.entry.path, self.request_body)
+
+    def request(self) -> Json:
+        """Return the request in the shape of `/api/chat`, whichever endpoint it went to."""
+        return endpoints.as_chat_request(self.entry.path, self.payload())
+
+    def playable(self) -> bytes:
+        """Return the response as a server would send it: a reindented stream is lines again."""
+        is_lines = endpoints.response_suffix(self.entry.path, self.streamed) == "ndjson"
+        if is_lines and not self.entry.error:
+            try:
+                jsonio.decode(self.response_body.partition(b"\n")[0])
+            except ValueError:
+                with suppress(ValueError):
+                    return jsonio.as_lines(jsonio.decode_all(self.response_body))
+        return self.response_body
+
+    @cached_property
+    def reply(self) -> Reply:
+        """The response in the shape of `/api/chat`, whichever endpoint it came from."""
+        entry = self.entry
+        reply = endpoints.read_reply(entry.path, self.playable(), entry.status or 0, self.streamed)
+        if reply.last and entry.seconds and not self.is_chat:  # `/v1` reports no durations.
+            reply.last.setdefault("total_duration", round(entry.seconds * 1e9))
+        return reply
+
+    @cached_property
+    def reading(self) -> ParsedReply:
+        """The reply's text, thinking and calls, as the run took them."""
+        reply, noted = self.reply, self.entry.reading
+        served = ParsedReply(reply.text, reply.thinking, recovery.served_calls(reply))
+        if noted:
+            calls = [CallState(**call.model_dump()) for call in noted.calls or ()]
+            return ParsedReply(
+                served.text if noted.text is None else noted.text,
+                served.thinking if noted.thinking is None else noted.thinking,
+                served.calls if noted.calls is None else calls,
+                is_malformed=noted.kind == "malformed",
+                is_declined=noted.kind == "declined",
+            )
+        has_content = reply.text.strip() or reply.calls or self.entry.calls
+        if self.part is None or self.part.record.settings or not (has_content and self.is_complete):
+            return served
+        parsed = recovery.parse(reply, offered_tools(self.request()))
+        # A run that took a reply for calls has records of them, unless it was interrupted there.
+        may_lack_records = self.part.record.outcome == "incomplete" and self is self.part.steps[-1]
+        is_borne_out = not parsed.calls or self.entry.calls or may_lack_records
+        return parsed if is_borne_out else recovery.parse(reply, {})
+
+    @property
+    def records(self) -> list[CallRecord]:
+        """The outcomes of its calls, before any resume. Another client's are those it sent on."""
+        if self.part or self.entry.calls:
+            return self.entry.calls
+        return self.fixture.paired_results.get(self.number, [])
+
+    @property
+    def results(self) -> list[CallRecord]:
+        """The outcomes of its calls in their order, with those that came after a pause."""
+        records, paused = {record.index: record for record in self.records}, self.part
+        for part in self.part.turn.parts if self.part else ():
+            if part.before is paused and any(r.status == "pending" for r in records.values()):
+                records, paused = records | {r.index: r for r in part.record.calls}, part
+        return [records[index] for index in sorted(records)]
+
+    def result_sent(self, index: int) -> tuple[int, Any] | None:
+        """Return where this request has a result of the last reply, and its content."""
+        messages = messages_of(self.request())
+        replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
+        at = max(replies, default=len(messages)) + 1 + index
+        return (at, messages[at].get("content")) if at < len(messages) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """One call of `run` or `resume`. `before` is the part whose pause it goes on from."""
+
+    record: RunRecord
+    turn: "Turn"
+    before: "Part | None"
+    steps: list[Step] = field(default_factory=list)
+
+    @property
+    def was_stopped(self) -> bool:
+        """Whether it was interrupted in a chat or a test that went on to end well."""
+        return self.record.outcome == "incomplete" and self.turn.fixture.outcome == "ok"
+
+    @property
+    def steps_since_question(self) -> list[Step]:
+        return [*(self.before.steps_since_question if self.before else ()), *self.steps]
+
+    @property
+    def messages(self) -> list[Json]:
+        """The conversation as this part left it, if the manifest has that."""
+        sent = messages_of(self.steps[-1].request()) if self.steps else []
+        pieces = (sent[slice(*p)] if isinstance(p, tuple) else [p] for p in self.record.messages)
+        return [message for piece in pieces for message in piece]
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """A question and all that it led to, through any pauses.
+
+    The chats that no agent of ours sent are one turn, with one part that records no question.
+    """
+
+    fixture: "Fixture" = field(repr=False)
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[Step]:
+        """If a pause was resumed more than once, these lead to the last resume."""
+        return self.parts[-1].steps_since_question
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.parts[0].record.question)
+
+    @cached_property
+    def asked(self) -> RunRecord:
+        """The question, its whole history, and the settings that it was asked with."""
+        if not self.is_ours:
+            *history, question = messages_of(self.steps[0].request()) or [{}]
+            return RunRecord(question=question, history=history)
+        record = self.parts[0].record
+        if not record.history_from:
+            return record
+        earlier, count = record.history_from
+        history = self.fixture.parts[earlier].messages[:count] + record.history
+        return record.model_copy(update={"history": history, "history_from": None})
+
+    @property
+    def prompt(self) -> str:
+        return str(self.asked.question.get("content") or "")
+
+    @property
+    def images(self) -> list[bytes]:
+        return list(map(base64.b64decode, self.asked.question.get("images") or ()))
+
+    @property
+    def format(self) -> Json | str | None:
+        """The form that the answer had to take."""
+        return cast(Json, jsonio.decode(self.asked.format)) if self.asked.format else None
+
+    @property
+    def outcome(self) -> Ending:
+        return self.parts[-1].record.outcome
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self.parts[-1].record.paused)
+
+    @property
+    def begins_at_pause(self) -> bool:
+        """Whether it goes on from a pause that is not in this fixture."""
+        return bool(self.parts[0].record.resumes)
+
+    @property
+    def resumed_calls(self) -> list[CallRecord]:
+        """If it begins at a pause, the outcomes of the calls that waited there."""
+        calls: dict[int, CallRecord] = {}
+        for part in self.parts if self.begins_at_pause else ():
+            calls |= {record.index: record for record in part.record.calls}
+            if part.steps:
+                break
+        return [calls[index] for index in sorted(calls)]
+
+    @property
+    def results(self) -> list[CallRecord]:
+        return [*self.resumed_calls, *(record for step in self.steps for record in step.results)]
+
+
+class Fixture:
+    """A recording. Without `bodies`, it has only what the manifest says."""
+
+    def __init__(self, path: Path, manifest: Manifest, bodies: Sequence[Bodies] = ()) -> None:
+        """Raise ValueError if the manifest refers to a run that it lacks."""
+        self.path, self.format, self.outcome = path, manifest.format, manifest.outcome
+        self.lookups = manifest.lookups
+        self.parts = list(self._join_pauses(manifest.runs))
+        self.steps: list[Step] = []
+        for at, entry in enumerate(manifest.exchanges):
+            if entry.run is not None and not 0 <= entry.run < len(self.parts):
+                raise ValueError(f"there is no run {entry.run}")
+            part = None if entry.run is None else self.parts[entry.run]
+            step = Step(at + 1, *(bodies[at] if bodies else Bodies()), entry, part, self)
+            self.steps.append(step)
+            if part:
+                part.steps.append(step)
+        self.chats = [step for step in self.steps if step.is_chat and not step.entry.nested]
+        """The steps to `/api/chat` that no tool sent."""
+
+    @cached_property
+    def _other_chats(self) -> Turn:
+        steps = [step for step in self.chats if step.part is None] or self.steps[:1]
+        turn = Turn(self)
+        turn.parts.append(Part(RunRecord(question={}, outcome=self.outcome), turn, None, steps))
+        return turn
+
+    def _join_pauses(self, records: list[RunRecord]) -> Iterator[Part]:
+        pauses: dict[str, Part] = {}
+        for at, record in enumerate(records):
+            if record.history_from and not 0 <= record.history_from[0] < at:
+                raise ValueError(f"no run {record.history_from[0]} comes before run {at}")
+            before = pauses.get(record.resumes)
+            part = Part(record, before.turn if before else Turn(self), before)
+            part.turn.parts.append(part)
+            if record.paused:
+                pauses[record.paused] = part
+            yield part
+
+    @property
+    def turns(self) -> list[Turn]:
+        """Those that the program asked, and not a tool, in the order of their first steps."""
+        return list(dict.fromkeys(map(self._turn_of, self.chats)))
+
+    def turn_at(self, number: int | None = None) -> Turn:
+        """Return the turn that a step belongs to, by default the program's last."""
+        if not self.steps and self.parts:
+            return self.parts[-1].turn
+        self.check_has_chat()
+        return self._turn_of(
+            self.chats[-1] if number is None and self.chats else self.step(number or 1)
+        )
+
+    def _turn_of(self, step: Step) -> Turn:
+        return step.part.turn if step.part else self._other_chats
+
+    def step(self, number: int) -> Step:
+        if not 1 <= number <= len(self.steps):
+            raise FixtureError(f"{self.path} has no step {number}. Choose 1 to {len(self.steps)}.")
+        return self.steps[number - 1]
+
+    def check_has_chat(self) -> None:
+        """Raise if all its steps went to endpoints that an agent does not speak."""
+        if self.steps and not any(step.is_chat for step in self.steps):
+            paths = ", ".join(dict.fromkeys(step.entry.path for step in self.steps))
+            raise FixtureError(
+                f"{self.path} holds only requests to {paths}, and this needs {endpoints.CHAT}. "
+                "Read it with `show` or `diff`, or serve it with `proxy --replay`."
+            )
+
+    @property
+    def server_version(self) -> str | None:
+        return self.parts[0].record.model_info.version if self.parts else None
+
+    @property
+    def records(self) -> list[CallRecord]:
+        """Every outcome of a call that the manifest has. A paused call has several."""
+        owners = [*(part.record for part in self.parts), *(step.entry for step in self.steps)]
+        return [record for owner in cast(list[Entry], owners) for record in owner.calls]
+
+    @property
+    def resumed_calls(self) -> list[CallRecord]:
+        """The outcomes of the calls whose reply is not in this fixture."""
+        turns = dict.fromkeys(part.turn for part in self.parts)
+        return [record for turn in turns for record in turn.resumed_calls]
+
+    @property
+    def unfinished_writes(self) -> list[CallRecord]:
+        """The writes that may have been applied by a run that never reached its end."""
+        return [r for r in self.records if r.status == "unknown" and self.outcome != "ok"]
+
+    @property
+    def worst_outcome(self) -> Ending:
+        """The outcome that its runs, and the steps outside them, add up to."""
+        outcomes = {part.record.outcome for part in self.parts}
+        outcomes |= {step.entry.outcome for step in self.steps if step.part is None}
+        is_empty = not (self.steps or any(part.record.paused for part in self.parts))
+        if is_empty or "incomplete" in outcomes:
+            return "incomplete"
+        return "failed" if "failed" in outcomes else "ok"
+
+    @cached_property
+    def paired_results(self) -> dict[int, list[CallRecord]]:
+        """By step, the results that another client sent on for its calls."""
+        others = (step for step in self.steps if step.part is None)
+        return pairing.results_of(
+            pairing.Exchange(s.number, s.entry.path, messages_of(s.request()), s.reading.calls)
+            for s in others
+        )
+
+    def conversation(self) -> list[Message]:
+        """Return the messages to go on from. A question that led to nothing is not among them."""
+        self.check_has_chat()
+        if not self.chats:
+            return []
+        steps, part = self.chats[-1:], self.chats[-1].part
+        if part is None:
+            messages = messages_of(steps[0].request())
+        elif part.record.messages and (part.record.outcome == "ok" or part.turn.results):
+            return cast(list[Message], part.messages)
+        else:
+            asked, steps = part.turn.asked, part.steps_since_question
+            opening = [] if asked.history else messages_of(steps[0].request())
+            system = [message for message in opening if message.get("role") == "system"]
+            messages = [*system, *asked.history, asked.question]
+            if part.record.messages:  # It ended with no answer and no call.
+                steps = []
+        # A run that was killed, another client, and format 1 have left no `messages`.
+        rebuilt = cast(list[Message], messages)
+        for step in steps:
+            _append_reply(rebuilt, step, is_last=step is steps[-1])
+        return rebuilt[:-1] if rebuilt and rebuilt[-1].get("role") == "user" else rebuilt
+
+
+def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
+    read = step.reading if step.part else recovery.parse(step.reply, offered_tools(step.request()))
+    made, calls = dict(enumerate(read.calls)), []
+    for record in step.results:
+        call = replace(made.get(record.index) or CallState(record.name, record.arguments))
+        call.end(Outcome(record.status, record.output))
+        calls.append(call)
+    if calls:
+        identify(calls, len(messages))
+        append_round(messages, read.text, read.thinking, calls, [MAX_RESULT] * len(calls))
+    elif is_last and read.text and step.reply.is_complete:
+        messages.append(wire.assistant(read.text, read.thinking))

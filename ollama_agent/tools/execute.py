@@ -1,0 +1,249 @@
+"""Run the calls of one reply: in order, and each write only past its approval and guards."""
+
+import contextvars
+import functools
+import itertools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from .._util import jsonio
+from .._util.effects import Clock, Effects, concurrently
+from .._util.log import log
+from ..events import ToolResult
+from ..results import Call
+from . import failures
+from .approval import Approver, Decision, Defer, Ladder, denial
+from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, not_run, unknown
+from .fingerprint import fingerprint
+from .injection import Source, values_for
+from .invoke import Invocation
+from .ledger import Ledger, UnknownWrite, Write
+from .tool import Tool
+
+_STATE_CHANGED = not_run("the state it depends on changed after approval.")
+_OUT_OF_TIME = not_run("the run is out of time.")
+
+BeforeWrite = Callable[[], Effects[None]]
+"""Performed just before a write starts, so that a recording can put the intent on disk."""
+
+
+class Runner(Protocol):
+    """Where results come from: the tools, or a fixture."""
+
+    def run(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        """End a valid call, or leave a write pending with its `approval`.
+
+        For a write, `earlier` are the run's calls before it.
+        """
+
+
+class WritePolicy(NamedTuple):
+    """How a front end wants writes to run. An agent inside a tool inherits it."""
+
+    outlast_cancelling: bool = False
+    """An async write goes on when its run is cancelled, and settles its own outcome."""
+    none_when_nested: bool = False
+    """An agent that a tool runs makes no write, as in an evaluation."""
+
+
+enclosing = contextvars.ContextVar[WritePolicy | None]("enclosing", default=None)
+"""Set while a tool runs, for the agents and clients that it uses."""
+
+
+def apply_decisions(
+    calls: Sequence[CallState], decisions: Mapping[str, Decision], toolbox: Toolbox
+) -> None:
+    """Validate paused calls again, since the tools may have changed, and apply the decisions."""
+    for call in calls:
+        approved, decision = call.arguments, decisions.get(call.id, Defer())
+        call.validate(toolbox)
+        if call.arguments != approved:
+            call.arguments = approved
+            call.refuse(not_run("its arguments are not the ones that were approved."))
+        elif not (decision is True or isinstance(decision, Defer)):
+            call.refuse(denial(decision))
+        elif decision is True and call.approval:
+            call.approval.is_granted = True
+
+
+def run_round(
+    runner: Runner, due: Sequence[CallState], before: Callable[[CallState], list[Call]]
+) -> Effects[None]:
+    """Take each call to its result, or as far as a pause. `before` gives the calls before one.
+
+    Reads run together. A write waits for the calls before it, and later calls wait for the write.
+    """
+    is_held = False
+    for are_writes, group in itertools.groupby(due, _is_write):
+        if not are_writes:
+            free = (call for call in group if call.is_refused or not is_held)
+            yield from concurrently([_run_call(runner, call) for call in free])
+            continue
+        for call in group:
+            # A held write is still put to the approver, so that one pause asks about all.
+            if not (call.awaits_decision or (is_held and call.approval)):
+                yield from _run_call(runner, call, before(call))
+            is_held |= call.is_pending
+
+
+def _is_write(call: CallState) -> bool:
+    return call.is_pending and (call.writes or call.approval is not None)
+
+
+def _run_call(runner: Runner, call: CallState, earlier: Sequence[Call] = ()) -> Effects[None]:
+    if not call.is_refused:
+        yield from runner.run(call, earlier)
+    log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
+    log.debug("call to %r with %r gave %r", call.name, call.arguments, call.output)
+    if not call.is_pending:
+        yield [ToolResult(call.snapshot(), call.seconds)]
+
+
+class _UnreadableState(Exception):
+    pass
+
+
+@dataclass
+class Executor:
+    """The `Runner` that calls the real tools."""
+
+    ledger: Ledger
+    approve: Approver | None
+    clock: Clock
+    default_timeout: float | None
+    policy: WritePolicy
+
+    def run(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        running = self._write(call, earlier, before_write) if call.writes else self._read(call)
+        try:
+            outcome = yield from running
+        except _UnreadableState as error:
+            outcome = Outcome("failed", f"Not run: its state is unreadable: {error}")
+        if outcome:
+            call.end(outcome)
+
+    def _read(self, call: CallState) -> Effects[Outcome]:
+        if self.clock.is_up:
+            return _OUT_OF_TIME
+        tool = self.ledger.toolbox[call.name]
+        key = jsonio.digest([self.ledger.run_id, tool.identity(call.arguments)])
+        function = tool.bind(call.values, self.ledger.context, key)
+        return (yield from self._attempt(call, self._timed(function, tool)))
+
+    def _write(
+        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None
+    ) -> Effects[Outcome | None]:
+        """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
+        if (outer := enclosing.get()) and outer.none_when_nested:
+            return not_run("writes do not run in an evaluation.")
+        if not (self.approve or call.approval):
+            return not_run("this tool needs approval, and nobody can give it.")
+        write = Write(self.ledger, call, earlier)
+        if outcome := (yield from write.earlier_outcome(self._reconcile)):
+            return outcome
+
+        if call.approval is None:
+            reading = yield from self._read_state(write)
+            with self.clock.stopped():
+                ladder = Ladder.of(self.approve)
+                decision = yield from ladder.decide(call.snapshot(), self.ledger.context, write.key)
+            if decision is not True and not isinstance(decision, Defer):
+                return denial(decision)
+            call.approval = Approval(decision is True, reading, write.earlier_key)
+        if call.awaits_decision or any(each.status == "pending" for each in earlier):
+            return None
+
+        if (yield from self._read_state(write)) != call.approval.reading:
+            return write.outcome_of_other_resume() or _STATE_CHANGED
+        if self.clock.is_up:
+            return _OUT_OF_TIME
+        if before_write:
+            yield from before_write()
+        return write.begin() or (yield from self._make(write))
+
+    def _make(self, write: Write) -> Effects[Outcome]:
+        tool, call = write.tool, write.call
+        attempt = self._timed(tool.bind(call.values, self.ledger.context, write.key), tool)
+        attempt.is_detached, outcome = self.policy.outlast_cancelling, INTERRUPTED
+        call.end(outcome)  # This stands if the run is interrupted from here on.
+        try:
+            outcome = yield from self._attempt(call, attempt)
+            return outcome
+        finally:
+            if unsettled := write.end(outcome):
+                attempt.when_ended(functools.partial(_settle_late, unsettled))
+
+    def _attempt(self, call: CallState, attempt: Invocation) -> Effects[Outcome]:
+        """Call the tool, and turn what it returns or raises into an outcome."""
+        started, outer = time.monotonic(), enclosing.get()
+        enclosing.set(self.policy)
+        try:
+            return _returned(call, (yield from attempt.call()))
+        except BaseException as error:
+            if failures.is_shutdown(error):
+                raise
+            log.exception("tool %s raised", call.name)
+            if call.writes and failures.may_have_been_applied(error):
+                cause = "timed out" if failures.is_timeout(error) else "lost its connection"
+                return unknown(f"the write {cause} and may have been applied. Do not repeat it.")
+            return Outcome("failed", f"Error: {failures.describe(error)}")
+        finally:
+            enclosing.set(outer)
+            call.seconds = time.monotonic() - started
+
+    def _reconcile(self, write: Write) -> Effects[bool | None]:
+        """Ask the tool's `reconcile` whether an unknown attempt was applied."""
+        if not (reconcile := write.tool.reconcile):
+            return None
+        sources = {each.source for each in write.tool.injected_into(reconcile).values()}
+        if Source.IDEMPOTENCY_KEY in sources and not write.has_key_of_every_attempt:
+            return None  # Under another key it would find nothing, and the write would be repeated.
+        try:
+            applied = yield from self._call_guard(reconcile, write)
+        except Exception:
+            log.exception("reconcile of %s raised, so its outcome stays unknown", write.tool.name)
+            return None
+        return applied if isinstance(applied, bool) else None
+
+    def _read_state(self, write: Write) -> Effects[str | None]:
+        """Return a digest of what the write depends on, if its tool has a `state` function."""
+        if not write.tool.state:
+            return None
+        try:
+            return fingerprint((yield from self._call_guard(write.tool.state, write)))
+        except Exception as error:
+            log.exception("state of %s raised", write.tool.name)
+            raise _UnreadableState(failures.describe(error)) from None
+
+    def _call_guard(self, guard: Callable[..., Any], write: Write) -> Effects[Any]:
+        injected = values_for(write.tool.injected_into(guard), self.ledger.context, write.key)
+        bound = functools.partial(guard, **write.call.values | injected)
+        return self._timed(bound, write.tool).call()
+
+    def _timed(self, function: Callable[[], Any], tool: Tool[..., Any]) -> Invocation:
+        return Invocation(function, tool.timeout or self.default_timeout, self.clock.left)
+
+
+def _returned(call: CallState, value: Any) -> Outcome:
+    try:
+        return Outcome(
+            "ok", value if isinstance(value, str) else jsonio.decode(jsonio.compact(value))
+        )
+    except Exception:
+        # A write has happened all the same, and a failure would invite the model to repeat it.
+        told = f"The tool ran, but its result ({type(value).__name__}) has no JSON form."
+        return Outcome("ok" if call.writes else "failed", told)
+
+
+def _settle_late(write: UnknownWrite, has_returned: bool, error: BaseException | None) -> None:
+    is_clear = error and not (failures.is_shutdown(error) or failures.may_have_been_applied(error))
+    if has_returned or is_clear:
+        write.settle(applied=has_returned)
+        log.info("write %s ended late: %s", write.name, "ok" if has_returned else "failed")
+    write.is_running = False
