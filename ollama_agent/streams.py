@@ -66,7 +66,7 @@ class _Progress(Generic[Value]):
 
 
 class Stream(_Progress[Value], Generic[Item, Value]):
-    """Iterate over it, best in a `with` block, and then read `result`."""
+    """A run or request under way. Iterate over it in a `with` block, and then read `result`."""
 
     def __init__(self, work: Work[Value]) -> None:
         self._work = work
@@ -93,7 +93,7 @@ class Stream(_Progress[Value], Generic[Item, Value]):
 
 
 class AsyncStream(_Progress[Value], Generic[Item, Value]):
-    """Iterate over it with `async for`, best in an `async with` block, and then read `result`."""
+    """A `Stream` for `async with` and `async for`."""
 
     def __init__(self, work: Work[Value]) -> None:
         self._work = work

@@ -158,7 +158,7 @@ def _tokens(usage: Usage) -> dict[str, int]:
 
 
 def _message(message: Json) -> Json:
-    """An Ollama message as the conventions' role and parts. Images are left out."""
+    """Convert a message to the conventions' role and parts. Images are left out."""
     role, text = message.get("role", "assistant"), message.get("content")
     if role == "tool":
         parts = [

@@ -18,7 +18,7 @@ _MODULES = {
 
 
 def require(extra: str, is_program: bool = False) -> None:
-    """A module that is run as a program exits with the message, and shows no traceback."""
+    """Raise `SetupError` if an extra is missing. A program exits with the message instead."""
     if not all(map(util.find_spec, _MODULES[extra])):
         message = f"This needs the extra {extra!r}. Install it with: {_command(extra)}"
         raise SystemExit(message) if is_program else SetupError(message)

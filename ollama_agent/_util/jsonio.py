@@ -60,6 +60,11 @@ def decode_all(data: bytes) -> list[Any]:
     return values
 
 
+def fields(value: Any) -> dict[str, Any]:
+    """Return the fields of a JSON object. Any other value has none."""
+    return value if isinstance(value, dict) else {}
+
+
 def read(path: Path) -> bytes:
     """Return a file's bytes, without a byte-order mark."""
     try:

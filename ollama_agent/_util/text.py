@@ -28,7 +28,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def spell_path(path: Iterable[str | int]) -> str:
-    """A place in a JSON value, such as `messages[0].content`."""
+    """Return a place in a JSON value, such as `messages[0].content`."""
     parts = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in path)
     return "".join(parts).removeprefix(".")
 

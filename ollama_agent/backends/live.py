@@ -118,10 +118,10 @@ class LiveBackend:
         return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
 
     def note(self, reply: Reply, parsed: ParsedReply) -> None:
-        """Only a recording keeps this."""
+        """Do nothing: only a recording keeps this."""
 
     def refused(self, call: CallState) -> None:
-        """Only a recording keeps this."""
+        """Do nothing: only a recording keeps this."""
 
     def window(self) -> Effects[int | None]:
         return Probe(self._server).window(self.config.model)

@@ -113,10 +113,8 @@ class ReplayBackend(ReplaySender):
         self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         resumed = self._part.record.calls if self._part else []
-        record, name = (
-            _record_of(call, self._step.records if self._step else resumed),
-            one_line(call.name),
-        )
+        record = _record_of(call, self._step.records if self._step else resumed)
+        name = one_line(call.name)
         if record and record.writes not in (None, call.writes):
             now = (
                 "is a write now, and was a read"

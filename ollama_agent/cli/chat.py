@@ -24,7 +24,7 @@ from ..results import Call
 from ..wire.messages import Message
 from . import options
 from .loading import build_agent, with_terminal_approval
-from .options import PATH, AgentFlags
+from .options import PATH, AgentFlags, option
 from .progress import follow
 from .terminal import note
 
@@ -50,12 +50,11 @@ class Question(NamedTuple):
 @options.command()
 @options.agent
 @options.record
-@click.option(
-    "--continue",
+@option(
+    "--continue DIR",
+    "Go on from this recording, and add to it unless --record names another.",
     "earlier",
     type=PATH,
-    metavar="DIR",
-    help="Go on from this recording, and add to it unless --record names another.",
 )
 def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags]) -> None:
     """Hold a conversation.

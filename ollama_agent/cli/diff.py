@@ -1,7 +1,6 @@
 """Commands that compare: diff, and textconv for git."""
 
 import codecs
-import re
 import sys
 from pathlib import Path
 
@@ -9,27 +8,27 @@ import click
 
 from ..payloads.load import Payload
 from ..recording import diff as diffs
+from ..recording.jsondiff import Rule
 from ..recording.outline import outline
 from . import options
 from .diff_report import print_markdown, print_text, report_of
-from .options import PATH
+from .options import PATH, option
 from .terminal import note, out, out_json
 
 
 @options.command()
 @click.argument("paths", metavar="A B | --git REV PATH", nargs=-1, type=PATH)
-@click.option("--git", "revision", metavar="REV", help="Compare PATH with that revision of it.")
-@click.option("--exact", is_flag=True, help="Ignore nothing.")
+@option("--git REV", "Compare PATH with that revision of it.", "revision")
+@option("--exact", "Ignore nothing.")
 @options.ignoring
-@click.option("--all", "show_all", is_flag=True, help="Do not shorten the summary of two trees.")
-@click.option("--markdown", is_flag=True, help="Print Markdown for a pull-request comment.")
+@option("--all", "Do not shorten the summary of two trees.", "show_all")
+@option("--markdown", "Print Markdown for a pull-request comment.")
 @options.as_json
 def diff(
     paths: tuple[Path, ...],
     revision: str | None,
     exact: bool,
-    ignore: tuple[str, ...],
-    ignore_pattern: list[re.Pattern[str]],
+    ignore: list[Rule],
     show_all: bool,
     markdown: bool,
     as_json: bool,
@@ -45,9 +44,9 @@ def diff(
     if markdown and as_json:
         raise click.UsageError("Choose either --markdown or --json.")
     if revision is None:
-        found = diffs.diff(paths[0], paths[1], exact, [*ignore, *ignore_pattern])
+        found = diffs.diff(paths[0], paths[1], exact, ignore)
     else:
-        found = diffs.diff_revision(revision, paths[0], exact, [*ignore, *ignore_pattern])
+        found = diffs.diff_revision(revision, paths[0], exact, ignore)
     for remark in found.notes:
         note(remark)
     if as_json:

@@ -17,12 +17,10 @@ from ..evals.run import run_trials
 from ..recording.store import load
 from . import options
 from .loading import build_agent, build_client
-from .options import PATH, AgentFlags, ServerFlags
+from .options import PATH, AgentFlags, ServerFlags, option
 from .terminal import note, out, out_json
 
-_repeat = click.option(
-    "--repeat", type=click.IntRange(1), default=1, metavar="N", help="Run each N times."
-)
+_repeat = option("--repeat N", "Run each N times.", type=click.IntRange(1), default=1)
 
 
 def _share(ctx: click.Context, param: click.Parameter, text: str) -> float:
@@ -49,33 +47,20 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
 
 @options.command("eval")
 @click.argument("cases", metavar="CASES...", nargs=-1, required=True)
-@click.option(
-    "--model",
+@option(
+    "--model NAME",
+    "A model to try; may be repeated [default: the agent's].",
     "models",
     multiple=True,
-    metavar="NAME",
-    help="A model to try; may be repeated [default: the agent's].",
 )
 @options.agent
 @_repeat
-@click.option(
-    "--record",
-    type=PATH,
-    metavar="DIR",
-    help="Keep every run here, and replay those that it holds.",
+@option("--record DIR", "Keep every run here, and replay those that it holds.", type=PATH)
+@option("--baseline DIR", "Compare with this recorded evaluation.", type=PATH)
+@option(
+    "--min SHARE", "The share that must pass, such as 0.9.", "least", default="1", callback=_share
 )
-@click.option("--baseline", type=PATH, metavar="DIR", help="Compare with this recorded evaluation.")
-@click.option(
-    "--min",
-    "least",
-    default="1",
-    callback=_share,
-    metavar="SHARE",
-    help="The share that must pass, such as 0.9.",
-)
-@click.option(
-    "--jobs", type=click.IntRange(1, 256), default=1, metavar="N", help="Run N cases at once."
-)
+@option("--jobs N", "Run N cases at once.", type=click.IntRange(1, 256), default=1)
 @options.as_json
 def eval_(
     cases: tuple[str, ...],
@@ -135,13 +120,7 @@ def _print_evaluation(evaluation: Evaluation, record: Path | None) -> None:
 
 @options.command()
 @click.argument("fixtures", metavar="FIXTURE...", nargs=-1, required=True, type=PATH)
-@click.option(
-    "--model",
-    "models",
-    multiple=True,
-    metavar="NAME",
-    help="A model to try [default: the recorded ones].",
-)
+@option("--model NAME", "A model to try [default: the recorded ones].", "models", multiple=True)
 @_repeat
 @options.server
 @options.as_json

@@ -24,14 +24,14 @@ from ..wire.options import ignored_settings
 from . import options
 from .doctor import with_probe, worked_around
 from .loading import build_agent
-from .options import AgentFlags
+from .options import AgentFlags, option
 from .running import first_request
 from .terminal import note, out, out_json
 
 
 @options.command()
 @click.argument("subject", metavar="[PROMPT | FIXTURE | FILE | -]", required=False)
-@click.option("--step", type=int, metavar="N", help="The step of the fixture [default: 1].")
+@option("--step N", "The step of the fixture [default: 1].", type=int)
 @options.agent
 @options.as_json
 def explain(
@@ -133,9 +133,8 @@ def _with_marks(payload: Json) -> tuple[Json, dict[str, str]]:
 
 def _mark_parameters(function: Json, name: str, mark: Callable[[str], str]) -> None:
     """Mark choices and nested fields, which some templates, such as gpt-oss's, leave out."""
-    parameters = function.get("parameters")
-    properties = parameters.get("properties") if isinstance(parameters, dict) else None
-    for key, schema in properties.items() if isinstance(properties, dict) else ():
+    parameters = jsonio.fields(function.get("parameters"))
+    for key, schema in jsonio.fields(parameters.get("properties")).items():
         match schema:
             case {"enum": list(choices)}:
                 choices.append(mark(f"The choices of {name}.{key} are not in the prompt."))

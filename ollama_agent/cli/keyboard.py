@@ -15,7 +15,7 @@ _QUIET_SECONDS = 0.6
 
 
 def message_editor(commands: list[str]) -> PromptSession[str]:
-    """Enter sends, Alt-Enter starts a new line, and Tab completes a command."""
+    """Make the chat's editor: Enter sends, Alt-Enter starts a line, and Tab completes."""
     keys = _enter_unless_pasted(commands)
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
     return PromptSession(
@@ -31,7 +31,7 @@ def message_editor(commands: list[str]) -> PromptSession[str]:
 
 
 def read_answer(question: str) -> str:
-    """A line that was typed. Pasted text is ignored."""
+    """Return a line that was typed. Pasted text is ignored."""
     keys = _enter_unless_pasted([])
     keys.add(Keys.BracketedPaste)(lambda event: None)
     return PromptSession[str](question, key_bindings=keys, output=_screen()).prompt()
@@ -54,12 +54,12 @@ def discard_typeahead() -> bool:
 
 
 def _screen() -> Output | None:
-    """A redirected stdout is for answers alone."""
+    """Choose where to draw. A redirected stdout is kept for answers alone."""
     return None if sys.stdout.isatty() else create_output(sys.stderr)
 
 
 def _enter_unless_pasted(commands: list[str]) -> KeyBindings:
-    """Not every terminal marks a paste. But nobody types text in the same instant as Enter."""
+    """Bind Enter to send, unless more text is waiting: not every terminal marks a paste."""
     keys = KeyBindings()
 
     @keys.add("enter")

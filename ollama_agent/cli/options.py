@@ -56,24 +56,33 @@ def parse_headers(headers: Iterable[str]) -> dict[str, str]:
     return {name.strip(): value for name, _, value in pairs}
 
 
+def option(usage: str, help: str, *argument: str, **settings: Any) -> Callable[[F], F]:
+    """Make an option from its form in `--help`, such as `--step N`. With no value, it is a flag.
+
+    `argument` names the command's parameter, if that is not called as the option is.
+    """
+    name, _, value = usage.partition(" ")
+    settings |= {"metavar": value} if value else {"is_flag": True}
+    return click.option(name, *argument, help=help, **settings)
+
+
 def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
+        for each in reversed(options):
+            command = each(command)
         return command
 
     return decorate
 
 
-def _patterns(
-    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
-) -> list[re.Pattern[str]]:
+def _add_rules(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
+    """Gather paths and patterns into the command's one argument, `ignore`."""
+    rules = ctx.params.setdefault("ignore", [])
     try:
-        return [re.compile(value) for value in values]
+        rules += values if param.name == "ignore" else map(re.compile, values)
     except re.error as error:
-        raise click.BadParameter(
-            f"{error.pattern!r} is not a regular expression: {error}"
-        ) from None
+        message = f"{error.pattern!r} is not a regular expression: {error}"
+        raise click.BadParameter(message) from None
 
 
 def _verbose(ctx: click.Context, param: click.Parameter, count: int) -> None:
@@ -96,107 +105,54 @@ def command(name: str | None = None) -> Callable[[Callable[..., Any]], click.Com
     return lambda function: verbose(click.command(name)(function))
 
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print machine-readable JSON.")
-record = click.option("--record", type=PATH, metavar="DIR", help="Record into this fixture.")
-stream = click.option(
-    "--stream/--no-stream", default=None, help="Stream replies [default: on a terminal]."
-)
-run_tools = click.option(
-    "--run-tools", is_flag=True, help="Run the tools of replayed steps for real."
-)
+as_json = option("--json", "Print machine-readable JSON.", "as_json")
+record = option("--record DIR", "Record into this fixture.", type=PATH)
+stream = option("--stream/--no-stream", "Stream replies [default: on a terminal].", default=None)
+run_tools = option("--run-tools", "Run the tools of replayed steps for real.")
 server = _together(
-    click.option(
-        "--host", metavar="URL", help="The Ollama server [default: OLLAMA_HOST, or this machine]."
-    ),
-    click.option(
-        "--header", multiple=True, metavar="'NAME: VALUE'", help="Send this header to the server."
-    ),
-    click.option(
-        "--timeout",
-        type=float,
-        metavar="SECONDS",
-        help="Give up if the server is silent this long.",
-    ),
+    option("--host URL", "The Ollama server [default: OLLAMA_HOST, or this machine]."),
+    option("--header 'NAME: VALUE'", "Send this header to the server.", multiple=True),
+    option("--timeout SECONDS", "Give up if the server is silent this long.", type=float),
 )
 agent = _together(
-    click.option(
-        "--agent", metavar="SPEC", help="file.py:name, module:name, or an example such as shop."
-    ),
-    click.option(
-        "--tools",
+    option("--agent SPEC", "file.py:name, module:name, or an example such as shop."),
+    option("--tools FILE", "Add a Python file's public functions.", multiple=True, type=PATH),
+    option("--mcp FILE", "Add the tools of an MCP configuration.", type=PATH),
+    option(
+        "--mcp-include PATTERN",
+        "Offer only these MCP tools: TOOL or SERVER/TOOL, with * for any text.",
         multiple=True,
-        type=PATH,
-        metavar="FILE",
-        help="Add a Python file's public functions.",
     ),
-    click.option("--mcp", type=PATH, metavar="FILE", help="Add the tools of an MCP configuration."),
-    click.option(
-        "--mcp-include",
+    option("--mcp-exclude PATTERN", "Leave out these MCP tools.", multiple=True),
+    option(
+        "--read-only PATTERN",
+        "These MCP tools do not write, so they need no approval.",
         multiple=True,
-        metavar="PATTERN",
-        help="Offer only these MCP tools: TOOL or SERVER/TOOL, with * for any text.",
     ),
-    click.option(
-        "--mcp-exclude", multiple=True, metavar="PATTERN", help="Leave out these MCP tools."
-    ),
-    click.option(
-        "--read-only",
-        multiple=True,
-        metavar="PATTERN",
-        help="These MCP tools do not write, so they need no approval.",
-    ),
-    click.option(
-        "--allow", multiple=True, metavar="TOOL", help="Let this write run without asking."
-    ),
-    click.option(
-        "--model",
-        metavar="NAME",
-        help="Use this model in place of the agent's [default: qwen2.5:7b].",
-    ),
+    option("--allow TOOL", "Let this write run without asking.", multiple=True),
+    option("--model NAME", "Use this model in place of the agent's [default: qwen2.5:7b]."),
     server,
-    click.option("--system", metavar="TEXT", help="Override the system prompt."),
-    click.option(
-        "--option",
-        multiple=True,
-        metavar="KEY=VALUE",
-        help="A model option, such as temperature=0.",
-    ),
-    click.option(
-        "--think/--no-think", default=None, help="Turn thinking on or off, if the model has it."
-    ),
-    click.option("--max-steps", type=int, metavar="N", help="Give up after N replies."),
-    click.option(
-        "--adapt/--no-adapt", default=None, help="Work around chat-template bugs [default: on]."
-    ),
+    option("--system TEXT", "Override the system prompt."),
+    option("--option KEY=VALUE", "A model option, such as temperature=0.", multiple=True),
+    option("--think/--no-think", "Turn thinking on or off, if the model has it.", default=None),
+    option("--max-steps N", "Give up after N replies.", type=int),
+    option("--adapt/--no-adapt", "Work around chat-template bugs [default: on].", default=None),
 )
+_RULES: dict[str, Any] = {"multiple": True, "callback": _add_rules, "expose_value": False}
 ignoring = _together(
-    click.option(
-        "--ignore",
-        multiple=True,
-        metavar="PATH",
-        help="Ignore a path, such as 'messages[0].content'.",
-    ),
-    click.option(
-        "--ignore-pattern",
-        multiple=True,
-        metavar="REGEX",
-        callback=_patterns,
-        help="Ignore this text in every string.",
-    ),
+    option("--ignore PATH", "Ignore a path, such as 'messages[0].content'.", **_RULES),
+    option("--ignore-pattern REGEX", "Ignore this text in every string.", **_RULES),
 )
 
 
 def listening(port: int) -> Callable[[F], F]:
     return _together(
-        click.option(
-            "--bind", default="127.0.0.1", show_default=True, metavar="ADDRESS", help="Listen here."
-        ),
-        click.option(
-            "--port",
+        option("--bind ADDRESS", "Listen here.", default="127.0.0.1", show_default=True),
+        option(
+            "--port N",
+            "Listen on this port.",
             default=port,
             show_default=True,
             type=click.IntRange(0, 65535),
-            metavar="N",
-            help="Listen on this port.",
         ),
     )

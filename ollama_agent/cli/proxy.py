@@ -1,6 +1,5 @@
 """Commands for other clients' traffic: proxy and import."""
 
-import re
 from collections import Counter
 from pathlib import Path
 from socket import socket
@@ -11,27 +10,22 @@ import click
 from .._util import extras
 from .._util.text import plural
 from ..errors import DefinitionError
+from ..recording.jsondiff import Rule
 from ..recording.recorder import Recorder
 from ..wire.host import is_loopback, resolve
 from ..wire.http import SILENCE_SECONDS
 from . import options
-from .options import PATH, ServerFlags, parse_headers
+from .options import PATH, ServerFlags, option, parse_headers
 from .terminal import note
 
 
 @options.command()
-@click.option(
-    "--record",
+@option(
+    "--record DIR",
+    "Pass everything to Ollama, and record the requests that run a model here.",
     type=PATH,
-    metavar="DIR",
-    help="Pass everything to Ollama, and record the requests that run a model here.",
 )
-@click.option(
-    "--replay",
-    type=PATH,
-    metavar="DIR",
-    help="Be an offline Ollama that answers from this fixture.",
-)
+@option("--replay DIR", "Be an offline Ollama that answers from this fixture.", type=PATH)
 @options.server
 @options.listening(11435)
 @options.ignoring
@@ -40,8 +34,7 @@ def proxy(
     replay: Path | None,
     bind: str,
     port: int,
-    ignore: tuple[str, ...],
-    ignore_pattern: list[re.Pattern[str]],
+    ignore: list[Rule],
     **flags: Unpack[ServerFlags],
 ) -> None:
     """Record or replay for any Ollama, OpenAI or Anthropic client, in any language."""
@@ -54,7 +47,7 @@ def proxy(
 
     with listen.bound(bind, port) as listener:
         if replay:
-            app = replaying(replay, [*ignore, *ignore_pattern])
+            app = replaying(replay, ignore)
             note(f"Replaying {replay}. {_how_to_connect(listen.url(listener))}")
             listen.run(like_ollama(app, is_loopback(bind)), listener)
         elif record:

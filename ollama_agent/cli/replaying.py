@@ -1,6 +1,5 @@
 """Commands that play a fixture offline: replay and demo."""
 
-import re
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -12,6 +11,7 @@ from ..errors import AgentError, DefinitionError, FixtureError, Paused, ReplayMi
 from ..events import Event
 from ..recording.diff import diff
 from ..recording.fixture import Part
+from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.store import load
 from ..recording.timeline import timeline
@@ -22,7 +22,7 @@ from ..tools.injection import needs_context
 from . import options
 from .diff_report import print_text, report_of
 from .loading import build_agent, with_terminal_approval
-from .options import PATH, AgentFlags
+from .options import PATH, AgentFlags, option
 from .progress import follow
 from .running import repeat_of
 from .terminal import note, out, out_json
@@ -33,15 +33,14 @@ from .timeline_report import print_timeline
 @click.argument("fixture", type=PATH)
 @options.agent
 @options.run_tools
-@click.option("--run-reads", is_flag=True, help="Run only the tools that do not write for real.")
+@option("--run-reads", "Run only the tools that do not write for real.")
 @options.ignoring
 @options.as_json
 def replay(
     fixture: Path,
     run_tools: bool,
     run_reads: bool,
-    ignore: tuple[str, ...],
-    ignore_pattern: list[re.Pattern[str]],
+    ignore: list[Rule],
     as_json: bool,
     **flags: Unpack[AgentFlags],
 ) -> None:
@@ -50,9 +49,7 @@ def replay(
     With an agent, the real loop runs and each request must match the recorded one. Without, any
     client's fixture plays as it was recorded.
     """
-    shapes_requests = (
-        flags["model"] or flags["system"] or flags["option"] or ignore or ignore_pattern
-    )
+    shapes_requests = flags["model"] or flags["system"] or flags["option"] or ignore
     if run_tools and run_reads:
         raise click.UsageError("Choose either --run-tools or --run-reads.")
     if not (options.names_an_agent(flags) or shapes_requests):
@@ -61,7 +58,7 @@ def replay(
         return _play(fixture, as_json)
     player = Player(
         fixture,
-        ignore=[*ignore, *ignore_pattern],
+        ignore=ignore,
         run_tools="reads" if run_reads else run_tools,
         how_to_record=f"ollama-agent run PROMPT --record {fixture}, with the same agent",
     )

@@ -18,7 +18,7 @@ from ..results import Result
 from ..streams import Stream
 from . import options
 from .loading import build_agent, build_client, parse_options, with_terminal_approval
-from .options import PATH, AgentFlags, ServerFlags
+from .options import PATH, AgentFlags, ServerFlags, option
 from .progress import follow
 from .terminal import note, out_bytes
 
@@ -27,11 +27,9 @@ from .terminal import note, out_bytes
 @click.argument("prompt")
 @options.agent
 @options.record
-@click.option("--dry-run", is_flag=True, help="Print the first payload and send nothing.")
-@click.option("--image", multiple=True, type=PATH, metavar="FILE", help="Attach an image.")
-@click.option(
-    "--tool-choice", metavar="CHOICE", help="none, required or a tool, for the first step."
-)
+@option("--dry-run", "Print the first payload and send nothing.")
+@option("--image FILE", "Attach an image.", multiple=True, type=PATH)
+@option("--tool-choice CHOICE", "none, required or a tool, for the first step.")
 @options.stream
 @options.as_json
 def run(
@@ -77,13 +75,8 @@ def _streams(flag: bool | None, as_json: bool) -> bool:
 
 @options.command()
 @click.argument("fixture", type=PATH)
-@click.option(
-    "--at",
-    type=click.IntRange(0),
-    metavar="N",
-    help="The last step to replay [default: all that finished].",
-)
-@click.option("--prompt", metavar="TEXT", help="Ask this in place of the recorded prompt.")
+@option("--at N", "The last step to replay [default: all that finished].", type=click.IntRange(0))
+@option("--prompt TEXT", "Ask this in place of the recorded prompt.")
 @options.agent
 @options.record
 @options.run_tools
@@ -131,7 +124,7 @@ def repeat_of(turn: Turn, agent: Agent, flags: AgentFlags) -> tuple[Agent, RunOp
 
 @options.command()
 @click.argument("payload", type=click.Path(path_type=Path, allow_dash=True))
-@click.option("--model", metavar="NAME", help="Override the payload's.")
+@option("--model NAME", "Override the payload's.")
 @options.server
 @options.record
 @options.as_json

@@ -12,25 +12,20 @@ from .._util import extras
 from ..errors import DefinitionError
 from ..wire.host import is_loopback
 from . import loading, options
-from .options import AgentFlags
+from .options import AgentFlags, option
 from .terminal import note
 
 
 @options.command()
 @options.agent
 @options.listening(8000)
-@click.option(
-    "--token", envvar="OLLAMA_AGENT_TOKEN", show_envvar=True, help="Require this bearer token."
-)
-@click.option("--rate-limit", metavar="N/UNIT", help="For each client, such as 30/hour; or none.")
-@click.option(
-    "--origin", metavar="URL", help="The public origin, behind a reverse proxy on this machine."
-)
-@click.option(
-    "--fixtures",
+@option("--token TEXT", "Require this bearer token.", envvar="OLLAMA_AGENT_TOKEN", show_envvar=True)
+@option("--rate-limit N/UNIT", "For each client, such as 30/hour; or none.")
+@option("--origin URL", "The public origin, behind a reverse proxy on this machine.")
+@option(
+    "--fixtures DIR",
+    "Also browse the fixtures under this folder.",
     type=click.Path(path_type=Path, exists=True, file_okay=False),
-    metavar="DIR",
-    help="Also browse the fixtures under this folder.",
 )
 def serve(
     bind: str,

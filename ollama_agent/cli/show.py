@@ -14,18 +14,18 @@ from ..recording.store import load
 from ..recording.timeline import request_timeline, timeline
 from ..wire.host import resolve
 from . import options
-from .options import PATH
+from .options import PATH, option
 from .terminal import note, out_bytes, out_json
 from .timeline_report import print_request, print_timeline
 
 
 @options.command()
 @click.argument("source", metavar="FIXTURE | PAYLOAD", type=PATH)
-@click.option("--step", type=int, metavar="N", help="Only this step.")
-@click.option("--full", is_flag=True, help="Do not shorten long texts.")
-@click.option("--raw", is_flag=True, help="Print the exact requests and responses.")
-@click.option("--curl", is_flag=True, help="Print the requests as curl commands.")
-@click.option("--host", metavar="URL", help="The server that --curl names [default: OLLAMA_HOST].")
+@option("--step N", "Only this step.", type=int)
+@option("--full", "Do not shorten long texts.")
+@option("--raw", "Print the exact requests and responses.")
+@option("--curl", "Print the requests as curl commands.")
+@option("--host URL", "The server that --curl names [default: OLLAMA_HOST].")
 @options.as_json
 def show(
     source: Path,

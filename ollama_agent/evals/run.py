@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from ..agent import Agent
 from ..errors import DefinitionError
+from ..recording.store import Location
 from .cases import Case, load_cases
 from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
 from .stand_ins import for_case
 from .trial import run_options, run_trial
 
 T = TypeVar("T")
-Location = str | os.PathLike[str]
 _OTHER_NAMES = {"anyOf", "patternProperties"}
 """Keywords by which a schema allows arguments that it does not list."""
 
@@ -83,12 +83,12 @@ def run_trials(
 ) -> Iterator[ModelScore]:
     """Try each model on its tasks, and yield its score. `attempt` also gets the repeat's number."""
 
-    def numbered(model: str, task: T, number: int) -> Trial:
-        return attempt(model, task, number).model_copy(update={"repeat": number})
+    def numbered(due: tuple[str, T, int]) -> Trial:
+        return attempt(*due).model_copy(update={"repeat": due[2]})
 
     for model, tasks in plan.items():
         trials, due = [], [(model, task, n) for n in range(1, repeat + 1) for task in tasks]
-        for trial in _map(lambda arguments: numbered(*arguments), due, jobs):
+        for trial in _map(numbered, due, jobs):
             trials.append(trial)
             if on_trial:
                 on_trial(model, trial)

@@ -87,7 +87,7 @@ def _plain(text: str) -> str:
 
 
 def interval(share: float, count: int) -> tuple[float, float]:
-    """Wilson's 95% confidence interval for a share of `count` cases."""
+    """Return Wilson's 95% confidence interval for a share of `count` cases."""
     middle = share + _Z**2 / (2 * count)
     spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
     scale = 1 + _Z**2 / count
@@ -95,7 +95,7 @@ def interval(share: float, count: int) -> tuple[float, float]:
 
 
 def p_value(fixed: int, broken: int) -> float:
-    """How often chance alone splits the changed cases this unevenly: the two-sided sign test."""
+    """Return the two-sided sign test's p: how often chance alone gives so uneven a split."""
     changed: int = fixed + broken
     tail = sum(math.comb(changed, count) for count in range(min(fixed, broken) + 1))
     return min(1.0, 2 * tail / (1 << changed))

@@ -16,31 +16,22 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def score_table(scores: Iterable[ModelScore]) -> str:
-    """Tokens and time are means for one run."""
-    header = (
-        "model",
-        "passed",
-        "95% interval",
-        "call needed",
-        "none needed",
-        "answers",
-        "errors",
-        "tokens",
-        "time",
-    )
+    """Lay out a row for each model. Tokens and time are means for one run."""
     rows = [
-        (
-            score.model,
-            share((score.passed, score.total)),
-            "{:.0%} to {:.0%}".format(*score.interval),
-            *map(_fraction, (score.with_call, score.without_call, score.answers)),
-            score.errors,
-            f"{score.tokens / score.total:,.0f}",
-            f"{score.seconds / score.total:.1f} s",
-        )
+        {
+            "model": score.model,
+            "passed": share((score.passed, score.total)),
+            "95% interval": "{:.0%} to {:.0%}".format(*score.interval),
+            "call needed": _fraction(score.with_call),
+            "none needed": _fraction(score.without_call),
+            "answers": _fraction(score.answers),
+            "errors": score.errors,
+            "tokens": f"{score.tokens / score.total:,.0f}",
+            "time": f"{score.seconds / score.total:.1f} s",
+        }
         for score in scores
     ]
-    return table([header, *rows])
+    return table([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
 def share(count: Count) -> str:

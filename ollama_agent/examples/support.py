@@ -56,7 +56,7 @@ class Database:
     path: str
 
     def connect(self) -> "closing[sqlite3.Connection]":
-        """A connection for a `with` block. Each statement is a transaction of its own."""
+        """Open a connection for a `with` block. Each statement is a transaction of its own."""
         return closing(sqlite3.connect(self.path, timeout=30, isolation_level=None))
 
     def query(self, sql: str, *values: object) -> list[dict[str, Any]]:
@@ -183,7 +183,7 @@ async def _answer(run: Awaitable[Result], customer: Customer) -> JSONResponse:
 
 
 def _calls(result: Result) -> list[list[str]]:
-    """What really happened, whatever the model says."""
+    """List what really happened, whatever the model says."""
     return [[call.name, call.status] for call in result.calls]
 
 
@@ -203,7 +203,7 @@ async def _body(request: Request, kind: type[Body]) -> Body:
 
 
 def create_app(database: Database, agent: Agent) -> Starlette:
-    """The web application. Any number of processes may serve one database."""
+    """Make the web application. Any number of processes may serve one database."""
     with database.connect() as connection:
         connection.executescript(SCHEMA)
     routes = [

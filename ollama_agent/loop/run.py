@@ -79,7 +79,7 @@ class Run:
         self._output: Any = None
 
     def effects(self) -> Effects[None]:
-        """The loop."""
+        """Ask the model and act on each reply, until one is the answer."""
         yield from self._start()
         while True:
             reply = yield from self._ask()

@@ -119,7 +119,7 @@ class McpConfig:
 
 
 def _read(path: Path) -> Any:
-    """JSON that may have comments and trailing commas. Blanking them keeps the line numbers."""
+    """Read JSON with comments and trailing commas. Blanking them keeps the line numbers."""
     try:
         data = jsonio.read(path)
         for extra in (_COMMENT, _TRAILING_COMMA):

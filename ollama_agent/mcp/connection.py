@@ -70,7 +70,7 @@ class Connection:
             )
 
     def handler(self, name: str) -> Callable[..., Any]:
-        """A function that calls this tool."""
+        """Return a function that calls this tool."""
 
         async def call(**arguments: Any) -> Any:
             try:
@@ -182,7 +182,7 @@ class Connection:
 
     @contextmanager
     def _stderr_to_log(self) -> Iterator[TextIO]:
-        """What a server prints may hold its secrets, or drive the terminal."""
+        """Give a server a stderr that goes to the log, less its secrets and control characters."""
         readable, writable = os.pipe()
 
         def relay() -> None:
@@ -202,7 +202,7 @@ class Connection:
             thread.join(1)
 
     def _failure(self, error: Exception) -> Exception:
-        """An error whose type tells the executor whether a write may have been applied."""
+        """Return an error whose type tells the executor whether a write may have been applied."""
         if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return ConnectionRefusedError("the MCP server cannot be reached")
         if isinstance(error, MCPError) and error.code == REQUEST_TIMEOUT:
@@ -220,7 +220,7 @@ class Connection:
 
 @contextmanager
 def _sdk_logs_as_ours(thread: int, secrets: Secrets) -> Iterator[None]:
-    """The SDK logs URLs and messages whole, and its errors would be printed with tracebacks."""
+    """Divert the SDK's log into ours, less secrets: it logs URLs and messages whole."""
 
     def divert(record: logging.LogRecord) -> bool:
         level = logging.INFO if record.levelno >= logging.WARNING else logging.DEBUG

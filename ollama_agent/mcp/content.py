@@ -18,7 +18,7 @@ class McpToolError(Exception):
 
 
 def output(result: Json) -> Any:
-    """Text, with the structured content once. A result that has only that stays JSON."""
+    """Return a result as text, with its structured content once. If that is all, it stays JSON."""
     content = result.get("content") or []
     parts = content if isinstance(content, list) else [content]
     texts, data = [_text(part) for part in parts], result.get("structuredContent")
@@ -76,7 +76,7 @@ def _binary(part: Any) -> str | None:
 
 
 def _says_the_same(data: Any, parts: list[Any], texts: list[str]) -> bool:
-    """Servers send the data as text too. SDKs wrap what is not an object, as in {"result": 7}."""
+    """Whether the text repeats the data, which an SDK may have wrapped as in {"result": 7}."""
     forms = [data]
     if isinstance(data, dict) and data.keys() in ({"result"}, {"content"}):
         forms += data.values()

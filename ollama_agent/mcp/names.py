@@ -38,7 +38,7 @@ class Selection(NamedTuple):
     read_only: tuple[str, ...]
 
     def servers(self, configured: list[str]) -> list[str]:
-        """Those that may have a chosen tool. The others need not start."""
+        """Return the servers that may have a chosen tool. The others need not start."""
         named = [_servers_of(pattern, configured) or configured for pattern in self.include]
         whole = (pattern for pattern in self.exclude if pattern.endswith("/*"))
         unwanted = {server for pattern in whole for server in _servers_of(pattern, configured)}
@@ -49,7 +49,7 @@ class Selection(NamedTuple):
         return tool.matches_any(self.include or ["*"]) and not tool.matches_any(self.exclude)
 
     def had(self, recorded: Listed) -> bool:
-        """`has` for a recording, which knows a tool only by the name that the model was given."""
+        """Whether a recorded tool is chosen. It is known only by the name that the model got."""
         bare = re.sub(rf"^{re.escape(_plain(recorded.server))}\d*_", "", recorded.name)
         include = [*self.include, *(re.sub(r"[^\w*/]+", "*", each) for each in self.include)]
         is_included = any(
@@ -78,7 +78,7 @@ def patterns(given: Collection[str]) -> tuple[str, ...]:
 
 
 def for_model(tools: list[Listed]) -> dict[Listed, str]:
-    """A tool keeps its name, unless another has it too: then each gets its server's in front."""
+    """Name the tools for the model. Where two share a name, each gets its server's in front."""
     names = {tool: tool.name if NAME.fullmatch(tool.name) else _plain(tool.name) for tool in tools}
     counts, as_listed = Counter(names.values()), Counter(tool.name for tool in tools)
     clashing = [

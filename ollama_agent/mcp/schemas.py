@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._util import jsonio
+from .._util.jsonio import fields
 from ..results import Json
 from ..tools import signatures
 from ..tools.signatures import Signature
@@ -36,7 +37,7 @@ _TYPE_NAMES = {
 
 
 def signature(parameters: Json) -> Signature:
-    """As in JSON Schema itself, `format` is a hint: the server decides what it accepts."""
+    """Make a validator. As in JSON Schema itself, `format` is a hint that it does not check."""
     from jsonschema import validators
 
     dialect = validators.extend(signatures.dialect_of(parameters), {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
@@ -44,7 +45,7 @@ def signature(parameters: Json) -> Signature:
 
 
 def modernised(parameters: Any) -> Json:
-    """The same schema in JSON Schema 2020-12. Raises ValueError if it cannot be validated."""
+    """Rewrite a schema as JSON Schema 2020-12. Raise ValueError if it cannot be validated."""
     parameters = parameters or {"type": "object", "properties": {}}
     root = _modern(_with_pointers(parameters, dict(_named_places(parameters))))
     if not isinstance(root, dict):
@@ -53,7 +54,7 @@ def modernised(parameters: Any) -> Json:
 
 
 def _named_places(value: Any, pointer: str = "#") -> Iterator[tuple[str, str]]:
-    """Each `$id` and `$anchor` as a reference would spell it, with its JSON pointer."""
+    """Yield each `$id` and `$anchor` as a reference would spell it, with its JSON pointer."""
     if isinstance(value, dict):
         for key, prefix in (("$id", ""), ("$anchor", "#")):
             if isinstance(name := value.get(key), str) and not name.startswith("#/"):
@@ -112,7 +113,7 @@ def _as_meant(key: str, value: Any) -> Any:
 
 
 def _types(node: Json) -> None:
-    """Other languages' names for types, and OpenAPI's `nullable`."""
+    """Translate other languages' names for types, and OpenAPI's `nullable`."""
     if (declared := node.get("type")) is None:
         return
     listed = declared if isinstance(declared, list) else [declared]
@@ -128,14 +129,14 @@ def _types(node: Json) -> None:
 
 
 def _bounds(node: Json) -> None:
-    """In draft 4 and OpenAPI 3.0, `exclusiveMinimum` is a flag on `minimum`."""
+    """Rewrite the `exclusiveMinimum` of draft 4 and OpenAPI 3.0, which is a flag on `minimum`."""
     for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
         if isinstance(node.get(flag), bool) and node.pop(flag) and bound in node:
             node[flag] = node.pop(bound)
 
 
 def _tuples(node: Json) -> None:
-    """Before 2020-12, a tuple was a list in `items`."""
+    """Rewrite a tuple from before 2020-12, when it was a list in `items`."""
     if isinstance(node.get("items"), list) and node["items"]:
         node["prefixItems"] = node.pop("items")
         if "additionalItems" in node:
@@ -143,15 +144,11 @@ def _tuples(node: Json) -> None:
 
 
 def _required(node: Json) -> None:
-    """In draft 3 and Swagger, a property says for itself that it is required."""
+    """List the properties that say for themselves that they are required, as in Swagger."""
     if isinstance(node.get("required"), bool):
         del node["required"]
-    properties, listed = node.get("properties"), node.get("required", [])
-    flagged = [
-        name
-        for name, child in (properties.items() if isinstance(properties, dict) else ())
-        if isinstance(child, dict) and child.get("required") is True
-    ]
+    properties, listed = fields(node.get("properties")), node.get("required", [])
+    flagged = [name for name, child in properties.items() if fields(child).get("required") is True]
     if isinstance(listed, list) and (listed or flagged):
         node["required"] = list(dict.fromkeys([*map(str, listed), *flagged]))
 
@@ -178,7 +175,7 @@ def _patterns(node: Json) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(pattern: str) -> Any:
-    """`regex` reads JavaScript's and Go's patterns, but for the few forms that are rewritten."""
+    """Compile a JavaScript or Go pattern, after rewriting the few forms that `regex` lacks."""
     import regex
 
     def rewritten(found: re.Match[str]) -> str:

@@ -67,7 +67,7 @@ def _hide(text: str, names: dict[str, str]) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _spellings(value: str) -> str:
-    """A pattern for `value` as it is, and as a URL, JSON or `repr` would write it."""
+    """Return a pattern for `value` as it is, and as a URL, JSON or `repr` would write it."""
 
     def either(character: str) -> str:
         data = character.encode(errors="replace")

@@ -22,7 +22,7 @@ _PAST_HOST = re.compile(r"https?://[^/?]*[/?]")
 
 
 class Variables:
-    """`inputs` are VS Code's, by id. Only Gemini CLI's files have bare names, as in `$TOKEN`."""
+    """Fills in variables. `inputs` are VS Code's; only Gemini CLI has bare names like `$TOKEN`."""
 
     def __init__(
         self,
@@ -47,7 +47,7 @@ class Variables:
         }
 
     def fill(self, text: str, label: str = "", is_secret: bool = False) -> str:
-        """`label` is the key or flag that `text` is given for, which may show it to be a secret."""
+        """Replace the variables in `text`. Its `label`, a key or flag, may mark them as secret."""
 
         def value_of(found: re.Match[str]) -> str:
             kind, name, default = found.group("kind", "name", "default")

@@ -42,7 +42,7 @@ class Sent(NamedTuple):
 
 
 def as_command(url: str, body: bytes) -> str:
-    """A POSIX shell command that posts exactly these bytes."""
+    """Write a POSIX shell command that posts exactly these bytes."""
     command = f"curl {shlex.quote(url)} -H 'Content-Type: application/json' --data-binary"
     quoted = shlex.quote(body.decode())
     if len(body) > _MAX_ARGUMENT:
@@ -51,7 +51,7 @@ def as_command(url: str, body: bytes) -> str:
 
 
 def parse(text: str, folder: Path) -> Sent | None:
-    """None if the text is no curl command. `folder` is where the text came from."""
+    """Return what a curl command would send, or None for other text. `folder` holds the text."""
     curl, source = _CURL.search(text), _PIPE_SOURCE.search(text)
     if not (curl or (source and _LATER_CURL.search(text))) or _PYTHON_BODY.search(text):
         return None
@@ -143,7 +143,7 @@ def _checked(sent: Sent) -> Sent:
 
 
 def _read_file(name: str, folder: Path) -> str:
-    """curl would look in the folder where the command is run, which the text does not say."""
+    """Read a body's file from the current folder or the command's: curl could be run in either."""
     places = dict.fromkeys(path.resolve() for path in (Path(name), folder / name))
     contents = {jsonio.read(path) for path in places if path.is_file()}
     if not contents:

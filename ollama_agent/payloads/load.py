@@ -29,7 +29,7 @@ class Payload(NamedTuple):
     """The API path that a curl command names."""
 
     def request(self) -> Json:
-        """The body as one object."""
+        """Return the body as one object."""
         values = [None] if _is_event_stream(self.body) else jsonio.decode_all(self.body)
         if len(values) > 1 or not isinstance(values[0], dict):
             raise DefinitionError(f"{self.name} is not a request: give one JSON object.")
@@ -79,7 +79,7 @@ def _parse(name: str, data: bytes, folder: Path, any_json: bool) -> Payload:
 
 
 def _is_event_stream(data: bytes) -> bool:
-    """A streamed response from `/v1`, and not a log line that happens to start like one."""
+    """Whether this is a streamed `/v1` response, and not a log line that starts like one."""
     return data.lstrip().startswith((b"data:", b"event:")) and b'"messages"' not in data
 
 

@@ -47,13 +47,13 @@ def is_request(value: Any) -> bool:
 
 
 def request_in(records: list[Any]) -> bytes | None:
-    """The one request inside JSON values, as an object or in a string."""
+    """Return the one request inside JSON values, as an object or in a string."""
     found = (each for at, value in enumerate(records) for each in _requests(_Found(at, value), 0))
     return _only(found, lambda at: f"record {at + 1}")
 
 
 def payload_in(text: str) -> bytes | None:
-    """The one request in a text or, if it has none, its one object. Two raise `ValueError`."""
+    """Return the one request in a text, or else its one object. Two raise `ValueError`."""
     objects = list(_objects(text, 0))
     requests = (each for found in objects for each in _requests(found, 0))
     body = _only(requests, lambda at: f"line {text.count(chr(10), 0, at) + 1}")
@@ -91,7 +91,7 @@ def _requests(found: _Found, depth: int) -> Iterator[_Found]:
 
 
 def _is_reply(value: Any) -> bool:
-    """A model may quote a request."""
+    """Whether a value is a reply. It is not searched, since a model may quote a request."""
     return isinstance(value, dict) and bool(value.keys() & {"done", "choices"})
 
 
@@ -101,7 +101,7 @@ def _within(text: str, offset: int, depth: int) -> list[_Found]:
 
 
 def _objects(text: str, depth: int) -> Iterator[_Found]:
-    """The outermost objects that can be read, and the requests that cannot."""
+    """Yield the outermost objects that can be read, and the requests that cannot."""
     end = 0
     while start := _START.search(text, end):
         at = start.start()
@@ -117,7 +117,7 @@ def _objects(text: str, depth: int) -> Iterator[_Found]:
 
 
 def _quoted(text: str, start: re.Match[str], depth: int) -> tuple[list[_Found], int]:
-    """JSON after a single quote is either in a Python string, or merely stands between quotes."""
+    """Read JSON after a single quote, which is in a Python string or merely between quotes."""
     at, end = start.end(), _object_end(text, start.end())
     plain = _object(text[at:end], at, depth)
     if not (literal := _STRING.match(text, at - 1)):
@@ -137,7 +137,7 @@ def _quoted(text: str, start: re.Match[str], depth: int) -> tuple[list[_Found], 
 
 
 def _object_end(text: str, start: int) -> int:
-    """Where the braces balance, or else where the object breaks off."""
+    """Return where the braces balance, or else where the object breaks off."""
     depth = 0
     for token in _TOKEN.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(token[0], 0)
@@ -164,7 +164,7 @@ def _object(source: str, offset: int, depth: int) -> list[_Found]:
 
 
 def _unquoted(literal: str) -> str:
-    """The text of a JSON, Go or Python string, or nothing if it is none."""
+    """Return the text of a JSON, Go or Python string, or nothing if it is none."""
     with suppress(ValueError):
         return str(jsonio.decode(literal))
     with suppress(ValueError):

@@ -48,7 +48,7 @@ class Script:
         self._nesting = self._expanded = 0
 
     def commands(self, until: int) -> Iterator[Command]:
-        """The commands of the lines that begin by offset `until`. Bad quotes raise `ValueError`."""
+        """Yield the commands of lines that begin by `until`. Bad quotes raise `ValueError`."""
         while self._at <= until:
             line, separator = self._line()
             yield from line
@@ -56,7 +56,7 @@ class Script:
                 return
 
     def file(self, name: str) -> str:
-        """A file's text, as the script so far has left it."""
+        """Return a file's text, as the script so far has left it."""
         if UNKNOWN in name:
             return name
         writer = self._written.pop(Path(name), None)
@@ -134,7 +134,7 @@ class Script:
                 return "".join(parts)
 
     def _expand(self, end: int, quote: str = "") -> str:
-        """Text in double quotes or in an unquoted here-document."""
+        """Read text in double quotes, or in an unquoted here-document."""
         literal, parts = re.compile(rf"\\([$`\\\n{quote}])|[^$`\\{quote}]+|\\"), []
         while self._at < end and not (quote and self._text[self._at] == quote):
             if found := literal.match(self._text, self._at, end):
@@ -165,7 +165,7 @@ class Script:
         return self._output(commands[0]).rstrip("\n") if len(commands) == 1 else _unknown("$(...)")
 
     def _output(self, command: Command) -> str:
-        """What a command prints, if it only passes text on."""
+        """Return what a command prints, if it only passes text on."""
         match command.words:
             case [] | ["cat"] | ["cat", "-"] if command.stdin:
                 stdin, command.stdin = command.stdin, None
@@ -201,7 +201,7 @@ def _unknown(what: str) -> str:
 
 
 def _unescape(escape: re.Match[bytes]) -> bytes:
-    """One backslash escape of `$'...'`."""
+    """Decode one backslash escape of `$'...'`."""
     code = escape[1]
     if code in b"\\'\"?":
         return code

@@ -16,7 +16,7 @@ _POWERSHELL_ESCAPE = re.compile(r'`(.)|"(")|(\$[\w({][\w:]*)', re.S)
 
 
 def cmd_words(text: str) -> list[str]:
-    """cmd.exe removes its carets, and the program then splits what is left."""
+    """Split a command as on cmd.exe, which removes its carets before the program splits it."""
     line = []
     for part in _CMD_PART.finditer(_CMD_VARIABLE.sub(rf"{UNKNOWN}\g<0>{UNKNOWN}", text)):
         if part[4]:
@@ -26,7 +26,7 @@ def cmd_words(text: str) -> list[str]:
 
 
 def _arguments(line: str) -> list[str]:
-    """The C runtime's rules: a backslash is special only before a quote."""
+    """Split a line as the C runtime does, where a backslash is special only before a quote."""
     words: list[list[str]] = [[]]
     is_quoted = False
     for slashes, quotes, space, plain in _ARGUMENT_PART.findall(line):
@@ -45,7 +45,7 @@ def _arguments(line: str) -> list[str]:
 
 
 def powershell_words(text: str) -> list[str]:
-    """The words of the first command."""
+    """Split the first command as PowerShell does."""
     words: list[list[str]] = [[]]
     for part in _POWERSHELL_PART.finditer(text):
         kind = part.lastgroup or ""
@@ -67,5 +67,5 @@ def _unescape(escape: re.Match[str]) -> str:
 
 
 def _as_passed(word: str) -> str:
-    """Before version 7.3, PowerShell needed a backslash before each quote for a program."""
+    """Remove the backslashes that PowerShell before 7.3 needed before each quote of a body."""
     return "".join(_arguments(f'"{word}"')) if re.match(r'\s*\{\s*\\"', word) else word

@@ -19,7 +19,7 @@ _LOCAL_ORIGIN = re.compile(
 
 
 def like_ollama(app: ASGIApp, is_local: bool) -> ASGIApp:
-    """Ollama's own rules for Host and Origin, which it cannot apply from behind a proxy."""
+    """Apply Ollama's rules for Host and Origin, which it cannot apply from behind a proxy."""
     extra_origins = [origin.strip() for origin in os.environ.get("OLLAMA_ORIGINS", "").split(",")]
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,7 +41,7 @@ def like_ollama(app: ASGIApp, is_local: bool) -> ASGIApp:
 
 
 def _error_response(refused: Refused, path: str) -> Response:
-    """Under `/v1`, in a shape that both OpenAI's and Anthropic's clients read."""
+    """Make the response to a refusal. Under `/v1`, OpenAI's and Anthropic's clients can read it."""
     if not path.startswith("/v1/"):
         return refused.response
     status = refused.response.status_code

@@ -26,12 +26,12 @@ class Listing:
     tail: str
 
     def fill(self, functions: list[Json]) -> str:
-        """The same text for these tools."""
+        """Write the list with these tools in it."""
         return self.head + self.separator.join(map(_PRINTERS[self.style], functions)) + self.tail
 
 
 def find_listing(text: str, functions: list[Json]) -> Listing | None:
-    """The listing that gives exactly `text` for these tools, if there is one."""
+    """Return the listing that gives exactly `text` for these tools, if there is one."""
     for style, print_tool in _PRINTERS.items():
         first, *others = map(print_tool, functions)
         head, _, rest = text.partition(first)

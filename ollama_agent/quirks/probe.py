@@ -19,14 +19,14 @@ from .model_info import (
     ModelInfo,
 )
 from .template import Template
-from .template_probe import learn
+from .template_probe import TemplateProbe
 
 LOOKUP_SECONDS = 10.0
 _MLX = "safetensors"
 
 
 class Probe:
-    """Asks a server questions. One that fails never fails a run."""
+    """Asks a server about itself and a model. A question that fails never fails a run."""
 
     def __init__(self, server: Server) -> None:
         self.may_know_more_later = False
@@ -40,7 +40,7 @@ class Probe:
         if not isinstance(version, str):
             return ModelInfo(), {}
         shown = yield from self.ask("/api/show", {"model": model})
-        info, known = _section(shown, "model_info"), ModelInfo(version)
+        info, known = jsonio.fields(shown.get("model_info")), ModelInfo(version)
         lengths = [
             value for key, value in info.items() if re.fullmatch(r"[^.]+\.context_length", key)
         ]
@@ -53,7 +53,7 @@ class Probe:
             pinned = configured_window(shown) or DEFAULT_WINDOW
             pinned = min(pinned, trained or pinned)
         is_local = not self.is_cloud(model, shown)
-        has_fixed_window = not is_local or _section(shown, "details").get("format") == _MLX
+        has_fixed_window = not is_local or jsonio.fields(shown.get("details")).get("format") == _MLX
         is_llama_server = known.is_at_least(LLAMA_SERVER_SINCE) and not has_fixed_window
         has_parser = _has_own_parser(shown)
         return ModelInfo(
@@ -88,9 +88,7 @@ class Probe:
 
     def template(self, base: Json) -> Effects[Template]:
         """Learn what the model's template loses, whichever tools it is given."""
-        return learn(
-            lambda messages, tools: self.render(base | {"messages": messages, "tools": tools})
-        )
+        return TemplateProbe(lambda fields: self.render(base | fields)).learn()
 
     def check_can_render(self, model: str) -> Effects[None]:
         """Raise `OllamaError` unless the server can show the prompts of this model."""
@@ -109,7 +107,7 @@ class Probe:
         request = payload | {"stream": False, "_debug_render_only": True}
         # Rendering loads the model, so it gets the long timeout.
         answer = yield from self.ask("/api/chat", request, self._server.timeout)
-        prompt = _section(answer, "_debug_info").get("rendered_template")
+        prompt = jsonio.fields(answer.get("_debug_info")).get("rendered_template")
         if not isinstance(prompt, str):
             raise OllamaError(answer.get("error", "Ollama returned no prompt."))
         return prompt
@@ -146,22 +144,18 @@ def _is_jinja(shown: Json) -> bool:
 
 def _has_own_parser(shown: Json) -> bool:
     is_named = shown.get("parser") or re.search(r"^PARSER \S", str(shown.get("modelfile")), re.M)
-    return bool(is_named) or _section(shown, "details").get("family") in ("gptoss", "gpt-oss")
+    family = jsonio.fields(shown.get("details")).get("family")
+    return bool(is_named) or family in ("gptoss", "gpt-oss")
 
 
 def _weights(described: Json) -> list[object]:
-    details = _section(described, "details")
+    details = jsonio.fields(described.get("details"))
     return [details.get(key) for key in ("family", "parameter_size", "quantization_level")]
 
 
 def configured_window(shown: Json) -> int | None:
     match = re.search(r"^num_ctx\s+(\d{1,9})", str(shown.get("parameters")), re.M)
     return int(match[1]) if match else None
-
-
-def _section(answer: Json, name: str) -> Json:
-    section = answer.get(name)
-    return section if isinstance(section, dict) else {}
 
 
 def _size(value: Any) -> int | None:

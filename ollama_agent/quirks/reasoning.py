@@ -29,7 +29,7 @@ _SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f] ?\Z")
 
 
 def split(text: str) -> tuple[str, str]:
-    """The reasoning at the start of `text`, and the rest. Text about the tags stays whole."""
+    """Split `text` into the reasoning at its start, and the rest. Text about tags stays whole."""
     blocks: list[str] = []
     while len(blocks) < _MOST_TAGS and (parts := _first_block(text)):
         blocks.append(parts[0].strip())

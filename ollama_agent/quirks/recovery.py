@@ -38,7 +38,7 @@ class ParsedReply(NamedTuple):
 
 
 def served_calls(reply: Reply) -> list[CallState]:
-    """The calls as the server read them."""
+    """Return the calls as the server read them."""
     return [
         CallState(
             call["function"]["name"],
@@ -102,7 +102,7 @@ def _without_calls(
 
 
 def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
-    """The tokens after the thinking, and whether they are sure to be all that the model wrote."""
+    """Return the tokens after the thinking, and whether they are surely all that was written."""
     raw = "".join(entry["token"] for entry in reply.logprobs)
     # The token that ends a reply is counted, and has no entry.
     is_complete = len(reply.logprobs) >= max(1, reply.metric("eval_count") - 1)
@@ -255,7 +255,7 @@ def _is_subsequence(part: str, whole: str) -> bool:
 
 
 def _end_of_subsequence(raw: str, text: str) -> int:
-    """How much of `raw` can be `text` with gaps."""
+    """Return how much of `raw` can be `text` with gaps."""
     rest = iter(text)
     marks = ((at, each) for at, each in enumerate(raw) if each != _LOST and not each.isspace())
     return next((at for at, each in marks if each not in rest), len(raw))

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from .._util.jsonio import compact, decode
+from .._util.jsonio import compact, decode, fields
 from ..results import Json
 from ..tools.schema import as_served
 from ..wire import messages as wire
@@ -56,7 +56,7 @@ def is_garbled(prompt: str, sent: object) -> bool:
 
 
 def tool_entries(template: Template | None, tools: Sequence[Described]) -> list[Json]:
-    """A request's `tools`."""
+    """Return a request's `tools`, in a form that the template prints readably."""
     if template and template.tools == "garbled":
         return [{"type": "function", "function": _packed(tool.definition)} for tool in tools]
     return [tool.schema for tool in tools]
@@ -91,7 +91,7 @@ def adapt(
 
 
 def _tool_list(template: Template, tools: Sequence[Described]) -> tuple[str, str]:
-    """The text that restates the tools, and the note that says so."""
+    """Return the text that restates the tools, and the note that says so."""
     # Put back where it stood, the text leaves the prompt, and so its cache, unchanged.
     text = template.forgotten
     if template.listing:
@@ -107,7 +107,7 @@ def _tool_list(template: Template, tools: Sequence[Described]) -> tuple[str, str
 
 
 def _with_text(template: Template, messages: list[Message], text: str) -> list[Message]:
-    """With `text` before the last question, or after the system text."""
+    """Insert `text` before the last question, or after the system text."""
     asked = [at for at, message in enumerate(messages) if message["role"] == "user"]
     if template.forgotten_by == "user" and asked:
         at = asked[-1]
@@ -119,15 +119,15 @@ def _with_text(template: Template, messages: list[Message], text: str) -> list[M
 
 
 def _packed(function: Json) -> Json:
-    """A garbling template prints descriptions intact, and the server's parser needs only names.
+    """Put a tool's whole definition in its description, which a garbling template prints intact.
 
-    Leaving `parameters` out keeps the garbled copy from being paid for as well.
+    The server's parser needs only the name, and a garbled copy of `parameters` would cost tokens.
     """
     return {"name": function["name"], "description": compact(as_shown(function))}
 
 
 def unpacked(function: Json) -> Json:
-    """A recorded tool's definition, whether or not it was packed into its description."""
+    """Return a recorded tool's definition, whether or not it was packed into its description."""
     with suppress(ValueError):
         inner = decode(str(function.get("description")))
         if isinstance(inner, dict) and inner.get("name") == function.get("name"):
@@ -136,17 +136,13 @@ def unpacked(function: Json) -> Json:
 
 
 def offered_tools(request: Json) -> dict[str, list[str]]:
-    """The names of a recorded request's tools, each with the names of its parameters."""
-    offered = {}
-    for function in map(unpacked, wire.functions_of(request)):
-        match function:
-            case {"parameters": {"properties": dict(properties)}}:
-                offered[str(function.get("name"))] = list(properties)
-            case _:
-                offered[str(function.get("name"))] = []
-    return offered
+    """Return the names of a recorded request's tools, each with the names of its parameters."""
+    return {
+        str(each.get("name")): list(fields(fields(each.get("parameters")).get("properties")))
+        for each in map(unpacked, wire.functions_of(request))
+    }
 
 
 def as_shown(function: Json) -> Json:
-    """A tool's definition, as much of it as a sound template shows."""
+    """Return a tool's definition, as much of it as a sound template shows."""
     return function | {"parameters": as_served(function["parameters"])}

@@ -16,9 +16,6 @@ from ..wire.messages import Message
 from .listing import find_listing
 from .template import Part, Template, adapt, is_garbled, tool_entries
 
-Render = Callable[[list[Message], list[Json]], Effects[str]]
-"""Messages and tools in, the prompt out."""
-
 # Letters and underscores only: gpt-oss rewrites any other character in a tool's name.
 _SYSTEM, _USER, _TEXT, _RESULT = "PROBE_SYSTEM", "PROBE_USER", "PROBE_TEXT", "PROBE_RESULT"
 _NAME, _CALL = "probe_tool", "probe_call"
@@ -39,17 +36,15 @@ class _Tool:
 _TOOLS = (_Tool(_NAME),)
 
 
-def learn(render: Render) -> Effects[Template]:
-    """The template's defects, and the work-arounds that its prompts bear out."""
-    return _Prober(render).learn()
+class TemplateProbe:
+    """Learns what one model's template loses."""
 
-
-class _Prober:
-    def __init__(self, render: Render) -> None:
+    def __init__(self, render: Callable[[Json], Effects[str]]) -> None:
         self._render = render
         self._prompts: dict[str, str] = {}
 
     def learn(self) -> Effects[Template]:
+        """Return the template's defects, with the work-arounds that its prompts bear out."""
         found = yield from self._tool_list()
         asking = yield from self._prompt(found, _QUESTION)
         answering = yield from self._prompt(found, _round(_TEXT))
@@ -75,7 +70,7 @@ class _Prober:
         return Template("garbled" if f'"name":"{_NAME}"' in packed else "missing")
 
     def _candidates(self, found: Template, asking: str) -> Effects[list[Template]]:
-        """Ways to put back what is dropped, the best first."""
+        """List the ways to put back what is dropped, the best first."""
         if not (found.tools == "missing" or found.forgets_tools or found.forgets_system):
             return [found]
         before, _, after = asking.partition(_SYSTEM)
@@ -104,7 +99,7 @@ class _Prober:
         return [replace(found, listing=listing)] if listing else []
 
     def _verified(self, candidate: Template, unadapted: str) -> Effects[Template]:
-        """`candidate`, with whatever is still absent from a prompt that it has adapted."""
+        """Try a work-around, and return it with whatever is still absent from the prompt."""
         messages, _ = adapt(candidate, _round(_TEXT), _TOOLS)
         prompt = yield from self._prompt(candidate, messages)
         restates_tools = candidate.tools == "missing" or candidate.forgets_tools
@@ -119,9 +114,9 @@ class _Prober:
     def _prompt(
         self, template: Template, messages: list[Message], tools: Sequence[_Tool] = _TOOLS
     ) -> Effects[str]:
-        entries = tool_entries(template, tools)
-        if (key := compact([messages, entries])) not in self._prompts:
-            self._prompts[key] = yield from self._render(messages, entries)
+        request = {"messages": messages, "tools": tool_entries(template, tools)}
+        if (key := compact(request)) not in self._prompts:
+            self._prompts[key] = yield from self._render(request)
         return self._prompts[key]
 
 

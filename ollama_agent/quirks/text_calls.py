@@ -34,7 +34,7 @@ _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool
 
 
 def only_calls(text: str, tools: ToolNames) -> list[CallState]:
-    """The calls that make up all of `text`. Prose that quotes a call has none."""
+    """Return the calls that make up all of `text`. Prose that quotes a call has none."""
     if not may_be_calls(text, tools):
         return []
     found = scan(text, tools)
@@ -61,7 +61,7 @@ def is_attempt(text: str, tools: ToolNames) -> bool:
 
 
 def is_empty_call(text: str) -> bool:
-    """A call's markers with nothing between them, which is how some models decline to call."""
+    """Whether `text` is a call's markers with nothing inside, as some models decline to call."""
     return bool(text.strip()) and all(token.lastgroup != "word" for token in TOKEN.finditer(text))
 
 
@@ -113,7 +113,7 @@ def _has_lost_its_marker(prose: str, tools: ToolNames) -> bool:
 
 
 def _is_flat_call(value: dict[str, Any], tools: ToolNames) -> bool:
-    """A tool's name with its arguments beside it, or under a key that no syntax has."""
+    """Whether an object names a tool, with its arguments beside the name or under an odd key."""
     name_key = next((key for key in NAME_KEYS if isinstance(value.get(key), str)), "")
     if not name_key or value[name_key] not in tools or "description" in value:
         return False

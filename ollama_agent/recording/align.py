@@ -32,7 +32,7 @@ class _Path(NamedTuple):
 
 
 def align(a: Sequence[Item], b: Sequence[Item]) -> Iterator[Pair]:
-    """Pairs of indexes, in order. None stands opposite an item that only one side has."""
+    """Yield pairs of indexes, in order. None stands opposite an item that only one side has."""
     head, tail = common_ends(a, b)
     yield from zip(range(head), range(head), strict=True)
     yield from shifted(_middle(a[head : len(a) - tail], b[head : len(b) - tail]), head, head)
@@ -40,7 +40,7 @@ def align(a: Sequence[Item], b: Sequence[Item]) -> Iterator[Pair]:
 
 
 def common_ends(a: Sequence[Any], b: Sequence[Any]) -> tuple[int, int]:
-    """How many items at the start, and how many others at the end, are equal."""
+    """Return how many items at the start, and how many others at the end, are equal."""
     pairs = zip(a, b, strict=False)
     head = next((at for at, (x, y) in enumerate(pairs) if x != y), min(len(a), len(b)))
     most = min(len(a), len(b)) - head
@@ -57,7 +57,7 @@ def _middle(a: Sequence[Item], b: Sequence[Item]) -> Iterator[Pair]:
 
 
 def _shortest(a: Sequence[Item], b: Sequence[Item]) -> list[Pair]:
-    """Ukkonen's search: for each count of edits, the path that gets furthest on each diagonal."""
+    """Find the fewest edits by Ukkonen's search, which keeps each diagonal's furthest path."""
     if max(len(a), len(b)) - (Counter(a) & Counter(b)).total() > MAX_EDITS:
         return []
 
@@ -103,5 +103,5 @@ def _pairs(last: _Path) -> list[Pair]:
 
 
 def shifted(pairs: Iterable[Pair], i: int, j: int) -> Iterator[Pair]:
-    """The pairs of two slices that start at `i` and `j`, as indexes into the whole."""
+    """Turn the pairs of two slices that start at `i` and `j` into indexes into the whole."""
     return ((None if x is None else x + i, None if y is None else y + j) for x, y in pairs)

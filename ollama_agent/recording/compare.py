@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from .._util.jsonio import fields
 from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import messages_of
@@ -80,7 +81,7 @@ def compare_values(old: Any, new: Any, ignore: Rules = ()) -> list[Change]:
 
 def _with_misplaced(request: Any) -> Any:
     """Mark each result whose id names another call than its position does. Ids are ignored."""
-    for message, results in wire.rounds(messages_of(request) if isinstance(request, dict) else ()):
+    for message, results in wire.rounds(messages_of(fields(request))):
         paired = wire.by_call(wire.objects(message.get("tool_calls")), results)
         for position, (at, result) in enumerate(paired.items()):
             if at != position:

@@ -19,7 +19,7 @@ _LITTER = (".DS_Store", "Thumbs.db")
 
 
 class Folder:
-    """Writes go to `target` if it is empty, and otherwise to `target.partial` beside it."""
+    """Where a recording is written: `target` if that is empty, else `target.partial` beside it."""
 
     def __init__(self, target: Path, blank_manifest: bytes) -> None:
         self.target = self.path = target

@@ -34,7 +34,7 @@ def export(revision: str, path: Path, target: Path) -> None:
 
 
 def _write_blobs(folder: Path, files: list[tuple[bytes, Path]]) -> None:
-    """One process reads them all, and only one at a time is in memory."""
+    """Write blobs to their files, through one process and with one in memory at a time."""
     with tempfile.TemporaryFile() as wanted:
         wanted.writelines(blob + b"\n" for blob, _ in files)
         wanted.seek(0)

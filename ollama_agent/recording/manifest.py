@@ -125,7 +125,7 @@ class Reading(Record):
 
 
 class Entry(Record):
-    """About one numbered pair."""
+    """What the manifest says of one numbered pair."""
 
     path: str = CHAT
     """The endpoint that the request went to."""

@@ -13,7 +13,7 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def load(data: bytes) -> Any:
-    """The first document, as dicts, lists, strings and bytes. Raises ValueError if it is broken."""
+    """Read the first document as dicts, lists, strings and bytes, or raise ValueError."""
     try:
         return _document(yaml.parse(data, _Parser))
     except yaml.YAMLError as error:

@@ -70,7 +70,7 @@ def _reload(earlier: _Step, step: _Step) -> Json | None:
 
 
 def _load_settings(request: Json) -> Json:
-    options = request["options"] if isinstance(request.get("options"), dict) else {}
+    options = jsonio.fields(request.get("options"))
     loaded_with = {name: options[name] for name in _LOADED_WITH if name in options}
     return {"options": loaded_with, "shift": request.get("shift", True)}
 

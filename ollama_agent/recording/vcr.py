@@ -86,7 +86,7 @@ def _interactions(cassette: Path) -> list[Any]:
 
 
 def _pair(interaction: Json) -> _Pair | str:
-    """The exchange, or else a line that names the request which is left out."""
+    """Return the exchange, or else a line that names the request which is left out."""
     request = interaction["request"]
     method, url_path = request["method"].lstrip(":").upper(), urlsplit(request["uri"]).path
     line = one_line(f"{method} {url_path}", 100)

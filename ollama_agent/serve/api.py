@@ -36,7 +36,7 @@ def create(
     fixtures: Path | None = None,
     prefix: str = "",
 ) -> ASGIApp:
-    """The page and the API for these agents. Writes named in `allowed` need no approval."""
+    """Make the page and the API for these agents. Writes named in `allowed` need no approval."""
     chat = Chat(agents, policy, allowed)
     workbench = Workbench(FixtureIndex(fixtures), next(iter(agents.values())), policy)
     routes = [

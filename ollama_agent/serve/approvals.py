@@ -21,7 +21,7 @@ DECISIONS: dict[Answer, Decision] = {
 
 
 class Approvals:
-    """Only the stream that asked is told an approval's id, and each id works once."""
+    """The writes that wait for a person. Only the asking stream learns an id, which works once."""
 
     def __init__(self) -> None:
         self._waiting: dict[str, asyncio.Future[Answer]] = {}

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import uvicorn
 from starlette.requests import Request
@@ -14,6 +15,8 @@ from starlette.types import ASGIApp, Receive
 
 from .._util.text import printable
 from ..errors import SetupError
+
+T = TypeVar("T")
 
 log = logging.getLogger("uvicorn.error")
 
@@ -43,7 +46,7 @@ def url(listener: socket.socket) -> str:
 
 
 def host_name(host: str) -> str:
-    """A `Host` header without its port."""
+    """Return a `Host` header without its port."""
     return re.sub(r":\d*$", "", host).strip("[]")
 
 
@@ -88,20 +91,19 @@ async def read_body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
-    """Call this once the request's body has been read."""
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T | None:
+    """Await `work`, or cancel it if the client leaves. The request's body must have been read."""
 
     async def disconnection() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
 
     working = asyncio.ensure_future(work)
-    tasks = [working, asyncio.ensure_future(disconnection())]
+    tasks: list[asyncio.Future[Any]] = [working, asyncio.ensure_future(disconnection())]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
-    if not working.cancelled():
-        working.result()
+    return None if working.cancelled() else working.result()

@@ -14,7 +14,7 @@ _UNAVAILABLE = "The model server is not available."
 
 
 def shown(call: Call) -> Json:
-    """A call as text for the page, since JavaScript would round a large integer."""
+    """Describe a call in text for the page, since JavaScript would round a large integer."""
     return {
         "text": call_text(call.name, call.arguments, limit=None),
         "recovered": call.recovered,
@@ -24,7 +24,7 @@ def shown(call: Call) -> Json:
 
 
 def event(event: Event, with_causes: bool) -> Json:
-    """Without causes, the caller learns nothing of the server behind us."""
+    """Turn an event into JSON. Without causes, it says nothing of the server behind us."""
     fields = asdict(event)
     del fields["run_id"]
     if isinstance(event, Request | Response):
@@ -39,13 +39,13 @@ def event(event: Event, with_causes: bool) -> Json:
 
 
 def approval(id: str, call: Call) -> Json:
-    """The event that asks about a write. Nothing in it is shortened."""
+    """Return the event that asks about a write. Nothing in it is shortened."""
     exact = printable(jsonio.encode(call.arguments).decode())
     return {"type": "approval", "id": id, "call": asdict(call), "arguments": exact}
 
 
 def progress(result: Result) -> Json:
-    """What a run has done, whether or not it has an answer."""
+    """Describe what a run has done, whether or not it has an answer."""
     return {
         "tool_called": any(call.status in ("ok", "failed", "unknown") for call in result.calls),
         "calls": [asdict(call) for call in result.calls],
@@ -55,18 +55,18 @@ def progress(result: Result) -> Json:
 
 
 def answer(result: Result) -> Json:
-    """The last event of a run that has an answer."""
+    """Return the last event of a run that has an answer."""
     return {"type": "done", "result": result.text, "response": result.text, **progress(result)}
 
 
 def failure(status: int, message: str, so_far: Result) -> Json:
-    """The last event of a run that has none. Only calls make such a turn worth keeping."""
+    """Return the last event of a run with no answer. It has a history only if calls were made."""
     kept = progress(so_far) if so_far.calls else {}
     return {"type": "error", "status": status, "error": message, **kept}
 
 
 def explain(error: BaseException, model: str, with_causes: bool) -> tuple[int, str]:
-    """An HTTP status and a message for an error."""
+    """Return an HTTP status and a message for an error."""
     if not isinstance(error, AgentError):
         return 500, FAILED
     status, public = 502, str(error)
@@ -80,7 +80,7 @@ def explain(error: BaseException, model: str, with_causes: bool) -> tuple[int, s
 
 
 def for_page(ending: Json, before: list[Json], so_far: Result) -> Json:
-    """A last event with the history to send next, as text that the page never looks into."""
+    """Add to a last event the history to send next, as text that the page never looks into."""
     after = ending.get("history", before)
     dropped = _dropped(before, after)
     return ending | {
@@ -92,7 +92,7 @@ def for_page(ending: Json, before: list[Json], so_far: Result) -> Json:
 
 
 def _dropped(before: list[Json], after: list[Json]) -> int:
-    """How many messages left the start. An old result may have lost its content, too."""
+    """Count the messages that left the start. A result that only lost its content has not left."""
     old, new = ([m["role"] == "tool" or m for m in each] for each in (before, after))
     return next(
         count

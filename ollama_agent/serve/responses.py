@@ -1,6 +1,4 @@
-"""Responses whose work stops when the caller goes away."""
-
-from collections.abc import Awaitable, Callable
+"""The response to a message, whose run stops when the caller goes away."""
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
@@ -41,17 +39,3 @@ class TurnResponse(Response):
         self._turn.start(emit)
         await emit(await self._turn.ending())
         await send({"type": "http.response.body"})
-
-
-class SlowResponse(Response):
-    """Sends the JSON that `work` returns."""
-
-    def __init__(self, work: Callable[[], Awaitable[Json]]) -> None:
-        super().__init__()
-        self._work = work
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def respond() -> None:
-            await JSONResponse(await self._work())(scope, receive, send)
-
-        await while_connected(receive, respond())

@@ -12,7 +12,7 @@ IDLE_SECONDS = 240
 
 
 class Warmer:
-    """Warms only an idle agent: however often callers ask, that is one token in four minutes.
+    """Warms an agent only if it is idle, so that callers cannot keep the model busy this way.
 
     It also keeps a warm-up from displacing a conversation in the server's prompt cache.
     """

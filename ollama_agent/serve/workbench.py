@@ -1,22 +1,28 @@
 """The routes that show, compare and resend recordings."""
 
+from collections.abc import Callable
+from contextlib import aclosing
+
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from .._util import jsonio
+from .._util.effects import Effects, acomplete
 from ..agent import Agent
-from ..recording.fixture import Fixture
-from . import bodies, views
+from ..errors import OllamaError
+from ..recording import endpoints
+from ..recording.fixture import Fixture, Step
+from ..results import Json
+from ..wire.http import Server
+from . import bodies, resend, views
 from .guard import Policy
 from .index import FixtureIndex
-from .listen import Refused
-from .resend import Resend
-from .responses import SlowResponse
+from .listen import Refused, while_connected
 
 
 class Workbench:
-    """Edited requests go to the server of `agent`."""
+    """Shows and compares recordings, and sends edited requests to the server of `agent`."""
 
     def __init__(self, index: FixtureIndex, agent: Agent, policy: Policy) -> None:
         self._index = index
@@ -47,18 +53,39 @@ class Workbench:
 
     async def send(self, request: Request) -> Response:
         """Send an edited request, and compare its reply with the recorded one."""
-        return SlowResponse((await self._edited(request)).send)
+        step, body, payload = await self._edited(request)
+        return await self._ask_ollama(request, lambda to: resend.send(to, step, body, payload))
 
     async def prompt(self, request: Request) -> Response:
         """Render an edited request."""
-        return SlowResponse((await self._edited(request)).render)
+        step, _, payload = await self._edited(request)
+        return await self._ask_ollama(request, lambda to: resend.render(to, step, payload))
 
-    async def _edited(self, request: Request) -> Resend:
+    async def _edited(self, request: Request) -> tuple[Step, bytes, Json]:
+        """Return the recorded step, and the request in its place as bytes and as fields."""
         if not self._policy.is_from_this_machine(request):
             raise Refused(403, "Edited requests can be sent only on a loopback address.")
-        body = await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
-        fixture = await run_in_threadpool(self._index.load, body.name)
-        return Resend(self._agent, fixture.step(body.step), body.request.encode())
+        edited = await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
+        step = (await run_in_threadpool(self._index.load, edited.name)).step(edited.step)
+        if endpoints.request_suffix(step.entry.path) != "json":
+            raise Refused(400, "This request is a file upload, which cannot be edited as text.")
+        try:
+            body = edited.request.encode()
+            return step, body, endpoints.decode_request(step.entry.path, body)
+        except ValueError as error:
+            raise Refused(400, f"The request is not a JSON object: {error}.") from None
+
+    async def _ask_ollama(
+        self, request: Request, work: Callable[[Server], Effects[Json]]
+    ) -> Response:
+        """Answer with what `work` returns. It stops if the caller goes away."""
+        agent = self._agent
+        server = Server(agent.host, agent.headers, agent.timeout, agent.transport)
+        try:
+            async with aclosing(server):
+                return JSONResponse(await while_connected(request.receive, acomplete(work(server))))
+        except OllamaError as error:
+            raise Refused(502, str(error)) from None
 
     def _named(self, request: Request, parameter: str = "name") -> Fixture:
         return self._index.load(request.query_params.get(parameter, ""))

@@ -14,7 +14,7 @@ from ..recording.store import load, peek
 
 
 class FixtureScope(Scope):
-    """Replays or records a test's fixture, which is made or missed only if something asks for it.
+    """Replays or records a test's fixture. A test that sends nothing needs none, and makes none.
 
     `record` is "none", "missing" or "all". `command` records the test, once a mode is appended.
     """

@@ -41,12 +41,12 @@ Line = str | ScriptedReply | Sequence[str | ScriptedReply]
 
 
 def call(name: str, /, **arguments: object) -> ScriptedReply:
-    """A reply with one call. A list of them is one reply with several."""
+    """Script a reply with one call. A list of them is one reply with several."""
     return ScriptedReply(calls=({"name": name, "arguments": arguments},))
 
 
 def reply(*parts: str | ScriptedReply, thinking: str = "", cut_off: bool = False) -> ScriptedReply:
-    """A reply made of text and calls. With `cut_off`, it ends as if at `num_predict`."""
+    """Script a reply of text and calls. With `cut_off`, it ends as if at `num_predict`."""
     for part in parts:
         if not isinstance(part, str | ScriptedReply):
             raise ScriptError(
@@ -63,7 +63,7 @@ def reply(*parts: str | ScriptedReply, thinking: str = "", cut_off: bool = False
 
 
 def error(status: int, message: str = "a scripted failure") -> ScriptedReply:
-    """An HTTP error, in the form that Ollama gives it."""
+    """Script an HTTP error, in the form that Ollama gives it."""
     return ScriptedReply(message, status=status)
 
 

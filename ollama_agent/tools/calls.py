@@ -118,7 +118,7 @@ class CallState:
             self.output = self.output.encode(errors="backslashreplace").decode()
 
     def snapshot(self) -> Call:
-        arguments = self.arguments if isinstance(self.arguments, dict) else {}
+        arguments = jsonio.fields(self.arguments)
         return Call(self.name, arguments, self.status, self.output, self.id, self.recovered)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from .._util import jsonio
+from .._util.jsonio import fields
 from .._util.text import one_line, spell_path
 from ..results import Json
 
@@ -56,15 +57,15 @@ def is_placeholder(value: Any) -> bool:
 
 
 def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) -> Any:
-    """`value` less the optional properties at those paths, if they only say "nothing"."""
+    """Drop the optional properties at the `refused` paths, where they only say "nothing"."""
     if not refused:
         return value
     below: dict[str | int, list[Path]] = {}
     for path in filter(None, refused):
         below.setdefault(path[0], []).append(path[1:])
-    options = [schema, *map(_subschema, schema.get("anyOf", ()))]
+    options = [schema, *map(fields, schema.get("anyOf", ()))]
     if isinstance(value, list):
-        items = next((_subschema(each["items"]) for each in options if "items" in each), {})
+        items = next((fields(each["items"]) for each in options if "items" in each), {})
         return [without_placeholders(v, items, below.get(at, ())) for at, v in enumerate(value)]
     if not isinstance(value, dict):
         return value
@@ -72,7 +73,7 @@ def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) ->
     kept = {}
     for name, item in value.items():
         if not (name in below and is_placeholder(item)) or name in shape.get("required", ()):
-            inner = _subschema(shape.get("properties", {}).get(name))
+            inner = fields(shape.get("properties", {}).get(name))
             kept[name] = without_placeholders(item, inner, below.get(name, ()))
     return kept
 
@@ -98,7 +99,7 @@ def convert(value: Any, schema: Json, path: Path = ()) -> Any:
     if isinstance(value, dict):
         return _object(value, schema, path)
     if isinstance(value, list):
-        leading, rest = schema.get("prefixItems", []), _subschema(schema.get("items"))
+        leading, rest = schema.get("prefixItems", []), fields(schema.get("items"))
         return [
             convert(item, leading[index] if index < len(leading) else rest, (*path, index))
             for index, item in enumerate(value)
@@ -121,7 +122,7 @@ def _object(value: Json, schema: Json, path: Path) -> Json:
             problems.append(Problem((*path, name), f" is not allowed: {known}"))
             continue
         try:
-            converted[name] = convert(item, properties.get(name, _subschema(others)), (*path, name))
+            converted[name] = convert(item, properties.get(name, fields(others)), (*path, name))
         except ArgumentError as error:
             # A schema may use a value of another type, such as "any", as its default.
             is_unset = is_placeholder(item) or item == properties.get(name, {}).get("default")
@@ -146,7 +147,7 @@ def _first_option(value: Any, options: list[Json], path: Path) -> Any:
 
 
 def _reread(value: Any, types: list[str], schema: Json) -> Any:
-    """The one other thing that `value` can mean as one of `types`, or None."""
+    """Return the one other thing that `value` can mean as one of `types`, or None."""
     if type(value) is int:
         is_plain = abs(value) < EXACT_INTEGERS and "format" not in schema
         return str(value) if is_plain and "string" in types else None
@@ -167,7 +168,7 @@ def _reread(value: Any, types: list[str], schema: Json) -> Any:
 
 
 def literal(text: str) -> Any:
-    """The JSON value that `text` spells as JSON or as a Python literal, or None."""
+    """Return the JSON value that `text` spells as JSON or as a Python literal, or None."""
     try:
         return jsonio.decode(text)
     except ValueError:
@@ -186,10 +187,6 @@ def _types(schema: Json) -> list[str]:
 
 def _has_type(value: Any, types: list[str]) -> bool:
     return any(type(value) in _TYPES[name][1] for name in types)
-
-
-def _subschema(schema: Any) -> Json:
-    return schema if isinstance(schema, dict) else {}
 
 
 def _shown(value: Any) -> str:

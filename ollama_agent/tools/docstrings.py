@@ -53,7 +53,7 @@ def _is_underlined(lines: list[str], at: int) -> bool:
 
 
 def _block_end(lines: list[str], start: int, names: Collection[str] = ()) -> int:
-    """The end of the lines under `start`. An entry for a parameter belongs even if unindented."""
+    """Find the end of the lines under `start`. A parameter's entry belongs even if unindented."""
     for at in range(start + 1, len(lines)):
         entry = _GOOGLE.fullmatch(lines[at].strip())
         is_entry = entry and entry["name"] in names
@@ -63,7 +63,7 @@ def _block_end(lines: list[str], start: int, names: Collection[str] = ()) -> int
 
 
 def _numpy_end(lines: list[str], start: int, names: Collection[str]) -> int:
-    """The next section's title, or unindented prose after a blank line."""
+    """Find a section's end: the next title, or unindented prose after a blank line."""
     for at in range(start, len(lines)):
         first_word = re.split(r"[\s,:]", lines[at], maxsplit=1)[0]
         if _is_underlined(lines, at) or (

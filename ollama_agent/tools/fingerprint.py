@@ -16,7 +16,7 @@ def fingerprint(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """JSON values, with sets and keys sorted: their order differs from one process to the next."""
+    """Convert to JSON values, with sets and keys sorted: their order differs between processes."""
     if isinstance(value, BaseModel):
         value = dict(value)
     elif dataclasses.is_dataclass(value):

@@ -74,7 +74,7 @@ def _source(annotation: Any, scope: dict[str, Any], depth: int = 0) -> Source | 
 
 
 def _names_in(annotation: str) -> list[str]:
-    """Without the words of the strings inside it, as in `Annotated[str, "Context to add"]`."""
+    """List an annotation's names, and no words of a note such as `Annotated[str, "Context"]`."""
     return re.findall(r"[\w.]+", _STRING.sub("", annotation.strip("'\"")))
 
 

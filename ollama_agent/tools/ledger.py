@@ -134,7 +134,7 @@ class Ledger:
 
     @cached_property
     def unknown_in_history(self) -> set[str]:
-        """The writes that `history` left unknown. Anyone can forge that, so it binds only us."""
+        """The writes that `history` left unknown. It may be forged, so it binds only this run."""
         identities: set[str] = set()
         for function, result in answered_calls(self.history):
             tool, status = self.toolbox.get(function["name"]), result.get("status")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from .._util.jsonio import compact
+from .._util.jsonio import compact, fields
 from ..results import Json
 
 MAX_NODES = 10_000
@@ -103,7 +103,7 @@ def _follow(root: Json, ref: str) -> Json:
             target = target[int(key) if isinstance(target, list) else key]
     except (LookupError, TypeError, ValueError):
         raise ValueError(f"its schema refers to {ref!r}, which does not exist") from None
-    return target if isinstance(target, dict) else {}
+    return fields(target)
 
 
 def _merge(base: Json, extra: Json) -> Json:
@@ -116,7 +116,7 @@ def _merge(base: Json, extra: Json) -> Json:
 
 
 def for_model(parameters: Json) -> Json:
-    """Inlined parameters as they are sent: what Ollama will drop is also said in words."""
+    """Return inlined parameters to send, with what Ollama will drop also said in words."""
     return _describe_properties(parameters | {"type": "object"})
 
 
@@ -143,7 +143,7 @@ def _describe(schema: Json, is_required: bool) -> Json:
 
 
 def _without_null(schema: Json) -> Json:
-    """Small models do better with a plain type. A null is still accepted."""
+    """Hide `null` among the types, as small models do better without. It is still accepted."""
     plain = dict(schema)
     if isinstance(plain.get("type"), list):
         types = [name for name in plain["type"] if name != "null"] or ["null"]
@@ -156,18 +156,18 @@ def _without_null(schema: Json) -> Json:
 
 
 def without_formats(schema: Json) -> Json:
-    """An inlined schema, for a tool whose `format`s are only hints."""
+    """Drop the `format`s from an inlined schema, for a tool where they are only hints."""
     return map_children({k: v for k, v in schema.items() if k != "format"}, without_formats)
 
 
 def as_served(schema: Json) -> Json:
-    """What is left of a schema once Ollama has decoded it. `items` passes unfiltered."""
+    """Return what is left of a schema once Ollama has decoded it. `items` passes unfiltered."""
     kept = {key: schema[key] for key in KEPT if key in schema and key != "items"}
     return map_children(kept, as_served) | {k: v for k, v in schema.items() if k == "items"}
 
 
 def dropped_keywords(schema: Any, path: str) -> Iterator[tuple[str, str, bool]]:
-    """Each keyword that Ollama drops: where, which, and whether the description restates it."""
+    """Yield each keyword that Ollama drops: where, which, and whether words restate it."""
     if not isinstance(schema, dict):
         return
     for keyword, value in schema.items():
@@ -175,8 +175,7 @@ def dropped_keywords(schema: Any, path: str) -> Iterator[tuple[str, str, bool]]:
         if keyword not in (*KEPT, *_NOISE) and not is_idle:
             wording = (_WORDING.get(keyword) or str(keyword)).partition(" {}")[0]
             yield path, keyword, wording in str(schema.get("description", ""))
-    properties = schema.get("properties")
-    for name, child in properties.items() if isinstance(properties, dict) else ():
+    for name, child in fields(schema.get("properties")).items():
         yield from dropped_keywords(child, f"{path}.{name}")
     for option in schema.get("anyOf") or ():
         yield from dropped_keywords(option, path)

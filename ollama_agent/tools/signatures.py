@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PydanticUserError, ValidationError, create_model
+from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from ..results import Json
@@ -35,65 +35,57 @@ class Signature(NamedTuple):
     checks_formats: bool = True
 
 
-class Parameter(NamedTuple):
-    hint: Any
-    default: Any
-    description: str | None
-
-
 def of_function(function: Callable[..., Any]) -> Signature:
     listed = _parameters(function)
     description, described = docstrings.parse(_docstring(function), listed)
-    injected, scope = injected_parameters(function), wrappers.namespace(function)
-    schema, validate = _from_model(
-        {
-            name: Parameter(_hint(p, scope), p.default, described.get(name))
-            for name, p in listed.items()
-            if name not in injected
-        }
-    )
+    injected = injected_parameters(function)
+    offered = [parameter for name, parameter in listed.items() if name not in injected]
+    schema, validate = _from_model(offered, described, wrappers.namespace(function))
     positional = tuple(p.name for p in listed.values() if p.kind is p.POSITIONAL_ONLY)
     return Signature(description, schema, validate, positional)
+
+
+def validate_with_model(
+    model: type[BaseModel], keys: dict[str, str], defaults: dict[str, Any], arguments: Json
+) -> Validated:
+    """Check arguments with the model of a signature. `keys` has each parameter's field in it."""
+    try:
+        checked = model.model_validate(arguments, strict=False)
+    except ValidationError as error:
+        raise argument_error(error) from None
+    as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if any(isinstance(value, Iterator) for _, value in checked):
+        checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
+    values = {name: getattr(checked, key) for name, key in keys.items()}
+    # pydantic copies a mutable default, and Python does not.
+    return Validated(as_json, values | {k: v for k, v in defaults.items() if k not in arguments})
 
 
 def argument_error(error: ValidationError) -> ArgumentError:
     return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
 
 
-def _from_model(parameters: dict[str, Parameter]) -> tuple[Json, Validator]:
-    """One pydantic model gives both the schema and the validator."""
+def _from_model(
+    parameters: list[inspect.Parameter], described: dict[str, str], scope: dict[str, Any]
+) -> tuple[Json, Validator]:
+    """Return the schema and the validator, both from one pydantic model."""
     # Fields are numbered, since a parameter may have a name that pydantic keeps for itself.
-    keys = {name: f"p{index}" for index, name in enumerate(parameters)}
+    keys = {parameter.name: f"p{index}" for index, parameter in enumerate(parameters)}
     fields: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
-    for name, (hint, default, text) in parameters.items():
+    for parameter in parameters:
+        name, hint, default = parameter.name, _hint(parameter, scope), parameter.default
         if isinstance(default, FieldInfo):
             hint, default = Annotated[hint, default], _EMPTY
-        text = next(
-            (note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)), text
-        )
+        notes = (note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str))
+        text = next(notes, described.get(name))
         if text and not FieldInfo.from_annotation(hint).description:
             hint = Annotated[hint, Field(description=text)]
         fields[name] = Annotated[hint, Field(validation_alias=name, serialization_alias=name)]
         if default is not _EMPTY:
             fields[name], defaults[name] = (fields[name], default), default
     model, schema = _build(fields, keys)
-
-    def validate(arguments: Json) -> Validated:
-        try:
-            checked = model.model_validate(arguments, strict=False)
-        except ValidationError as error:
-            raise argument_error(error) from None
-        as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
-        if any(isinstance(value, Iterator) for _, value in checked):
-            checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
-        values = {name: getattr(checked, key) for name, key in keys.items()}
-        # pydantic copies a mutable default, and Python does not.
-        return Validated(
-            as_json, values | {k: v for k, v in defaults.items() if k not in arguments}
-        )
-
-    return schema, validate
+    return schema, functools.partial(validate_with_model, model, keys, defaults)
 
 
 def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
@@ -124,7 +116,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _docstring(function: Callable[..., Any]) -> str:
-    """The outermost one, except that `__call__`'s goes before its class's."""
+    """Return the outermost docstring. That of `__call__` goes before its class's."""
     of_class = ""
     for layer in wrappers.layers(function):
         text = inspect.getdoc(layer) or ""
@@ -138,7 +130,7 @@ def _docstring(function: Callable[..., Any]) -> str:
 
 
 def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
-    """Each hint is resolved alone, so the return type need not exist at run time."""
+    """Resolve one parameter's hint alone, so that the return type need not exist at run time."""
     if parameter.annotation is parameter.empty:
         return Any
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
@@ -167,7 +159,7 @@ def of_schema(parameters: Json, dialect: Any = None, checks_formats: bool = True
 
 
 def dialect_of(schema: Json) -> Any:
-    """The jsonschema validator class that `schema` asks for."""
+    """Return the jsonschema validator class that `schema` asks for."""
     import jsonschema
 
     return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)

@@ -99,7 +99,7 @@ class Tool(Generic[P, R]):
     def from_schema(
         definition: Mapping[str, Any], handler: Callable[..., R], **options: Unpack[ToolOptions]
     ) -> "Tool[..., R]":
-        """A tool with a hand-written schema. `handler` gets the arguments by keyword."""
+        """Make a tool with a hand-written schema. `handler` gets the arguments by keyword."""
         if problem := misplaced_schema(definition):
             raise DefinitionError(f"Cannot use this tool definition. {problem}")
         described = copy.deepcopy(definition.get("function", definition))
@@ -153,7 +153,7 @@ class Tool(Generic[P, R]):
             raise ArgumentError([f"{type(error).__name__}: {error}"]) from error
 
     def _unwrap(self, arguments: Any) -> Any:
-        """Small models sometimes put the whole call where only its arguments belong."""
+        """Take the arguments out of a whole call, which small models may put in their place."""
         if isinstance(arguments, dict) and arguments.get("name") == self.name:
             for key in ("arguments", "parameters"):
                 if arguments.keys() == {"name", key} and key not in self.inlined["properties"]:
@@ -162,13 +162,13 @@ class Tool(Generic[P, R]):
         return arguments
 
     def identity(self, arguments: Json) -> str:
-        """A digest that equal calls share. Spelling out a default does not make another call."""
+        """Return a digest that equal calls share, whether or not they spell out a default."""
         return jsonio.digest([self.name, self.defaults | arguments])
 
     def bind(
         self, arguments: Mapping[str, Any], context: Any = None, key: str = ""
     ) -> Callable[[], Any]:
-        """The function, ready to call. `key` is the idempotency key."""
+        """Return the function, ready to call. `key` is the idempotency key."""
         keywords = {name: value for name, value in arguments.items() if name not in self.injected}
         if self.injected:
             keywords |= values_for(self.injected, context, key)
@@ -176,7 +176,7 @@ class Tool(Generic[P, R]):
         return functools.partial(self.function, *positional, **keywords)
 
     def injected_into(self, guard: Callable[..., Any]) -> dict[str, Injected]:
-        """Those of `state` or `reconcile`. A lambda has no hints, so the tool's names count too."""
+        """Return what a guard gets besides the arguments. A lambda asks by the tool's own names."""
         listed = wrappers.parameters(guard)
         shared = {name: each for name, each in self.injected.items() if name in listed}
         return shared | injected_parameters(guard)
@@ -242,7 +242,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
 
 
 def _inherited(function: Any) -> ToolOptions:
-    """The options of a tool inside `function`: a write stays a write, however it is wrapped."""
+    """Return the options of a tool inside `function`, so that a wrapped write stays a write."""
     outer: list[Any] = []
     for layer in wrappers.layers(function):
         if isinstance(layer, Tool):

@@ -9,7 +9,7 @@ from typing import Any
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """`function` and everything that it wraps, from the outside in."""
+    """Yield `function` and everything that it wraps, from the outside in."""
     for _ in range(100):
         yield function
         if isinstance(function, functools.partial):
@@ -30,7 +30,7 @@ def is_callable_object(function: Any) -> bool:
 
 
 def bound_arguments(function: Any) -> dict[str, Any]:
-    """What the program has fixed: a partial's arguments, and a method's object."""
+    """Return what the program has fixed: a partial's arguments, and a method's object."""
     bound: dict[str, Any] = {}
     positional: list[Any] = []
     for layer in layers(function):
@@ -42,7 +42,7 @@ def bound_arguments(function: Any) -> dict[str, Any]:
 
 
 def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
-    """Those of its signature, even if a hint names something that exists only for mypy."""
+    """Return a function's parameters, even if a hint names something that only mypy sees."""
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
@@ -51,6 +51,6 @@ def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
 
 
 def namespace(function: Any) -> dict[str, Any]:
-    """Where the names in a function's annotations are defined."""
+    """Return where the names in a function's annotations are defined."""
     *_, inner = layers(function)
     return getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)

@@ -111,7 +111,7 @@ class Server:
             raise describe(error, self.host, timeout) from error
 
     def _opening(self, request: HttpRequest, timeout: float) -> Effect:
-        """The effect that gives a response, and with it an effect that reads its next bytes."""
+        """Return the effect that sends a request. It gives the response and an effect to read."""
         limits = httpx.Timeout(timeout, connect=min(timeout, CONNECT_SECONDS))
         outgoing = httpx.Request(
             "POST" if request.body else "GET",

@@ -103,12 +103,12 @@ def rounds(messages: Iterable[M]) -> list[tuple[M, list[M]]]:
 
 
 def messages_of(request: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The messages of any client's request, which may be malformed."""
+    """Return the messages of any client's request, which may be malformed."""
     return objects(request.get("messages"))
 
 
 def functions_of(holder: Mapping[str, Any], key: str = "tools") -> list[dict[str, Any]]:
-    """The `function` objects of a request's `tools`, or of a message's `tool_calls`."""
+    """Return the `function` objects of a request's `tools`, or of a message's `tool_calls`."""
     return objects([entry.get("function") for entry in objects(holder.get(key))])
 
 
@@ -117,7 +117,7 @@ def tool_names(request: Mapping[str, Any]) -> list[str]:
 
 
 def is_streamed(request: Any) -> bool:
-    """Ollama streams unless it is told not to."""
+    """Whether a request asks for a stream, as it does unless it says otherwise."""
     return not isinstance(request, dict) or request.get("stream") is not False
 
 

@@ -39,7 +39,7 @@ def ignored_settings(payload: Mapping[str, Any]) -> list[str]:
 
 
 def misplaced_schema(tool: Mapping[str, Any]) -> str | None:
-    """Why the model would get this tool without its description or parameters, if it would."""
+    """Say why the model would get this tool without its description or parameters, if it would."""
     function = tool.get("function", tool)
     if not isinstance(function, Mapping):
         return "A tool's `function` must be an object."

@@ -67,7 +67,7 @@ _ADVICE_BY_STATUS = {
 
 
 def refusal(status: int, message: str, model: str, has_parser: bool = False) -> AgentError:
-    """`has_parser`: the model is known to have one of Ollama's built-in parsers."""
+    """Return our error for the server's. `has_parser` says that the model has a built-in parser."""
     # From 0.30, Ollama relays llama-server's error inside its own.
     relayed = _RELAYED.match(message)
     whole = (relayed[1] or relayed[2] or "") if relayed else message

@@ -121,7 +121,7 @@ class Reply:
         return not (self.fault() or self.is_cut_off)
 
     def metric(self, name: str) -> int:
-        """A count or duration from the last chunk, such as `eval_count`. Zero if it is absent."""
+        """Return a count or duration of the last chunk, such as `eval_count`, or else zero."""
         value = self.last.get(name)
         return value if isinstance(value, int) else 0
 
@@ -132,7 +132,7 @@ class Reply:
         return Usage(1, prompt, output, self.metric("total_duration") / 1e9)
 
     def merged(self) -> Json:
-        """The reply as the server would have sent it unstreamed."""
+        """Return the reply as the server would have sent it unstreamed."""
         if self._error is not None and not self.last:
             return {"error": self._error}
         message = {"role": "assistant", **(self.last.get("message") or {}), "content": self.text}

@@ -10,7 +10,7 @@ from ollama_agent._util.effects import complete, ready
 from ollama_agent.events import Adjusted
 from ollama_agent.quirks.listing import Listing
 from ollama_agent.quirks.template import Template, tool_entries
-from ollama_agent.quirks.template_probe import learn
+from ollama_agent.quirks.template_probe import TemplateProbe
 from ollama_agent.recording.format1 import render_for
 from ollama_agent.recording.manifest import Lookup
 from tests.support.fake import Say, call, render
@@ -222,7 +222,7 @@ def test_a_tool_list_of_unknown_form_is_restated_as_json(server, make, one_round
 @pytest.mark.parametrize("faults", [{"garbled", "hiding"}, LLAMA])
 def test_a_proxy_recording_in_format_1_answers_todays_probe(faults):
     def learned(renderer):
-        return complete(learn(lambda m, t: ready(renderer({"messages": m, "tools": t}))))
+        return complete(TemplateProbe(lambda request: ready(renderer(request))).learn())
 
     def record(request):
         """As release 0.1.0 probed: with the agent's own tools, and with no check at the end."""

@@ -56,12 +56,12 @@ PATHS = (CHAT, *_CONVERSIONS)
 
 
 def endpoint_of(url_path: str) -> str | None:
-    """The endpoint that a URL's path ends in. A gateway may put a prefix before it."""
+    """Return the endpoint that a URL's path ends in. A gateway may put a prefix before it."""
     return next((path for path in PATHS if url_path.endswith(path)), None)
 
 
 def is_streamed(path: str, payload: Json) -> bool:
-    """Ollama's own endpoints stream unless told not to, and those under `/v1` only if told to."""
+    """Whether a request asks for a stream. That is the default, except under `/v1`."""
     if path in (CHAT, "/api/generate"):
         return is_native_streamed(payload)
     return path.startswith("/v1/") and payload.get("stream") is True
@@ -76,7 +76,7 @@ def response_suffix(path: str, streamed: bool) -> str:
 
 
 def decode_request(path: str, body: bytes) -> Json:
-    """A request's fields, as the client wrote them. Raises ValueError if it has none."""
+    """Return a request's fields, as the client wrote them. Raises ValueError if it has none."""
     payload: Any = bodies.form_fields(body) if path == _TRANSCRIPTIONS else jsonio.decode(body)
     if not isinstance(payload, dict):
         raise ValueError("it is not an object")
@@ -84,7 +84,7 @@ def decode_request(path: str, body: bytes) -> Json:
 
 
 def as_chat_request(path: str, payload: Json) -> Json:
-    """The request in the shape of `/api/chat`. A malformed one is returned as it is."""
+    """Return the request in the shape of `/api/chat`. A malformed one is returned as it is."""
     if path != CHAT:
         with suppress(*_MALFORMED):
             return _CONVERSIONS[path].request(payload) | {"stream": is_streamed(path, payload)}
@@ -92,7 +92,7 @@ def as_chat_request(path: str, payload: Json) -> Json:
 
 
 def read_reply(path: str, body: bytes, status: int = 200, streamed: bool = False) -> Reply:
-    """A response, whole or streamed, as an `/api/chat` reply. Its `body` is the one given."""
+    """Read a response, whole or streamed, as an `/api/chat` reply that keeps its own `body`."""
     if path == CHAT:
         return Reply.parse(body, status, streamed)
     converted = body

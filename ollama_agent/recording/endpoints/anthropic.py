@@ -17,7 +17,7 @@ def request(payload: Json) -> Json:
 
 
 def _messages(message: Json) -> list[Json]:
-    """Tool results are blocks of a user's message here, and messages of their own there."""
+    """Convert a message. Each of its tool results becomes a message of its own."""
     content = message["content"]
     if isinstance(content, str):
         return [shapes.message(message["role"], content)]

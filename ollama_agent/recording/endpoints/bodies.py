@@ -36,7 +36,7 @@ def parsed(body: bytes) -> Any:
 
 
 def merged(body: bytes) -> Any:
-    """Like `parsed`, but a streamed `/api/chat` reply becomes one object."""
+    """Parse a body as `parsed` does, and merge a streamed `/api/chat` reply into one object."""
     value = parsed(body)
     is_stream = isinstance(value, list) and body.lstrip().startswith(b"{")
     if is_stream and all(

@@ -48,7 +48,7 @@ def reply(chunks: list[Json]) -> Json:
 
 
 def _calls(pieces: list[Json]) -> list[Json]:
-    """A name begins a call. The index alone cannot, since older servers give every call 0."""
+    """Join streamed pieces into calls. A name begins one: older servers give each the index 0."""
     calls: list[tuple[str | None, list[Json]]] = []
     at_index: dict[int | None, list[Json]] = {}
     for piece in pieces:

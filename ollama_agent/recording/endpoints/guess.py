@@ -9,9 +9,9 @@ from . import bodies
 
 
 def guess_path(request: Json, response: bytes = b"") -> str:
-    """A response settles it. A request alone counts as `/api/chat` unless its structure says no.
+    """Tell the endpoint from the response's shape, or else from the request's.
 
-    A top-level `temperature` does not, since sending that to `/api/chat` is a common mistake.
+    A top-level `temperature` is no sign of `/v1`: sending it to `/api/chat` is a common mistake.
     """
     with suppress(ValueError, IndexError):
         if path := _by_reply(bodies.chunks(response)[0]):

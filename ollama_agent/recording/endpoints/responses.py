@@ -18,7 +18,7 @@ def request(payload: Json) -> Json:
 
 
 def _messages(items: list[Json]) -> list[Json]:
-    """Reasoning, text and calls are separate items here, and one assistant message there."""
+    """Convert items to messages. Adjacent reasoning, text and calls become one message."""
     messages: list[Json] = []
     turn: list[Json] = []
     for item in items:
@@ -50,7 +50,7 @@ def _assistant(items: list[Json]) -> Json:
 
 
 def reply(chunks: list[Json]) -> Json:
-    """A stream's last event holds the whole response. Without it, there is the text so far."""
+    """Convert the response in the last event. A stream that broke off gives its text so far."""
     response = shapes.last(chunks, "response") or chunks[-1]
     if response["status"] in ("completed", "incomplete"):
         said, ending = _assistant(response["output"] or []), response["status"]

@@ -14,12 +14,14 @@ _OPTIONS = {
     "max_output_tokens": "num_predict",
     "stop_sequences": "stop",
 }
-_CUT_OFF = ("length", "max_tokens", "incomplete")
-_FINISHED = ("tool_calls", "tool_use", "end_turn", "stop_sequence", "completed")
+_DONE_REASONS: dict[str | None, str] = {
+    **dict.fromkeys(("max_tokens", "incomplete"), "length"),
+    **dict.fromkeys(("tool_calls", "tool_use", "end_turn", "stop_sequence", "completed"), "stop"),
+}
 
 
 def request(fields: Json, messages: list[Json], **converted: Any) -> Json:
-    """`fields` are those of a `/v1` request that the caller has not converted."""
+    """Build a request from its converted parts, and from the `fields` that are left."""
     rest = {name: value for name, value in fields.items() if value is not None}
     options = {ours: rest.pop(theirs) for theirs, ours in _OPTIONS.items() if theirs in rest}
     if isinstance(options.get("stop"), str):
@@ -35,7 +37,7 @@ def request(fields: Json, messages: list[Json], **converted: Any) -> Json:
 
 
 def _with_tool_names(messages: list[Json]) -> list[Json]:
-    """Ollama names a result after the call that has its id."""
+    """Name each result after the call that has its id, as Ollama does."""
     names: dict[str | None, str] = {}
     for each in messages:
         names |= {made.get("id"): made["function"]["name"] for made in each.get("tool_calls", ())}
@@ -47,7 +49,7 @@ def _with_tool_names(messages: list[Json]) -> list[Json]:
 
 
 def message(role: str, content: Any, /, **fields: Any) -> Json:
-    """`content` is text, or a list of text and image parts. Empty fields are left out."""
+    """Build a message from text, or from a list of text and image parts, less empty fields."""
     texts, images = [], []
     for part in content if isinstance(content, list) else [content or ""]:
         match part:
@@ -62,7 +64,7 @@ def message(role: str, content: Any, /, **fields: Any) -> Json:
 
 
 def call(id: str | None, name: str, arguments: Any) -> Json:
-    """Arguments may come as JSON text. Text that is not JSON stays text."""
+    """Build a call. Arguments that are JSON text are decoded, and other text stays as it is."""
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = jsonio.decode(arguments or "{}")
@@ -70,7 +72,7 @@ def call(id: str | None, name: str, arguments: Any) -> Json:
 
 
 def tool(fields: Json, schema_key: str) -> Json:
-    """From a definition that has no `function` wrapper."""
+    """Build a tool from a definition that has no `function` wrapper."""
     function = {
         "parameters" if key == schema_key else key: value
         for key, value in fields.items()
@@ -96,16 +98,12 @@ def output_format(wanted: Json | None) -> Any:
 
 
 def reply(model: str | None, said: Json, ending: str | None, usage: Json | None) -> Json:
-    """With no `ending`, the model was not done."""
+    """Build a reply. One with no `ending` is marked as not done."""
     for index, made in enumerate(said.get("tool_calls", ())):
         made["function"] = {"index": index, **made["function"]}
     usage = usage or {}
     fields = {
-        "done_reason": "length"
-        if ending in _CUT_OFF
-        else "stop"
-        if ending in _FINISHED
-        else ending,
+        "done_reason": _DONE_REASONS.get(ending, ending),
         "prompt_eval_count": usage.get("prompt_tokens", usage.get("input_tokens")),
         "eval_count": usage.get("completion_tokens", usage.get("output_tokens")),
     }
@@ -118,5 +116,5 @@ def joined(parts: Iterable[Json], key: str) -> str:
 
 
 def last(parts: list[Json], key: str) -> Any:
-    """The last value of `key` that is not empty."""
+    """Return the last value of `key` that is not empty."""
     return next((part[key] for part in reversed(parts) if part.get(key)), None)
