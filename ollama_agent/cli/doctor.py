@@ -15,7 +15,7 @@ from ..loop.request import base_fields
 from ..quirks import model_info
 from ..quirks.model_info import ModelInfo
 from ..quirks.probe import Probe, configured_window
-from ..quirks.template import Part, Template, as_shown
+from ..quirks.template import PromptPart, Template, as_shown
 from ..wire.http import Server
 from . import options
 from .loading import build_agent
@@ -118,7 +118,7 @@ def _template_findings(found: Template) -> list[Finding]:
     return findings or [Finding("ok", "The template shows tools, system text, calls and results.")]
 
 
-def _loss_finding(part: Part) -> Finding:
+def _loss_finding(part: PromptPart) -> Finding:
     return Finding(
         "error" if part in ("tools", "results") else "warning",
         f"The template drops the {part}, and no work-around helps.",

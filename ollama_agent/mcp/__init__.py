@@ -19,7 +19,7 @@ from ..recording.store import Location, load
 from ..results import Json
 from ..tools.tool import Tool
 from . import names, schemas
-from .config import McpConfig, Source
+from .config import ConfigSource, McpConfig
 from .content import McpToolError
 from .names import Listed, Selection
 
@@ -28,7 +28,7 @@ __all__ = ["McpToolError", "mcp_tools"]
 
 @contextmanager
 def mcp_tools(
-    config: Source,
+    config: ConfigSource,
     *,
     include: Collection[str] = (),
     exclude: Collection[str] = (),
@@ -99,7 +99,7 @@ def _tool(spec: Json, handler: Callable[..., Any], timeout: float | None) -> Too
     return tool
 
 
-def _recorded(fixture: Fixture, config: Source, selection: Selection) -> list[Tool[..., Any]]:
+def _recorded(fixture: Fixture, config: ConfigSource, selection: Selection) -> list[Tool[..., Any]]:
     def absent(**arguments: Any) -> None:
         raise ConnectionError("no MCP server is connected during replay")
 

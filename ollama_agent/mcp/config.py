@@ -14,7 +14,7 @@ from ..recording.store import Location
 from .secrets import Secrets
 from .variables import Variables
 
-Source = Location | Mapping[str, Any]
+ConfigSource = Location | Mapping[str, Any]
 
 _SECTIONS = ("mcpServers", "servers", "context_servers")
 _CLIENT_FOLDERS = (".vscode", ".cursor", ".windsurf", ".gemini", ".zed", ".roo")
@@ -23,7 +23,7 @@ _COMMENT = re.compile(_STRING + rb"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
 _TRAILING_COMMA = re.compile(_STRING + rb"|,(?=\s*[\]}])", re.S)
 
 
-class Server(BaseModel):
+class ServerEntry(BaseModel):
     """One entry. Settings that only other clients use, such as `autoApprove`, are ignored."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True, defer_build=True)
@@ -47,7 +47,7 @@ class Server(BaseModel):
 class McpConfig:
     """The servers that are switched on. Variables are filled in only for those that are used."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ConfigSource) -> None:
         path = None if isinstance(source, Mapping) else Path(source).expanduser()
         document = _object(_read(path) if path else source)
         folder = path.absolute().parent if path else Path.cwd()
@@ -82,7 +82,7 @@ class McpConfig:
             self._workspace, inputs, self.secrets, has_bare_names=folder.name == ".gemini"
         )
 
-    def server(self, name: str) -> Server:
+    def server(self, name: str) -> ServerEntry:
         server, fill = self._checked(name), self._variables.fill
         env = self._variables.read_env_file(server.env_file) if server.env_file else {}
         for key, value in server.env.items():
@@ -101,13 +101,13 @@ class McpConfig:
         }
         return server.model_copy(update=filled)
 
-    def _checked(self, name: str) -> Server:
+    def _checked(self, name: str) -> ServerEntry:
         entry = dict(self._entries[name])
         if nested := _object(entry.get("command")):  # Zed's older form.
             entry |= {**nested, "command": nested.get("path")}
         entry = {key: value for key, value in entry.items() if value is not None}
         try:
-            server = Server.model_validate(entry | {"name": name})
+            server = ServerEntry.model_validate(entry | {"name": name})
         except ValidationError as error:
             key, problem = first_problem(error)
             raise DefinitionError(

@@ -25,7 +25,7 @@ from ..results import Json
 from ..tools.calls import as_text
 from ..wire.host import is_loopback
 from . import content
-from .config import Server
+from .config import ServerEntry
 from .content import McpToolError
 from .secrets import Secrets
 
@@ -37,7 +37,7 @@ _LOST_GATEWAY = (502, 504)
 
 
 @contextmanager
-def connect(servers: list[Server], secrets: Secrets) -> Iterator[dict[str, "Connection"]]:
+def connect(servers: list[ServerEntry], secrets: Secrets) -> Iterator[dict[str, "Connection"]]:
     # The SDK lives on a loop of its own, so that its tools serve sync and async runs alike.
     with start_blocking_portal() as portal, ExitStack() as stack:
         stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), secrets))
@@ -50,7 +50,7 @@ def connect(servers: list[Server], secrets: Secrets) -> Iterator[dict[str, "Conn
 class Connection:
     """One server. `tools` holds what it lists, by name."""
 
-    def __init__(self, server: Server, portal: BlockingPortal, secrets: Secrets) -> None:
+    def __init__(self, server: ServerEntry, portal: BlockingPortal, secrets: Secrets) -> None:
         self.server = server
         self.tools: dict[str, Json] = {}
         self._portal = portal

@@ -12,7 +12,7 @@ from ..wire import messages as wire
 from ..wire.messages import Message
 from .listing import Listing
 
-Part = Literal["tools", "system text", "calls", "results"]
+PromptPart = Literal["tools", "system text", "calls", "results"]
 
 
 class Described(Protocol):
@@ -41,7 +41,7 @@ class Template:
     """The message that carries what is put back."""
     default_system: str = ""
     """What the model is told when we send no system message, which ours would displace."""
-    lost: tuple[Part, ...] = ()
+    lost: tuple[PromptPart, ...] = ()
     """What no work-around brings into the prompt after a tool result."""
 
     @property

@@ -14,7 +14,7 @@ from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import Message
 from .listing import find_listing
-from .template import Part, Template, adapt, is_garbled, tool_entries
+from .template import PromptPart, Template, adapt, is_garbled, tool_entries
 
 # Letters and underscores only: gpt-oss rewrites any other character in a tool's name.
 _SYSTEM, _USER, _TEXT, _RESULT = "PROBE_SYSTEM", "PROBE_USER", "PROBE_TEXT", "PROBE_RESULT"
@@ -103,7 +103,7 @@ class TemplateProbe:
         messages, _ = adapt(candidate, _round(_TEXT), _TOOLS)
         prompt = yield from self._prompt(candidate, messages)
         restates_tools = candidate.tools == "missing" or candidate.forgets_tools
-        is_shown: dict[Part, bool] = {
+        is_shown: dict[PromptPart, bool] = {
             "tools": not restates_tools or _mentions(prompt) > _mentions(unadapted),
             "system text": _SYSTEM in prompt,
             "calls": _CALL in prompt,

@@ -11,7 +11,7 @@ from ..results import Json
 from ..wire.messages import functions_of
 from .align import Item, Pair, align, common_ends, shifted
 
-Path = tuple[str | int, ...]
+JsonPath = tuple[str | int, ...]
 Rule = str | re.Pattern[str]
 """A path such as `messages[*].content`, or a pattern for the text that may vary in any string."""
 
@@ -60,7 +60,7 @@ ABSENT = _Absent()
 class Change(NamedTuple):
     """One difference. A side that lacks the value has `ABSENT`."""
 
-    path: Path
+    path: JsonPath
     old: Any
     new: Any
     note: str = ""
@@ -122,7 +122,7 @@ class Differ:
         self._patterns = [rule for rule in rules if not isinstance(rule, str)]
         self._key_order = profile == "exact"
 
-    def changes(self, old: Any, new: Any, path: Path = (), note: str = "") -> Iterator[Change]:
+    def changes(self, old: Any, new: Any, path: JsonPath = (), note: str = "") -> Iterator[Change]:
         """Yield each change. `path` is where the two values are in a larger one."""
         if self._is_plainly_same(old, new) or self.is_ignored(path):
             return
@@ -149,11 +149,11 @@ class Differ:
             return jsonio.compact(old) == jsonio.compact(new)
         return isinstance(old, bool) == isinstance(new, bool)
 
-    def is_ignored(self, path: Path) -> bool:
+    def is_ignored(self, path: JsonPath) -> bool:
         """Whether a rule names this path."""
         return bool(self._paths and self._paths.fullmatch(spell_path(path)))
 
-    def without_ignored(self, value: Any, path: Path = ()) -> Any:
+    def without_ignored(self, value: Any, path: JsonPath = ()) -> Any:
         """Return `value` less all that may differ, as a key to look it up by."""
         if isinstance(value, dict | list):
             items = value.items() if isinstance(value, dict) else enumerate(value)
@@ -170,7 +170,7 @@ class Differ:
         return text
 
     def _list_changes(
-        self, old: list[Any], new: list[Any], path: Path, note: str
+        self, old: list[Any], new: list[Any], path: JsonPath, note: str
     ) -> Iterator[Change]:
         pairs: Iterable[Pair]
         if path == ("tools",) and (old_at := _by_name(old)) and (new_at := _by_name(new)):
@@ -195,7 +195,7 @@ class Differ:
             index = at_new if at_new is not None else at_old or 0
             yield from self.changes(before, after, (*path, index), note)
 
-    def _match_in_place(self, old: list[Any], new: list[Any], path: Path) -> bool:
+    def _match_in_place(self, old: list[Any], new: list[Any], path: JsonPath) -> bool:
         """Whether the lists agree item by item. Aligning could part two with ignored content."""
         return len(old) == len(new) and not any(
             any(self.changes(old[at], new[at], (*path, at))) for at in reversed(range(len(old)))
@@ -225,7 +225,7 @@ def _by_name(tools: list[Any]) -> dict[str | None, int]:
     return indexes if len(indexes) == len(tools) and None not in indexes else {}
 
 
-def _label(value: Any, path: Path) -> str:
+def _label(value: Any, path: JsonPath) -> str:
     if len(path) != 2 or not isinstance(value, dict):
         return ""
     if path[0] == "messages" and value.get("role") == "tool":

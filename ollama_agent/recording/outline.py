@@ -6,7 +6,7 @@ from typing import Any
 from .._util import jsonio
 from ..payloads.load import Payload
 from . import lone
-from .jsondiff import Differ, Path
+from .jsondiff import Differ, JsonPath
 
 _FIRST_KEYS = ("model", "role", "name")
 _DIFFER = Differ(profile="git")
@@ -17,7 +17,7 @@ def outline(payload: Payload) -> Iterator[str]:
     return _lines("", lone.as_chat(payload), ())
 
 
-def _lines(label: str, value: Any, path: Path) -> Iterator[str]:
+def _lines(label: str, value: Any, path: JsonPath) -> Iterator[str]:
     indent = "  " * (len(path) - 1)
     if isinstance(value, dict | list) and value:
         if path:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..agent import Agent
 from ..errors import FixtureError
-from .chat import Chat
+from .chat import ChatRoutes
 from .guard import Policy
 from .index import FixtureIndex
 from .listen import Refused
@@ -37,7 +37,7 @@ def create(
     prefix: str = "",
 ) -> ASGIApp:
     """Make the page and the API for these agents. Writes named in `allowed` need no approval."""
-    chat = Chat(agents, policy, allowed)
+    chat = ChatRoutes(agents, policy, allowed)
     workbench = Workbench(FixtureIndex(fixtures), next(iter(agents.values())), policy)
     routes = [
         Route(f"{prefix}/api/agent", chat.ask, methods=["POST"]),

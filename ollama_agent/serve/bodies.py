@@ -72,7 +72,7 @@ class Question(AgentChoice):
         return [m.model_dump(exclude_unset=True) for m in self.history or () if m.role != "system"]
 
 
-class Replay(Body):
+class RecordingChoice(Body):
     """Names a shipped recording."""
 
     recording: str
@@ -86,7 +86,7 @@ class Verdict(Body):
     approve: bool
 
 
-class Stop(Body):
+class TurnChoice(Body):
     """Names a turn."""
 
     turn: TurnId

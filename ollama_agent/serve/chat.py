@@ -13,11 +13,11 @@ from .approvals import Approvals
 from .guard import Policy
 from .listen import Refused
 from .responses import TurnResponse
-from .turn import RecentTurns, Turn, served
+from .turn import LiveTurn, RecentTurns, served
 from .warming import Warmer
 
 
-class Chat:
+class ChatRoutes:
     """Runs the served agents for callers."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Chat:
         self._policy.check_rate(request)
         body = await bodies.Question.of(request)
         agent, is_for_page = self._agent(body), body.turn is not None
-        turn = Turn(
+        turn = LiveTurn(
             agent.replace(drop_old_turns=True) if is_for_page else agent,
             body.message,
             request.scope["path"].endswith("/stream"),
@@ -70,11 +70,11 @@ class Chat:
 
     async def replay(self, request: Request) -> Response:
         """Stream a shipped recording through the real loop."""
-        body = await bodies.Replay.of(request)
+        body = await bodies.RecordingChoice.of(request)
         if (name := body.recording) not in examples.RECORDINGS:
             raise Refused(404, f'"recording" must be one of: {", ".join(examples.RECORDINGS)}.')
         agent = examples.example(examples.RECORDINGS[name]).replace(model=examples.RECORDED_MODEL)
-        turn = Turn(
+        turn = LiveTurn(
             agent,
             _question(name),
             streamed=True,
@@ -92,7 +92,7 @@ class Chat:
 
     async def stop(self, request: Request) -> Response:
         """Stop a turn if it still runs, and give its last event."""
-        turn = self._turns.get((await bodies.Stop.of(request)).turn)
+        turn = self._turns.get((await bodies.TurnChoice.of(request)).turn)
         turn.stop()
         return JSONResponse(await turn.ending())
 

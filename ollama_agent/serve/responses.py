@@ -6,13 +6,13 @@ from starlette.types import Receive, Scope, Send
 from .._util import jsonio
 from ..results import Json
 from .listen import while_connected
-from .turn import Turn
+from .turn import LiveTurn
 
 
 class TurnResponse(Response):
     """Runs a turn, and sends all its events or only its ending."""
 
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: LiveTurn) -> None:
         super().__init__()
         self._turn = turn
 

@@ -33,7 +33,7 @@ def served(agent: Agent) -> Agent:
 
 
 @dataclass
-class Turn:
+class LiveTurn:
     """A run that outlives its request just long enough to say how it ended."""
 
     agent: Agent
@@ -109,9 +109,9 @@ class RecentTurns:
     """The page's turns by their ids, so that one whose stream broke off can ask how it ended."""
 
     def __init__(self) -> None:
-        self._turns: dict[str, Turn] = {}
+        self._turns: dict[str, LiveTurn] = {}
 
-    def add(self, id: str | None, turn: Turn) -> None:
+    def add(self, id: str | None, turn: LiveTurn) -> None:
         """Keep a turn that has an id, until a little after it ends."""
         if id is None:
             return
@@ -123,7 +123,7 @@ class RecentTurns:
         later = asyncio.get_running_loop().call_later
         turn.task.add_done_callback(lambda _: later(KEPT_SECONDS, self._turns.pop, id, None))
 
-    def get(self, id: str) -> Turn:
+    def get(self, id: str) -> LiveTurn:
         """Return the turn with this id, or refuse the request."""
         if id not in self._turns:
             raise Refused(404, "The service does not know this turn.")
