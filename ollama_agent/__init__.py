@@ -19,14 +19,13 @@ if TYPE_CHECKING:
         ReplayMismatch,
         SetupError,
     )
-    from .quirks.model_info import ModelInfo
-    from .quirks.template import Template
+    from .quirks.model import ModelInfo, Template
     from .recording.player import Player
     from .recording.recorder import Recorder
     from .results import Call, Result, Usage
     from .streams import AsyncStream, Stream
     from .tools.approval import Defer, Deny
-    from .tools.injection import Context, IdempotencyKey
+    from .tools.functions import Context, IdempotencyKey
     from .tools.ledger import UnknownWrite
     from .tools.tool import Tool, tool
     from .wire.messages import Message
@@ -36,14 +35,13 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "agent": "Agent ResumeOptions RunOptions",
     "client": "Client",
-    "quirks.model_info": "ModelInfo",
-    "quirks.template": "Template",
+    "quirks.model": "ModelInfo Template",
     "recording.player": "Player",
     "recording.recorder": "Recorder",
     "results": "Call Result Usage",
     "streams": "AsyncStream Stream",
     "tools.approval": "Defer Deny",
-    "tools.injection": "Context IdempotencyKey",
+    "tools.functions": "Context IdempotencyKey",
     "tools.tool": "Tool tool",
     "tools.ledger": "UnknownWrite",
     "wire.messages": "Message",

@@ -11,8 +11,8 @@ from typing import Any, Self, Unpack, cast
 
 from typing_extensions import TypeForm
 
+from ._util import log
 from ._util.effects import Clock, Effects, is_async, ready
-from ._util.log import log
 from .backends import RunTools, choose
 from .backends.choose import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
@@ -24,11 +24,11 @@ from .loop.history import History, checked, load_examples
 from .loop.output import schema_of
 from .loop.run import Run
 from .loop.state import Resume, RunInput, RunState, restore
-from .quirks.model_info import ModelInfo
+from .quirks.model import ModelInfo
 from .results import Output, Result
 from .streams import AsyncStream, Stream, Work
 from .tools.approval import Approver, Decision, Defer, Deny
-from .tools.injection import injected_parameters, needs_context, values_for
+from .tools.functions import injected_parameters, needs_context, values_for
 from .tools.invoke import Invocation
 from .tools.ledger import UnknownWrite
 from .wire import messages as wire

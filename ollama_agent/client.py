@@ -12,8 +12,7 @@ from .errors import AgentError, DefinitionError
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
 from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange
-from .wire.messages import is_streamed
-from .wire.options import ignored_settings
+from .wire.messages import ignored_settings, is_streamed
 from .wire.reply import Reply
 
 Payload = Mapping[str, Any] | bytes

@@ -42,7 +42,7 @@ def describe(name: str, value: Any) -> Iterator[str]:
     elif inspect.isclass(value):
         yield from describe_class(name, value)
     else:  # An annotation, which is documented where it is defined.
-        yield attributes(tree(importlib.import_module("ollama_agent.tools.injection")))[name] + "\n"
+        yield attributes(tree(importlib.import_module("ollama_agent.tools.functions")))[name] + "\n"
 
 
 def describe_class(name: str, cls: type) -> Iterator[str]:

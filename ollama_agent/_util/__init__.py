@@ -1,1 +1,7 @@
-"""Small helpers that know nothing about agents."""
+"""Small helpers that know nothing about agents, and the package's logger."""
+
+import logging
+
+log = logging.getLogger("ollama_agent")
+"""Prompts, arguments and results appear only at DEBUG."""
+log.addHandler(logging.NullHandler())

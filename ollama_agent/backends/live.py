@@ -10,7 +10,7 @@ from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
 from ..loop.state import RunInput
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
 from ..tools.calls import CallState

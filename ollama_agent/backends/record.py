@@ -11,7 +11,7 @@ from .._util import jsonio
 from .._util.effects import Effects, blocking
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..loop.backend import Backend, FirstRequest
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply, served_calls
 from ..recording.fixture import Fixture
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord

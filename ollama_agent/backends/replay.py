@@ -14,7 +14,7 @@ from ..errors import (
     ReplayMismatch,
 )
 from ..loop.backend import FirstRequest
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..recording import attempts
 from ..recording.fixture import Fixture, Part, Step
 from ..recording.jsondiff import Profile

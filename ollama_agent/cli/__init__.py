@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from .._util.log import log
+from .._util import log
 from .._util.text import one_line, without_url_secrets
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
 from .options import verbose

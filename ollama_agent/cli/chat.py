@@ -11,7 +11,7 @@ from typing import NamedTuple, Unpack
 
 import click
 
-from .._util.log import log
+from .._util import log
 from .._util.text import one_line, plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError

@@ -12,10 +12,16 @@ from ..agent import Agent
 from ..errors import OllamaError
 from ..loop.config import Config
 from ..loop.request import base_fields
-from ..quirks import model_info
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import (
+    KEEPS_CONTEXT_SINCE,
+    LOGPROBS_SINCE,
+    RENDERS_SINCE,
+    ModelInfo,
+    PromptPart,
+    Template,
+    as_shown,
+)
 from ..quirks.probe import Probe, configured_window
-from ..quirks.template import PromptPart, Template, as_shown
 from ..wire.http import Server
 from . import options
 from .loading import build_agent
@@ -128,9 +134,9 @@ def _loss_finding(part: PromptPart) -> Finding:
 
 def _version_findings(info: ModelInfo) -> Iterator[Finding]:
     gaps = {
-        model_info.RENDERS_SINCE: "cannot show its prompts, so template bugs go unseen",
-        model_info.KEEPS_CONTEXT_SINCE: "cuts long conversations silently, which agents must infer",
-        model_info.LOGPROBS_SINCE: "cannot show raw tokens, so a renamed call goes unseen",
+        RENDERS_SINCE: "cannot show its prompts, so template bugs go unseen",
+        KEEPS_CONTEXT_SINCE: "cuts long conversations silently, which agents must infer",
+        LOGPROBS_SINCE: "cannot show raw tokens, so a renamed call goes unseen",
     }
     for release, gap in gaps.items():
         if info.predates(release):

@@ -13,14 +13,13 @@ from .._util.effects import Effects
 from ..agent import Agent
 from ..errors import DefinitionError
 from ..payloads.load import load_payload
-from ..quirks import template
+from ..quirks.model import is_garbled
 from ..quirks.probe import Probe
 from ..recording import endpoints, lone
 from ..recording.store import load
 from ..results import Json
 from ..tools.schema import dropped_keywords
-from ..wire.messages import functions_of, messages_of, objects, tool_names
-from ..wire.options import ignored_settings
+from ..wire.messages import functions_of, ignored_settings, messages_of, objects, tool_names
 from . import options
 from .doctor import with_probe, worked_around
 from .loading import build_agent
@@ -145,7 +144,7 @@ def _mark_parameters(function: Json, name: str, mark: Callable[[str], str]) -> N
 
 def _tool_losses(payload: Json, prompt: str) -> Iterator[str]:
     names = tool_names(payload)
-    if names and template.is_garbled(prompt, payload):
+    if names and is_garbled(prompt, payload):
         if all(f'"name":"{name}","description"' in prompt for name in names):
             yield "The template garbles the tool list; each description holds its tool as JSON."
         else:

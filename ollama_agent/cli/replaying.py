@@ -18,7 +18,7 @@ from ..recording.timeline import timeline
 from ..results import Call, Result
 from ..streams import Stream
 from ..tools.approval import Decision, Defer, Deny, Ladder
-from ..tools.injection import needs_context
+from ..tools.functions import needs_context
 from . import options
 from .diff_report import print_text, report_of
 from .loading import build_agent, with_terminal_approval

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from .._util.log import log
+from .._util import log
 from .._util.text import printable
 
 STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}

@@ -11,8 +11,8 @@ from .._util.text import plural
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
 from ..quirks import recovery
+from ..quirks.model import offered_tools, unpacked
 from ..quirks.recovery import ParsedReply
-from ..quirks.template import offered_tools, unpacked
 from ..recording.fixture import Fixture, Step
 from ..results import Json
 from ..tools.tool import Tool

@@ -8,9 +8,9 @@ from pydantic_core import to_jsonable_python
 from ..agent import Agent, with_runtime
 from ..errors import DefinitionError
 from ..results import Call
+from ..tools.arguments import Validated
 from ..tools.execute import WritePolicy
 from ..tools.ledger import UnknownWrites
-from ..tools.signatures import Validated
 from ..tools.tool import Tool
 from . import scoring
 from .cases import Case

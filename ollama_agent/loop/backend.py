@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._util.effects import Effects
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..tools.calls import CallState
 from ..tools.execute import Runner

@@ -14,11 +14,10 @@ from ..events import HookEvent
 from ..results import Json
 from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
-from ..tools.injection import Injected, Source, needs_context
+from ..tools.functions import Injected, Source, needs_context
 from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
-from ..wire.messages import Message
-from ..wire.options import ignored_settings
+from ..wire.messages import Message, ignored_settings
 from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"

@@ -10,11 +10,10 @@ from pydantic import TypeAdapter, ValidationError
 from .._util import jsonio
 from .._util.text import first_problem
 from ..errors import DefinitionError
+from ..tools.arguments import ArgumentError
 from ..tools.calls import Toolbox
-from ..tools.coerce import ArgumentError
 from ..wire import messages as wire
-from ..wire.messages import ROLES, Message
-from ..wire.options import skipped_role
+from ..wire.messages import ROLES, Message, skipped_role
 
 History = Iterable[Mapping[str, Any]]
 Example = str | os.PathLike[str] | Sequence[Mapping[str, Any]]

@@ -9,8 +9,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from .._util import jsonio
 from ..errors import DefinitionError
 from ..results import Json
-from ..tools import schema, signatures
-from ..tools.coerce import ArgumentError
+from ..tools import schema
+from ..tools.arguments import ArgumentError, argument_error, schema_checker
 from ..tools.tool import Tool
 
 _LARGEST_COUNT = 50
@@ -43,7 +43,7 @@ def _of_type(output: Any) -> OutputSchema:
         try:
             return adapter.validate_json(text)
         except ValidationError as error:
-            raise signatures.argument_error(error) from None
+            raise argument_error(error) from None
 
     try:
         adapter = TypeAdapter(output)
@@ -59,7 +59,7 @@ def _of_format(format: Json | str) -> OutputSchema:
     try:
         if not isinstance(format, dict):
             raise ValueError('it must be "json" or a JSON Schema')
-        check = signatures.schema_checker(format)
+        check = schema_checker(format)
 
         def read(text: str) -> Any:
             check(value := _decode(text))

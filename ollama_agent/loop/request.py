@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._util import jsonio
+from .._util import jsonio, log
 from .._util.effects import Effects
-from .._util.log import log
 from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError
 from ..events import Adjusted, Request, Response, Retry
-from ..quirks import template
-from ..quirks.call_syntax import ToolNames
-from ..quirks.model_info import KEEPS_CONTEXT_SINCE, ModelInfo
-from ..quirks.streaming import TextRelay
+from ..quirks.model import KEEPS_CONTEXT_SINCE, ModelInfo, adapt, tool_entries
+from ..quirks.recovery import TextRelay
+from ..quirks.text_calls import ToolNames
 from ..results import Json
 from ..tools.tool import Tool
 from ..wire.http import HttpRequest, exchange
@@ -50,11 +48,11 @@ def build(
     messages[opening:opening] = config.example_messages
     found, adjustments = info.template if config.adapt else None, list[str]()
     if found:
-        messages, adjustments = template.adapt(found, messages, tools)
+        messages, adjustments = adapt(found, messages, tools)
     payload = {
         "model": config.model,
         "messages": messages,
-        "tools": template.tool_entries(found, tools) or None,
+        "tools": tool_entries(found, tools) or None,
         "format": format,
         "stream": streamed,
         **base_fields(config, info),

@@ -10,12 +10,12 @@ from .._util.text import plural
 from ..errors import ContextOverflow, IncompleteReply, MalformedCall, Paused
 from ..events import ToolCall
 from ..quirks import recovery
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..results import Call, Result
 from ..tools import calls, execute
+from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
-from ..tools.coerce import ArgumentError
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
 from . import output

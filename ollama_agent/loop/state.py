@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from .._util import jsonio
 from .._util.text import first_problem, one_line, plural
 from ..errors import DefinitionError, LimitReached
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..results import Call, Json, Usage
 from ..tools.approval import Decision

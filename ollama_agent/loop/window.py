@@ -7,7 +7,7 @@ from .._util.effects import Effects
 from .._util.jsonio import compact
 from .._util.text import plural
 from ..errors import CallCutOff, ContextOverflow, IncompleteReply, WindowFull
-from ..quirks.model_info import DEFAULT_WINDOW
+from ..quirks.model import DEFAULT_WINDOW
 from ..results import Json, Usage
 from ..wire.reply import Reply
 from .backend import Backend

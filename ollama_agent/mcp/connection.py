@@ -18,7 +18,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
-from .._util.log import log
+from .._util import log
 from .._util.text import one_line, without_url_secrets
 from ..errors import DefinitionError
 from ..results import Json

@@ -10,6 +10,7 @@ from .._util import jsonio
 from .._util.jsonio import fields
 from ..results import Json
 from ..tools import signatures
+from ..tools.arguments import dialect_of
 from ..tools.signatures import Signature
 
 _MATCH_SECONDS = 2
@@ -40,7 +41,7 @@ def signature(parameters: Json) -> Signature:
     """Make a validator. As in JSON Schema itself, `format` is a hint that it does not check."""
     from jsonschema import validators
 
-    dialect = validators.extend(signatures.dialect_of(parameters), {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
+    dialect = validators.extend(dialect_of(parameters), {"pattern": _check_pattern})  # type: ignore[no-untyped-call]
     return signatures.of_schema(parameters, dialect, checks_formats=False)
 
 

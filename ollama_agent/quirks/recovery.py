@@ -1,4 +1,4 @@
-"""Work out what the model really said, past the server's parser.
+"""Work out what the model really said, past the server's parser: calls, reasoning or an answer.
 
 The raw tokens in `logprobs` can have gaps. So there is one rule: they may start a call or change
 an argument only where they are shown to be complete and to lie outside the model's thinking.
@@ -6,23 +6,51 @@ Otherwise the server's reading stands, and they can at most stop a call that was
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
+from ..events import Retry, Text, Thinking
+from ..results import Json
+from ..tools.arguments import EXACT_INTEGERS
 from ..tools.calls import CallState
-from ..tools.coerce import EXACT_INTEGERS
 from ..wire.reply import Reply
-from . import reasoning, text_calls
-from .call_syntax import ToolNames, as_object
-from .scanner import Found, Scan, scan
+from . import text_calls
+from .text_calls import Found, Scan, ToolNames, as_object, scan
 
 _TOKENS_OF_A_CALL = 10
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
 _JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
+
+_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<seed:think>": "</seed:think>",
+    "\u25c1think\u25b7": "\u25c1/think\u25b7",
+    "[THINK]": "[/THINK]",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant",
+}
+_ANSWER_TAGS = {
+    "<|channel|>final<|message|>": "<|return|>",
+    "<|START_RESPONSE|>": "<|END_RESPONSE|>",
+    "<|START_TEXT|>": "<|END_TEXT|>",
+    "<|begin_of_solution|>": "<|end_of_solution|>",
+}
+_CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
+_MOST_TAGS = 20
+# What follows a tag that is only a word in a sentence.
+_SENTENCE_GOES_ON = re.compile(r""" [a-z(]|[,.;:)]|[`'"](?![\w`])""")
+_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f] ?\Z")
+
+_LONGEST_WRAPPING = 200
 
 
 class ParsedReply(NamedTuple):
@@ -51,7 +79,7 @@ def served_calls(reply: Reply) -> list[CallState]:
 
 def parse(reply: Reply, tools: ToolNames) -> ParsedReply:
     """Read a complete reply. With no `tools`, its text is never taken for a call."""
-    leaked, text = reasoning.split(reply.text)
+    leaked, text = split_reasoning(reply.text)
     parsed = _parse(reply, text, tools) if tools or reply.calls else ParsedReply(text)
     return parsed._replace(thinking="\n".join(filter(None, (reply.thinking, leaked))))
 
@@ -62,7 +90,7 @@ def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
         return ParsedReply("", calls=list(map(_recovered, calls)))
 
     raw, is_complete = _raw_after_thinking(reply)
-    leaked, raw = reasoning.split(raw)
+    leaked, raw = split_reasoning(raw)
     if is_complete and raw and _is_any_drafted(served, leaked, raw, tools):
         return ParsedReply("", is_malformed=True)
     # The server keeps the text before a call, so what follows it is what the server took away.
@@ -259,3 +287,100 @@ def _end_of_subsequence(raw: str, text: str) -> int:
     rest = iter(text)
     marks = ((at, each) for at, each in enumerate(raw) if each != _LOST and not each.isspace())
     return next((at for at, each in marks if each not in rest), len(raw))
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Split `text` into the reasoning at its start, and the rest. Text about tags stays whole."""
+    blocks: list[str] = []
+    while len(blocks) < _MOST_TAGS and (parts := _first_block(text)):
+        blocks.append(parts[0].strip())
+        text = parts[1].lstrip()
+        if not text.startswith((*_TAGS, *_TAGS.values())):
+            break
+    for opening, closing in _ANSWER_TAGS.items():
+        if blocks and text.startswith(opening):
+            text = text.removeprefix(opening).removesuffix(closing).strip()
+    return "\n".join(filter(None, blocks)), text
+
+
+def may_be_reasoning(beginning: str) -> bool:
+    start = beginning.lstrip()
+    is_opening = any(start.startswith(tag) or tag.startswith(start) for tag in _TAGS)
+    return is_opening or bool(_CLOSING.search(start))
+
+
+def _first_block(text: str) -> tuple[str, str] | None:
+    start = text.lstrip()
+    opening = next((tag for tag in _TAGS if start.startswith(tag)), "")
+    body = start.removeprefix(opening)
+    # A template may have opened the reasoning, so a closing tag can come alone.
+    ends_block = _ends_opened if opening else _ends_unopened
+    for closing in islice(_CLOSING.finditer(body), _MOST_TAGS):
+        before, after = body[: closing.start()], body[closing.end() :]
+        if ends_block(before, after):
+            return before, after
+    is_unfinished = opening and re.match(r"\r?\n|[A-Z]", body) and not _CLOSING.search(body)
+    return (body, "") if is_unfinished else None
+
+
+def _ends_opened(before: str, after: str) -> bool:
+    return before.endswith("\n") or not _SENTENCE_GOES_ON.match(after)
+
+
+def _ends_unopened(before: str, after: str) -> bool:
+    is_code = len(re.findall(r"^ *```", before, re.M)) % 2
+    is_argument = before.count("<parameter") > before.count("</parameter")
+    is_introduced = before.rstrip().endswith(":") or any(f"\n{tag}" in before for tag in _TAGS)
+    if is_code or is_argument or is_introduced or _SENTENCE_GOES_ON.match(after):
+        return False
+    if not before or before.endswith("\n"):
+        return True
+    # Within a line, it must stand between two sentences, outside any quotation, call or JSON.
+    line = before.rpartition("\n")[2]
+    is_quoted = line.count("`") % 2 or line.count('"') % 2 or any(tag in before for tag in _TAGS)
+    is_glued = line[-1].isascii() and line[-1].isalnum() and not after[:1].islower()
+    return not is_quoted and (is_glued or bool(_SENTENCE_END.search(line[-2:])))
+
+
+class TextRelay:
+    """Turns one reply's chunks into events, holding back what may be a call or reasoning."""
+
+    def __init__(self, tools: ToolNames) -> None:
+        self._tools = tools
+        self._held: str | None = ""
+        self._shown: list[str] = []
+        self._thought = 0
+
+    def events(self, chunks: list[Json]) -> list[object]:
+        events: list[object] = []
+        for chunk in chunks:
+            if message := chunk.get("message"):
+                if thinking := message.get("thinking"):
+                    self._thought += len(thinking)
+                    events.append(Thinking(thinking))
+                text = message.get("content")
+                if text and (self._held is None or (text := self._hold(self._held, text))):
+                    self._shown.append(text)
+                    events.append(Text(text))
+        return events
+
+    def release(self, text: str, thinking: str) -> Iterator[object]:
+        """Yield what was held back, now that the reply's text and thinking are known."""
+        shown = "".join(self._shown)
+        if not text.startswith(shown):
+            yield Retry("The text so far was the model's reasoning.")
+            shown = ""
+        if leaked := thinking[self._thought :]:
+            yield Thinking(leaked)
+        if rest := text[len(shown) :]:
+            yield Text(rest)
+
+    def _hold(self, held: str, text: str) -> str:
+        if len(held) > _LONGEST_WRAPPING:  # It is held to the end.
+            return ""
+        self._held = beginning = held + text
+        may_be_calls = self._tools and text_calls.may_be_calls(beginning, self._tools)
+        if may_be_calls or may_be_reasoning(beginning):
+            return ""
+        self._held = None
+        return beginning

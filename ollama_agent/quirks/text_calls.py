@@ -1,11 +1,82 @@
-"""Tell a reply that is a call, or an attempt at one, from an answer that quotes a call."""
+"""Read calls out of a reply's text, and tell them from an answer that only quotes one.
 
+Broken syntax is never repaired: that could complete a cut-off path into a valid call.
+"""
+
+import ast
+import json
 import re
-from typing import Any
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
+from .._util import jsonio
+from ..tools.arguments import literal
 from ..tools.calls import CallState
-from .call_syntax import NAME_KEYS, XML_OPENING, ToolNames
-from .scanner import FENCES, MARKER, TOKEN, scan
+
+ToolNames = Mapping[str, Collection[str]]
+"""Each tool's name, with the names of its parameters."""
+
+NAME_KEYS = ("name", "tool_name", "function_name", "recipient_name", "function", "tool", "action")
+ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "tool_input", "action_input", "input")
+_CALL_KEYS = ("tool_calls", "function_call", "tool_call")
+
+_NAMESPACE = r"(?:\w{1,20}:|\uff5cDSML\uff5c)?"
+XML_OPENING = rf"<(?:function=|(?:function|{_NAMESPACE}invoke) name=)"
+_NAME = r"(?:functions\.|call:)?(?P<name>[\w.:/-]{1,128}?)"
+# Mistral, Llama 3.1, DeepSeek, Kimi, gpt-oss and others put the name before a JSON object.
+_NAME_THEN_JSON = re.compile(
+    rf"(?:<function=|to=|function<\uff5ctool\u2581sep\uff5c>)?{_NAME}(?::\d+)?"
+    r"(?:>|\[ARGS\]|\[CALL_ID\]\w+|<[|\uff5c][^<>]{1,40}>|commentary|```|\bjson\b|\s){0,12}(?=\{)"
+)
+_XML_CALL = re.compile(rf'{XML_OPENING}"?{_NAME}"?>')
+_XML_PARAMETER = re.compile(
+    rf'\s*<({_NAMESPACE}param(?:eter)?)(?:=| name=")(?P<key>[^">]{{1,200}})"?(?: string="\w+")?>'
+    r"\n?(?P<value>.*?)\n?</\1>",
+    re.S,
+)
+_XML_END = re.compile(rf"\s*</(?:function|{_NAMESPACE}invoke)>")
+_PYTHON_CALL = re.compile(rf"{_NAME}(?:\.call)?\(")
+_PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
+
+_CALL_WORD = r"(?:tool|function)s?[_\u2581]?(?:calls?|use)"
+MARKER = "|".join(
+    (
+        # Most are a tag around these words: <tool_call>, <|tool_calls_begin|>, <seed:tool_call>.
+        rf"<(?![^<>]{{0,40}}end)[\w:|\uff5c]{{0,13}}?{_CALL_WORD}[\w\u2581]{{0,20}}[|\uff5c]?>",
+        r"\[TOOL_(?:CALLS?|REQUEST)\]",
+        r"<\|(?:python_tag|python_start|START_ACTION|tools_prefix)\|>",
+        r"<\|action_start\|>(?:<\|plugin\|>)?",
+        r"functools(?= ?\[\s{0,20}(?:[{\]]|\Z))",
+        r"```tool_(?:call|code)",
+        r"(?:<\|start\|>assistant)?<\|channel\|>(?:commentary|analysis) (?=to=)",
+        r"<\|start\|>assistant (?=to=)",
+    )
+)
+"""What a model writes to say that a call follows."""
+FENCES = ("json", "JSON", "xml")
+_CLOSE = (
+    r"</[\w:\uff5c]{1,40}>|<[|\uff5c]?/?[\w\u2581]{1,40}[|\uff5c]>|<end_\w+>|\[(?:/|END_)[A-Z_]+\]"
+)
+_WRAPPING = rf"\s+|```(?:{'|'.join(FENCES)})?|<(?:tools?|function|response|json)>|[\[\],;]"
+TOKEN = re.compile(
+    rf"(?P<marker>{MARKER})|(?P<xml>{XML_OPENING}[^<>]{{0,130}}>?)|(?P<close>{_CLOSE})"
+    rf"|(?P<wrapping>{_WRAPPING})|(?P<word>[\w.:/-]+|.)",
+    re.I | re.S,
+)
+# What follows a marker that is only a word in a sentence: punctuation, or other words.
+_SENTENCE_GOES_ON = re.compile(
+    r"""[,.;:)'"*\uff0c\u3002](?!\s*[\[{])|`(?!``)| \("""
+    r"|\s*(?P<word>[^\W\d_]+)(?:[ ,]+\w|[.!?](?!\w)|[\uff0c\u3002])"
+)
+_WORDS_FOLLOW = re.compile(r"[ ,]+[^\W\d]+\b(?![({])")
+_NAME_AND_KEY = re.compile(
+    r"""["'](?:tool_)?name["']\s*:\s*["'](?P<name>[^"']*)(?:["']\s*,\s*["'](?P<key>\w+)["'])?"""
+)
+# Each failure may have cost a pass over the rest of the text.
+_MOST_FAILURES = 20
+_MOST_OBJECTS = 1000
 
 _CODE = re.compile(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
 _SENTENCE_THEN_MARKER = re.compile(
@@ -31,6 +102,251 @@ _NAME_THEN_ARGUMENT = re.compile(
 _RESULT = re.compile(r"\s*(?:<tool_(?:response|result|output)s?>|\[TOOL_RESULTS\])(?! [a-z])")
 _PART_OF_A_TAG = re.compile(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
 _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool_code", *FENCES)
+
+
+# Read one call from text, in the syntaxes that local models are trained on.
+
+
+class Read(NamedTuple):
+    calls: list[CallState]
+    """Empty for JSON that is not a call."""
+    end: int
+    value: Any = None
+
+
+def read_at(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
+    """Read the JSON or the call at `at`, if there is one. `is_marked`: a marker precedes it."""
+    if text.startswith("{", at):
+        return _json_call(text, at, tools, is_marked)
+    if found := _XML_CALL.match(text, at):
+        return _xml_call(text, found) or _named_json(text, at)
+    if (found := _PYTHON_CALL.match(text, at)) and (is_marked or found["name"] in tools):
+        return _python_call(text, found)
+    return _named_json(text, at) if is_marked else None
+
+
+def as_object(arguments: Any) -> Any:
+    """Return arguments as an object, also if they came as JSON in a string, or not at all."""
+    if isinstance(arguments, str) and isinstance(inner := literal(arguments), dict):
+        return inner
+    return {} if arguments is None else arguments
+
+
+def _json(text: str, at: int) -> tuple[Any, int, str] | None:
+    """Return the value at `at`, its end, and its flaw if a key is repeated."""
+    repeated: list[str] = []
+
+    def notice_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        last = dict(pairs)
+        repeated.extend(k for k, value in pairs if value is not last[k] and value != last[k])
+        return last
+
+    try:
+        _, end = json.JSONDecoder(object_pairs_hook=notice_repeats).raw_decode(text, at)
+        value = jsonio.decode(text[at:end])  # Stricter: no NaN, limited depth.
+    except (ValueError, RecursionError):
+        return None
+    return value, end, _given_twice(repeated[0]) if repeated else ""
+
+
+def _given_twice(key: str) -> str:
+    return f"`{key}` was given twice: give it once"
+
+
+def _json_call(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
+    if not (parsed := _json(text, at)):
+        return None
+    value, end, flaw = parsed
+    # The calls may be wrapped, as in a message of the API.
+    keys = [key for key in value if key not in ("role", "content", "thought")]
+    inner = value[keys[0]] if len(keys) == 1 and keys[0] in _CALL_KEYS else value
+    items = inner if isinstance(inner, list) else [inner]
+    calls = [call for item in items if (call := _as_call(item, tools, is_marked))]
+    are_all_calls = len(calls) == len(items)
+    return Read([replace(call, flaw=flaw) for call in calls if are_all_calls], end, value)
+
+
+def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> CallState | None:
+    if not isinstance(value, dict):
+        return None
+    fields = {k: v for k, v in value.items() if k not in ("type", "id", "index", "tool_call_id")}
+    if len(fields) == 1:
+        ((key, inner),) = fields.items()
+        if isinstance(inner, dict) and key == "function":
+            return _as_call(inner, tools, is_marked)
+        if isinstance(inner, dict) and key in tools and is_marked:
+            return CallState(key, inner)
+    name_key = next((key for key in NAME_KEYS if isinstance(fields.get(key), str)), None)
+    if name_key is None:
+        return None
+    name = fields.pop(name_key).removeprefix("functions.")
+    if not fields:
+        is_bare_call = name in tools and (is_marked or name_key in ("name", "tool_name"))
+        return CallState(name, {}) if is_bare_call else None
+    key = next((key for key in ARGUMENT_KEYS if key in fields), None)
+    if key is None or (key == "parameters" and "description" in fields):  # A tool's definition.
+        return None
+    arguments = as_object(fields[key])
+    is_object = isinstance(arguments, dict)
+    if name in tools:
+        is_call = is_object or len(fields) == 1
+    else:  # Nothing but its exact shape says that this is a call and not an answer.
+        is_exact = name_key == "name" and fields.keys() <= {"arguments", "parameters"}
+        is_function = value.get("type", "function") == "function"
+        is_call = is_exact and is_function and is_object and fields[key] is not None
+    return CallState(name, arguments) if is_call or is_marked else None
+
+
+def _named_json(text: str, at: int) -> Read | None:
+    if (found := _NAME_THEN_JSON.match(text, at)) and (parsed := _json(text, found.end())):
+        arguments, end, flaw = parsed
+        # A stray word before a whole call is not the name of a tool.
+        if not (arguments.keys() >= {"name", "arguments"} and found[0][-1].isspace()):
+            return Read([CallState(found["name"], arguments, flaw=flaw)], end)
+    return None
+
+
+def _xml_call(text: str, opening: re.Match[str]) -> Read | None:
+    arguments, at, flaw = {}, opening.end(), ""
+    while parameter := _XML_PARAMETER.match(text, at):
+        tag, key, value = parameter.groups()
+        if f"<{tag}" in value:  # A closing tag is missing.
+            return None
+        if key in arguments:
+            flaw = _given_twice(key)
+        arguments[key], at = value, parameter.end()
+    end = _XML_END.match(text, at)
+    return Read([CallState(opening["name"], arguments, flaw=flaw)], end.end()) if end else None
+
+
+def _python_call(text: str, opening: re.Match[str]) -> Read | None:
+    depth = 0
+    for token in _PYTHON_TOKEN.finditer(text, opening.end() - 1):
+        if not (depth := depth + {"(": 1, ")": -1}.get(token[0], 0)):
+            break
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            node = ast.parse(f"f{text[opening.end() - 1 : token.end()]}", mode="eval").body
+        if not isinstance(node, ast.Call) or node.args:
+            return None
+        arguments = {each.arg: _python_value(each.value) for each in node.keywords}
+        if None in arguments or len(arguments) < len(node.keywords):
+            return None
+        plain = jsonio.decode(jsonio.compact(arguments))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return None
+    return Read([CallState(opening["name"], plain)], token.end())
+
+
+def _python_value(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):
+        return jsonio.decode(node.id)  # true, false or null
+    return ast.literal_eval(node)
+
+
+# Read a reply from left to right, as call markers, calls, other JSON and prose.
+
+
+class Found(NamedTuple):
+    call: CallState
+    is_quoted: bool
+    """It is part of a sentence, and no marker says that it is meant."""
+    is_marked: bool
+    source: Any
+    """The JSON value that it was read from."""
+
+
+@dataclass
+class Scan:
+    calls: list[Found] = field(default_factory=list)
+    objects: list[Any] = field(default_factory=list)
+    """JSON objects that are not calls."""
+    is_broken: bool = False
+    """Something that sets out to be a call cannot be read."""
+    is_marked: bool = False
+    has_prose: bool = False
+    ends_in_prose: bool = False
+
+
+def scan(text: str, tools: ToolNames) -> Scan:
+    scanner = _Scanner(text, tools)
+    at = 0
+    while not scanner.has_given_up and (token := TOKEN.match(text, at)):
+        at = scanner.take(token)
+    scanner.found.has_prose |= at < len(text)
+    return scanner.found
+
+
+class _Scanner:
+    def __init__(self, text: str, tools: ToolNames) -> None:
+        self.found = Scan()
+        self._failures = 0
+        self._text = text
+        self._tools = tools
+        self._in_marker = False
+        self._is_call_due = False
+        """A marker has opened, and nothing has followed it yet."""
+        self._in_list = False
+
+    @property
+    def has_given_up(self) -> bool:
+        return self._failures >= _MOST_FAILURES or len(self.found.objects) >= _MOST_OBJECTS
+
+    def take(self, token: re.Match[str]) -> int:
+        """Return where the next token starts."""
+        if token.lastgroup in ("marker", "xml"):
+            if self._is_mentioned(token):
+                self.found.has_prose = self.found.ends_in_prose = True
+                return token.end()
+            self.found.is_marked = self._in_marker = self._is_call_due = True
+        elif token.lastgroup == "close" and self.found.calls:
+            self._in_marker = self._is_call_due = False
+        elif token[0] in ("[", "]"):
+            self._in_list = token[0] == "["
+            self._in_marker &= self._in_list or self._is_call_due
+        return self._take_content(token) if token.lastgroup in ("word", "xml") else token.end()
+
+    def _is_mentioned(self, marker: re.Match[str]) -> bool:
+        rest = _SENTENCE_GOES_ON.match(self._text, marker.end())
+        return bool(rest and rest["word"] not in self._tools)
+
+    def _take_content(self, token: re.Match[str]) -> int:
+        found, is_due, self._is_call_due = self.found, self._is_call_due, False
+        follows_prose = found.ends_in_prose and not is_due
+        is_marked = self._in_marker and not follows_prose
+        # Among prose only JSON is read: `name(x=1)` there is a line of code.
+        may_be_code = follows_prose or (found.calls and not (is_marked or self._in_list))
+        read = None
+        if token[0] == "{" or not may_be_code:
+            read = read_at(self._text, token.start(), self._tools, is_marked)
+        if read is None:
+            self._take_prose(token, is_due)
+            return token.end()
+        leads_prose = not is_marked and bool(_WORDS_FOLLOW.match(self._text, read.end))
+        is_quoted = follows_prose or leads_prose
+        found.calls += (Found(call, is_quoted, is_marked, read.value) for call in read.calls)
+        if read.calls:
+            found.ends_in_prose = False
+        else:
+            found.objects.append(read.value)
+            found.is_broken |= is_due
+        return read.end
+
+    def _take_prose(self, token: re.Match[str], is_due: bool) -> None:
+        found, is_json = self.found, token[0] == "{"
+        self._failures += is_json or is_due or not found.ends_in_prose
+        found.is_broken |= is_due or (is_json and not found.ends_in_prose and self._is_call(token))
+        found.has_prose = found.ends_in_prose = True
+
+    def _is_call(self, brace: re.Match[str]) -> bool:
+        """Whether JSON that cannot be read begins as a call to one of the tools does."""
+        named = _NAME_AND_KEY.search(self._text, brace.start(), brace.start() + 200)
+        if not named or named["name"] not in self._tools:
+            return False
+        return named["key"] in (None, "id", "type", *ARGUMENT_KEYS, *self._tools[named["name"]])
+
+
+# Tell a reply that is a call, or an attempt at one, from an answer that quotes a call.
 
 
 def only_calls(text: str, tools: ToolNames) -> list[CallState]:

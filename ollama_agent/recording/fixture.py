@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, cast
 from .._util import jsonio
 from ..errors import FixtureError
 from ..quirks import recovery
+from ..quirks.model import offered_tools
 from ..quirks.recovery import ParsedReply
-from ..quirks.template import offered_tools
 from ..results import Json
 from ..tools.calls import MAX_RESULT, CallState, Outcome, append_round, identify
 from ..wire import messages as wire

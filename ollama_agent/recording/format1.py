@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from ..quirks.listing import find_listing
+from ..quirks.model import find_listing
 from ..results import Json
 from ..tools.schema import with_types
 from ..wire.messages import functions_of, messages_of, tool_names

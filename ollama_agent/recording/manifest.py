@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .._util import jsonio
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..results import Call, Json, Status
 from .endpoints import CHAT, PATHS
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..quirks.call_syntax import as_object
+from ..quirks.text_calls import as_object
 from ..results import Json
 from ..tools.calls import CallState
 from ..wire.messages import by_call, functions_of, objects

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from .._util import jsonio
 from .._util.text import plural
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
-from ..quirks.model_info import ModelInfo
+from ..quirks.model import ModelInfo
 from ..results import Json
 from ..wire.messages import is_streamed
 from . import format1

@@ -6,8 +6,7 @@ from itertools import dropwhile
 from .._util.jsonio import canonical, compact
 from ..results import Call, Json, Usage
 from ..tools.calls import CallState
-from ..wire.messages import functions_of, messages_of, objects, tool_names
-from ..wire.options import ignored_settings
+from ..wire.messages import functions_of, ignored_settings, messages_of, objects, tool_names
 from .align import common_ends
 from .fixture import Fixture, Step
 from .prompt_cache import Delays

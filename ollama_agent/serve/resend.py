@@ -7,7 +7,7 @@ from ..recording.fixture import Bodies, Step
 from ..recording.manifest import Entry
 from ..results import Json
 from ..wire.http import HttpRequest, Server, exchange
-from ..wire.options import ignored_settings
+from ..wire.messages import ignored_settings
 from . import views
 
 

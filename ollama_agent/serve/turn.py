@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .._util.log import log
+from .._util import log
 from ..agent import Agent, with_runtime
 from ..errors import AgentError, DefinitionError
 from ..events import ToolResult

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from .._util.log import log
+from .._util import log
 from ..agent import Agent
 
 IDLE_SECONDS = 240

@@ -1,15 +1,21 @@
-"""Who decides whether a write may run, and what they may say."""
+"""Who decides whether a write may run, what they may say, and how its state is remembered."""
 
 import copy
+import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from .._util import jsonio
 from .._util.effects import Effects, complete
 from ..results import Call
 from .calls import Outcome
-from .injection import injected_parameters, values_for
+from .functions import injected_parameters, values_for
 from .invoke import Invocation
 
 
@@ -79,3 +85,26 @@ def as_json(decisions: Mapping[str, Decision]) -> dict[str, bool | str]:
     """Return decisions as they are recorded: a denial is its reason, and a deferral is left out."""
     made = {id: decision for id, decision in decisions.items() if not isinstance(decision, Defer)}
     return {id: each.reason if isinstance(each, Deny) else each for id, each in made.items()}
+
+
+def fingerprint(value: Any) -> str:
+    """Return a digest of what a `state` function returned, the same in every process."""
+    return jsonio.digest(_plain(value))
+
+
+def _plain(value: Any) -> Any:
+    """Convert to JSON values, with sets and keys sorted: their order differs between processes."""
+    if isinstance(value, BaseModel):
+        value = dict(value)
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping | Set):
+        items = value.items() if isinstance(value, Mapping) else value
+        return sorted(jsonio.canonical(_plain(item)) for item in items)
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Enum):
+        return [_plain(item) for item in value]
+    return to_jsonable_python(value, bytes_mode="hex", fallback=_attributes)
+
+
+def _attributes(value: object) -> Any:
+    return _plain(value.__getstate__() or vars(value))  # Only the first has `__slots__`.

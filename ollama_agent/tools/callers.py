@@ -14,8 +14,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from . import wrappers
-from .injection import Source, injected_parameters
+from . import functions
+from .functions import Source, injected_parameters
 from .tool import Tool
 
 Likeness = Literal["same", "different", "unsure"]
@@ -36,11 +36,11 @@ class Caller(NamedTuple):
 
 
 def caller_of(tool: Tool[..., Any], context: Any) -> Caller:
-    *_, function = wrappers.layers(tool.function)
+    *_, function = functions.layers(tool.function)
     # A tool that is not given the context, even in a guard, does the same for everyone.
     injected = [tool.injected, *map(injected_parameters, (tool.state, tool.reconcile))]
     takes_context = any(p.source is Source.CONTEXT for each in injected for p in each.values())
-    bound = wrappers.bound_arguments(tool.function)
+    bound = functions.bound_arguments(tool.function)
     return _snapshot((function, bound, context if takes_context else None))
 
 

@@ -11,7 +11,7 @@ from .._util.text import one_line
 from ..results import Call, Status
 from ..wire import messages as wire
 from ..wire.messages import Message
-from .coerce import ArgumentError
+from .arguments import ArgumentError
 
 if TYPE_CHECKING:
     from .tool import Tool

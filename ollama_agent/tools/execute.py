@@ -8,16 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from .._util import jsonio
+from .._util import jsonio, log
 from .._util.effects import Clock, Effects, concurrently
-from .._util.log import log
 from ..events import ToolResult
 from ..results import Call
 from . import failures
-from .approval import Approver, Decision, Defer, Ladder, denial
+from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
 from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, not_run, unknown
-from .fingerprint import fingerprint
-from .injection import Source, values_for
+from .functions import Source, values_for
 from .invoke import Invocation
 from .ledger import Ledger, UnknownWrite, Write
 from .tool import Tool

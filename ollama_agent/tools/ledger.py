@@ -16,10 +16,10 @@ from .._util import jsonio
 from .._util.effects import Effects
 from ..results import Call, Json
 from ..wire.messages import Message, answered_calls
+from .arguments import ArgumentError
 from .callers import Caller, caller_of, compare
 from .calls import CallState, Outcome, Toolbox, as_text, not_run, unknown
-from .coerce import ArgumentError
-from .wrappers import bound_arguments
+from .functions import bound_arguments
 
 SETTLED_SECONDS = 3600
 """For how long the same write counts as a retry of one that has been settled."""

@@ -1,30 +1,30 @@
-"""The two sources of a tool's parameters: a function's signature, or a JSON Schema."""
+"""Describe a tool's parameters: from a function's hints and docstring, or from a JSON Schema."""
 
 import functools
 import inspect
+import re
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
+from pydantic import Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
 from ..results import Json
-from . import docstrings, wrappers
-from .coerce import ArgumentError, Problem
-from .injection import injected_parameters
+from . import functions
+from .arguments import Validated, Validator, schema_checker, validate_with_model
+from .functions import injected_parameters
 
 _EMPTY = inspect.Parameter.empty
 
-
-class Validated(NamedTuple):
-    as_json: Json
-    as_python: dict[str, Any]
-
-
-Validator = Callable[[Json], Validated]
-"""Takes arguments that `convert` has passed."""
+_PARAMETERS = r"(?:keyword |other )?(?:args|arguments|parameters|params)"
+_UNSENT = r"returns?|yields?|raises"
+_SECTION = re.compile(rf"(?:(?P<parameters>{_PARAMETERS})|{_UNSENT})(?::\s*(?P<rest>.*))?", re.I)
+_SPHINX = re.compile(r":(?P<field>\w+)(?:\s+(?:[^:]*\s)?(?P<name>[\w*]+))?\s*:\s*(?P<text>.*)")
+_GOOGLE = re.compile(r"(?:- )?`?(?P<name>[\w*]+)`?\s*(?:\(.*?\))?\s*(?::|\s-\s)\s*(?P<text>.*)")
+_NUMPY = re.compile(r"(?P<names>[\w*]+(?:,\s*[\w*]+)*)\s*(?::.*)?")
+_UNDERLINE = re.compile(r"\s*-{3,}")
 
 
 class Signature(NamedTuple):
@@ -37,32 +37,12 @@ class Signature(NamedTuple):
 
 def of_function(function: Callable[..., Any]) -> Signature:
     listed = _parameters(function)
-    description, described = docstrings.parse(_docstring(function), listed)
+    description, described = parse_docstring(_docstring(function), listed)
     injected = injected_parameters(function)
     offered = [parameter for name, parameter in listed.items() if name not in injected]
-    schema, validate = _from_model(offered, described, wrappers.namespace(function))
+    schema, validate = _from_model(offered, described, functions.namespace(function))
     positional = tuple(p.name for p in listed.values() if p.kind is p.POSITIONAL_ONLY)
     return Signature(description, schema, validate, positional)
-
-
-def validate_with_model(
-    model: type[BaseModel], keys: dict[str, str], defaults: dict[str, Any], arguments: Json
-) -> Validated:
-    """Check arguments with the model of a signature. `keys` has each parameter's field in it."""
-    try:
-        checked = model.model_validate(arguments, strict=False)
-    except ValidationError as error:
-        raise argument_error(error) from None
-    as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    if any(isinstance(value, Iterator) for _, value in checked):
-        checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
-    values = {name: getattr(checked, key) for name, key in keys.items()}
-    # pydantic copies a mutable default, and Python does not.
-    return Validated(as_json, values | {k: v for k, v in defaults.items() if k not in arguments})
-
-
-def argument_error(error: ValidationError) -> ArgumentError:
-    return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
 
 
 def _from_model(
@@ -103,8 +83,8 @@ def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     # What a partial has fixed is the program's decision, so the model is not offered it.
-    bound = {"self", *wrappers.bound_arguments(function)}
-    listed = wrappers.parameters(function)
+    bound = {"self", *functions.bound_arguments(function)}
+    listed = functions.parameters(function)
     if "." in getattr(function, "__qualname__", "").rpartition("<locals>.")[2]:
         bound |= {"cls"} & set(list(listed)[:1])
     return {
@@ -118,11 +98,11 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def _docstring(function: Callable[..., Any]) -> str:
     """Return the outermost docstring. That of `__call__` goes before its class's."""
     of_class = ""
-    for layer in wrappers.layers(function):
+    for layer in functions.layers(function):
         text = inspect.getdoc(layer) or ""
         if isinstance(layer, functools.partial) or text == inspect.getdoc(functools.partial):
             continue
-        if wrappers.is_callable_object(layer) and not hasattr(layer, "__wrapped__"):
+        if functions.is_callable_object(layer) and not hasattr(layer, "__wrapped__"):
             of_class = text
         elif text and (layer.__doc__ or not of_class):
             return text
@@ -158,31 +138,91 @@ def of_schema(parameters: Json, dialect: Any = None, checks_formats: bool = True
     return Signature("", parameters, validate, checks_formats=checks_formats)
 
 
-def dialect_of(schema: Json) -> Any:
-    """Return the jsonschema validator class that `schema` asks for."""
-    import jsonschema
+def parse_docstring(docstring: str, names: Collection[str]) -> tuple[str, dict[str, str]]:
+    """Return a Google, NumPy or Sphinx docstring's description, and those of its parameters.
 
-    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    Prose after the parameters is kept, and a malformed line costs only itself.
+    """
+    lines = [line.rstrip() for line in inspect.cleandoc(docstring).splitlines()]
+    prose: list[str] = []
+    described: dict[str, list[str]] = {}
+    at = 0
+    while at < len(lines):
+        line = lines[at].strip()
+        section = _SECTION.fullmatch(line)
+        if field := _SPHINX.fullmatch(line):
+            end = _block_end(lines, at)
+            if field["field"] in ("param", "parameter", "arg", "argument", "key", "keyword"):
+                described[field["name"]] = [field["text"], *lines[at + 1 : end]]
+        elif section and _is_underlined(lines, at):
+            end = _numpy_end(lines, at + 2, names if section["parameters"] else ())
+            if section["parameters"]:
+                described |= _numpy_entries(lines[at + 2 : end])
+        elif section and section["rest"] is not None:
+            end = _block_end(lines, at, names if section["parameters"] else ())
+            if section["parameters"]:
+                described |= _google_entries([section["rest"], *lines[at + 1 : end]], names)
+        else:
+            end = at + 1
+            prose.append(lines[at])
+        at = end
+    description = re.sub(r"\n{3,}", "\n\n", "\n".join(prose)).strip()
+    return description, {name: " ".join(" ".join(text).split()) for name, text in described.items()}
 
 
-def schema_checker(
-    schema: Json, dialect: Any = None, checks_formats: bool = True
-) -> Callable[[Any], None]:
-    """Return a function that raises `ArgumentError` for a value outside `schema`."""
-    import jsonschema
-    from referencing import Registry
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
 
-    dialect = dialect or dialect_of(schema)
-    formats = dialect.FORMAT_CHECKER if checks_formats else None
-    try:
-        dialect.check_schema(schema, format_checker=formats)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"its schema is wrong at {error.json_path}: {error.message}") from None
-    # An empty registry, so that no reference is ever fetched.
-    validator = dialect(schema, registry=Registry(), format_checker=formats)
 
-    def check(value: Any) -> None:
-        if errors := list(validator.iter_errors(value)):
-            raise ArgumentError(Problem(tuple(e.absolute_path), f": {e.message}") for e in errors)
+def _is_underlined(lines: list[str], at: int) -> bool:
+    return at + 1 < len(lines) and bool(_UNDERLINE.fullmatch(lines[at + 1]))
 
-    return check
+
+def _block_end(lines: list[str], start: int, names: Collection[str] = ()) -> int:
+    """Find the end of the lines under `start`. A parameter's entry belongs even if unindented."""
+    for at in range(start + 1, len(lines)):
+        entry = _GOOGLE.fullmatch(lines[at].strip())
+        is_entry = entry and entry["name"] in names
+        if lines[at] and _indent(lines[at]) <= _indent(lines[start]) and not is_entry:
+            return at
+    return len(lines)
+
+
+def _numpy_end(lines: list[str], start: int, names: Collection[str]) -> int:
+    """Find a section's end: the next title, or unindented prose after a blank line."""
+    for at in range(start, len(lines)):
+        first_word = re.split(r"[\s,:]", lines[at], maxsplit=1)[0]
+        if _is_underlined(lines, at) or (
+            first_word and not lines[at - 1] and first_word not in names
+        ):
+            return at
+    return len(lines)
+
+
+def _google_entries(lines: list[str], names: Collection[str]) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    current: list[str] = []
+    margin = min((_indent(line) for line in lines[1:] if line), default=0)
+    for line in lines:
+        entry = _GOOGLE.fullmatch(line.strip())
+        if entry and (_indent(line) <= margin or entry["name"] in set(names) - set(entries)):
+            current = entries[entry["name"]] = [entry["text"]]
+        elif _indent(line) <= margin and line.split()[:1] and line.split()[0] in names:
+            name, _, text = line.strip().partition(" ")
+            current = entries[name] = [text]
+        else:
+            current.append(line)
+    return entries
+
+
+def _numpy_entries(lines: list[str]) -> dict[str, list[str]]:
+    entries: dict[str, list[str]] = {}
+    current: list[str] = []
+    for line in lines:
+        if not line or _indent(line):
+            current.append(line)
+            continue
+        current = []
+        if entry := _NUMPY.fullmatch(line):
+            entries |= dict.fromkeys(re.split(r",\s*", entry["names"]), current)
+    return entries

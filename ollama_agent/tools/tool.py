@@ -11,11 +11,11 @@ from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, ca
 from .._util import jsonio
 from ..errors import DefinitionError
 from ..results import Json
-from ..wire.options import misplaced_schema
-from . import schema, signatures, wrappers
-from .coerce import ArgumentError, Problem, convert, literal, without_placeholders
-from .injection import Injected, injected_parameters, values_for
-from .signatures import Signature, Validated
+from ..wire.messages import misplaced_schema
+from . import functions, schema, signatures
+from .arguments import ArgumentError, Problem, Validated, convert, literal, without_placeholders
+from .functions import Injected, injected_parameters, values_for
+from .signatures import Signature
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -177,7 +177,7 @@ class Tool(Generic[P, R]):
 
     def injected_into(self, guard: Callable[..., Any]) -> dict[str, Injected]:
         """Return what a guard gets besides the arguments. A lambda asks by the tool's own names."""
-        listed = wrappers.parameters(guard)
+        listed = functions.parameters(guard)
         shared = {name: each for name, each in self.injected.items() if name in listed}
         return shared | injected_parameters(guard)
 
@@ -244,7 +244,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
 def _inherited(function: Any) -> ToolOptions:
     """Return the options of a tool inside `function`, so that a wrapped write stays a write."""
     outer: list[Any] = []
-    for layer in wrappers.layers(function):
+    for layer in functions.layers(function):
         if isinstance(layer, Tool):
             break
         outer.insert(0, layer)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import httpx
 
-from .._util import jsonio
+from .._util import jsonio, log
 from .._util.effects import Clock, Effect, Effects
-from .._util.log import log
 from .._util.text import one_line
 from ..errors import DefinitionError, OllamaError
 from ..results import Json

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from ollama_agent import IncompleteReply, Reply, tool
-from ollama_agent.quirks import recovery, scanner, text_calls
+from ollama_agent.quirks import recovery, text_calls
+from ollama_agent.quirks.text_calls import scan
 from tests.support.fake import Say, call, capture, error, line, pieces, tagged, tagged_calls
 from tests.support.helpers import plus
 
@@ -214,7 +215,7 @@ def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, w
 
 @given(st.integers(1, len(CALL) - 1))
 def test_a_cut_call_is_never_completed(end):
-    assert scanner.scan(CALL[:end], {"plus": ()}).calls == []
+    assert scan(CALL[:end], {"plus": ()}).calls == []
 
 
 def test_deep_nesting_is_not_a_call():

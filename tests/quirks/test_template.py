@@ -8,9 +8,8 @@ import pytest
 from ollama_agent import tool
 from ollama_agent._util.effects import complete, ready
 from ollama_agent.events import Adjusted
-from ollama_agent.quirks.listing import Listing
-from ollama_agent.quirks.template import Template, tool_entries
-from ollama_agent.quirks.template_probe import TemplateProbe
+from ollama_agent.quirks.model import Listing, Template, tool_entries
+from ollama_agent.quirks.probe import TemplateProbe
 from ollama_agent.recording.format1 import render_for
 from ollama_agent.recording.manifest import Lookup
 from tests.support.fake import Say, call, render

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from ollama_agent import tool
 from ollama_agent.events import Retry, Text, Thinking
-from ollama_agent.quirks import reasoning, scanner, text_calls
+from ollama_agent.quirks import text_calls
+from ollama_agent.quirks.recovery import split_reasoning
 from tests.support.fake import Say, call
 
 STOCK = tool(lambda item: "3", name="stock", description="Count.")
@@ -218,7 +219,7 @@ def test_leaked_reasoning_is_thinking(server, make, run, text, tools):
     ],
 )
 def test_reasoning_ends_whatever_it_and_the_answer_are_about(thinking, answer):
-    assert reasoning.split(f"{thinking}</think>{answer}")[1] == answer
+    assert split_reasoning(f"{thinking}</think>{answer}")[1] == answer
 
 
 @pytest.mark.parametrize(
@@ -226,14 +227,14 @@ def test_reasoning_ends_whatever_it_and_the_answer_are_about(thinking, answer):
     [CALL.replace("mugs", "a.</think>B"), XML.replace("mugs", "a\n</think>\n[stock(item='B')]")],
 )
 def test_a_closing_tag_in_an_argument_ends_no_reasoning(text):
-    assert reasoning.split(text) == ("", text)
+    assert split_reasoning(text) == ("", text)
 
 
 @pytest.mark.parametrize("unit", ["<tool_call>a(", '<tool_call>f("', f"{CALL},[stock(", "{}"])
 def test_a_long_run_of_failures_is_not_read_again_and_again(unit, monkeypatch):
-    reads, read_at = [], scanner.read_at
-    monkeypatch.setattr(scanner, "read_at", lambda *args: reads.append(1) or read_at(*args))
-    assert scanner.scan(unit * 2000, TOOLS).has_prose
+    reads, read_at = [], text_calls.read_at
+    monkeypatch.setattr(text_calls, "read_at", lambda *args: reads.append(1) or read_at(*args))
+    assert text_calls.scan(unit * 2000, TOOLS).has_prose
     assert len(reads) <= 1000
 
 
@@ -269,7 +270,7 @@ PARTS = [
 
 @given(st.lists(st.sampled_from(PARTS), max_size=30).map("".join))
 def test_any_text_is_read_without_error(text):
-    thinking, answer = reasoning.split(text)
+    thinking, answer = split_reasoning(text)
     assert answer in text and thinking in text
     if text_calls.only_calls(text, TOOLS) or text_calls.is_attempt(text, TOOLS):
         assert any(word in text for word in ("stock", "tool_call", "function"))

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, Tool, tool
-from ollama_agent.tools import docstrings
-from ollama_agent.tools.coerce import ArgumentError
+from ollama_agent.tools.arguments import ArgumentError
 from ollama_agent.tools.schema import as_served
+from ollama_agent.tools.signatures import parse_docstring
 from tests.support.helpers import JSON, called
 
 if TYPE_CHECKING:
@@ -343,7 +343,7 @@ WHOLE = "Where to look. Note: either a city or a code."
     ],
 )
 def test_docstring_styles(docstring):
-    description, described = docstrings.parse(docstring, ["place", "n"])
+    description, described = parse_docstring(docstring, ["place", "n"])
     assert (described["place"], described["n"]) == (WHOLE, "Count.")
     assert description.split() == ["Find", "it.", "Never", "guess."]
 
@@ -367,7 +367,7 @@ def test_docstring_styles(docstring):
     )
 )
 def test_the_summary_survives_any_docstring(lines):
-    assert docstrings.parse("\n".join(["Summary.", "", *lines]), ["a"])[0].startswith("Summary.")
+    assert parse_docstring("\n".join(["Summary.", "", *lines]), ["a"])[0].startswith("Summary.")
 
 
 def test_an_iterable_arrives_whole():

@@ -1,19 +1,71 @@
-"""Parameters that the program fills in, and the model can neither see nor set."""
+"""Look into a user's function: through what wraps it, and for the parameters that we fill in.
 
+The model can neither see nor set those: they get the run's context, or an idempotency key.
+"""
+
+import functools
+import inspect
 import re
+import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from typing import Annotated, Any, NamedTuple, TypeVar
-
-from . import wrappers
 
 T = TypeVar("T")
 
 _MAX_DEPTH = 6
 """An alias may refer to itself."""
 _STRING = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """Yield `function` and everything that it wraps, from the outside in."""
+    for _ in range(100):
+        yield function
+        if isinstance(function, functools.partial):
+            function = function.func
+        elif inspect.ismethod(function):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif is_callable_object(function):
+            function = function.__call__
+        else:
+            return
+
+
+def is_callable_object(function: Any) -> bool:
+    method = inspect.getattr_static(type(function), "__call__", None)
+    return inspect.isfunction(method) or hasattr(method, "__wrapped__")
+
+
+def bound_arguments(function: Any) -> dict[str, Any]:
+    """Return what the program has fixed: a partial's arguments, and a method's object."""
+    bound: dict[str, Any] = {}
+    positional: list[Any] = []
+    for layer in layers(function):
+        if isinstance(layer, functools.partial):
+            bound, positional = layer.keywords | bound, [*layer.args, *positional]
+        elif inspect.ismethod(layer):
+            positional.insert(0, layer.__self__)
+    return {str(at): value for at, value in enumerate(positional)} | bound
+
+
+def parameters(function: Any) -> Mapping[str, inspect.Parameter]:
+    """Return a function's parameters, even if a hint names something that only mypy sees."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
+    return inspect.signature(function).parameters
+
+
+def namespace(function: Any) -> dict[str, Any]:
+    """Return where the names in a function's annotations are defined."""
+    *_, inner = layers(function)
+    return getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
 
 
 class Source(Enum):
@@ -37,10 +89,10 @@ def injected_parameters(function: Callable[..., Any] | None) -> dict[str, Inject
     if function is None:
         return {}
     try:
-        listed = wrappers.parameters(function)
+        listed = parameters(function)
     except ValueError:  # Some built-ins have no signature.
         return {}
-    scope, bound = wrappers.namespace(function), wrappers.bound_arguments(function)
+    scope, bound = namespace(function), bound_arguments(function)
     return {
         name: Injected(source, parameter.default is parameter.empty)
         for name, parameter in listed.items()

@@ -1,18 +1,86 @@
-"""What a model's chat template loses, and how a request works around that."""
+"""What is known about a server's model and its chat template, and how a request adapts to that."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from .._util.jsonio import compact, decode, fields
 from ..results import Json
 from ..tools.schema import as_served
 from ..wire import messages as wire
 from ..wire.messages import Message
-from .listing import Listing
+
+Style = Literal["go_json", "go_struct", "as_sent"]
+
+# Ollama's fields, in the order in which Go prints them.
+_PARAMETERS = ("type", "$defs", "items", "required", "properties")
+_PROPERTY = ("anyOf", "type", "items", "description", "enum", "properties", "required")
+_GO_ESCAPES = {ord(each): f"\\u{ord(each):04x}" for each in "<>&\u2028\u2029"}
 
 PromptPart = Literal["tools", "system text", "calls", "results"]
+
+DEFAULT_WINDOW = 4096
+
+RENDERS_SINCE = (0, 11, 5)
+KEEPS_CONTEXT_SINCE = (0, 12, 6)
+LOGPROBS_SINCE = (0, 12, 11)
+LLAMA_SERVER_SINCE = (0, 30, 0)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The text around and between the tools of a prompt, and how each tool is printed."""
+
+    style: Style
+    head: str
+    separator: str
+    tail: str
+
+    def fill(self, functions: list[Json]) -> str:
+        """Write the list with these tools in it."""
+        return self.head + self.separator.join(map(_PRINTERS[self.style], functions)) + self.tail
+
+
+def find_listing(text: str, functions: list[Json]) -> Listing | None:
+    """Return the listing that gives exactly `text` for these tools, if there is one."""
+    for style, print_tool in _PRINTERS.items():
+        first, *others = map(print_tool, functions)
+        head, _, rest = text.partition(first)
+        separator = rest.partition(others[0])[0] if others else ""
+        tail = rest.rpartition(others[-1])[2] if others else rest
+        if (listing := Listing(style, head, separator, tail)).fill(functions) == text:
+            return listing
+    return None
+
+
+def _go_json(function: Json) -> str:
+    parameters = _go_struct(function.get("parameters") or {}, _PARAMETERS)
+    parameters["properties"] = dict(sorted(parameters.get("properties", {}).items()))
+    printed = {"name": function["name"], "description": function.get("description", "")}
+    return compact(printed | {"parameters": parameters}).translate(_GO_ESCAPES)
+
+
+def _go_struct(schema: Json, fields: tuple[str, ...] = _PROPERTY) -> Json:
+    kept = {field: schema[field] for field in fields if schema.get(field) not in (None, "", [])}
+    if "anyOf" in kept:
+        kept["anyOf"] = list(map(_go_struct, kept["anyOf"]))
+    if "properties" in kept:
+        kept["properties"] = {name: _go_struct(each) for name, each in kept["properties"].items()}
+    return kept | {field: _go_map(kept[field]) for field in ("$defs", "items") if field in kept}
+
+
+def _go_map(value: Any) -> Any:
+    return json.loads(json.dumps(value, sort_keys=True))
+
+
+_PRINTERS: dict[Style, Callable[[Json], str]] = {
+    "go_json": _go_json,
+    "go_struct": lambda function: f"{function['name']} {function.get('description', '')}",
+    "as_sent": json.dumps,
+}
 
 
 class Described(Protocol):
@@ -146,3 +214,43 @@ def offered_tools(request: Json) -> dict[str, list[str]]:
 def as_shown(function: Json) -> Json:
     """Return a tool's definition, as much of it as a sound template shows."""
     return function | {"parameters": as_served(function["parameters"])}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Everything besides the agent that shapes a request. A recording keeps it for replay.
+
+    The defaults suit a server that cannot be asked.
+    """
+
+    version: str | None = None
+    trained_length: int | None = None
+    num_ctx: int | None = None
+    """The window that we ask for, once it has been grown or pinned."""
+    logprobs: bool = True
+    """Whether to ask for the model's raw tokens, to check the server's parser against them."""
+    template: Template | None = None
+    can_render: bool = False
+    allows_shift: bool = False
+    """`shift:false` would reload the model, so a reply's length is checked against the window."""
+    sorts_format: bool = False
+    """The server puts the properties of `format` in alphabetical order."""
+    keeps_tools: bool = False
+    """Whether a request for the final answer can list the tools, and so use the prompt cache."""
+    has_fixed_window: bool = False
+    """The cloud and MLX ignore `num_ctx`."""
+    has_parser: bool = False
+    """The model has one of Ollama's built-in parsers, in place of the generic one."""
+
+    def predates(self, release: tuple[int, ...]) -> bool:
+        """Whether the server is known to be older than `release`."""
+        return any(self._number) and self._number < release
+
+    def is_at_least(self, release: tuple[int, ...]) -> bool:
+        """Whether the server is known to be `release` or later."""
+        return self._number >= release
+
+    @property
+    def _number(self) -> tuple[int, ...]:
+        # A build from source calls itself 0.0.0.
+        return tuple(map(int, re.findall(r"\d{1,9}", self.version or "")[:3]))
