@@ -15,8 +15,8 @@ from ..errors import (
 )
 from ..loop.backend import FirstRequest
 from ..quirks.model import ModelInfo
-from ..recording import attempts
 from ..recording.fixture import Fixture, Part, Step
+from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
 from ..recording.player import Player, check_run_tools, incomplete
@@ -208,12 +208,12 @@ class ForkBackend(ReplayBackend):
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         if self._is_resuming:
-            attempts.check_is_latest(self._fixture.path)
+            check_is_latest(self._fixture.path)
             if self._fixture.turn_at().prompt != self._live.given.question["content"]:
                 raise DefinitionError(
                     "The prompt is not the recorded one. Say where to fork with `at`."
                 )
-            for call in attempts.unfinished_writes_beside(self._fixture.path):
+            for call in unfinished_writes_beside(self._fixture.path):
                 if call.name in self._live.config.toolbox:
                     self._live.ledger.add_unknown(call)
         return self._live.start(first_request)

@@ -16,8 +16,8 @@ from .._util.text import one_line, plural
 from ..agent import Agent
 from ..errors import AgentError, FixtureError
 from ..loop.history import checked
-from ..recording.attempts import check_is_latest
 from ..recording.fixture import Fixture
+from ..recording.folder import check_is_latest
 from ..recording.recorder import Recorder
 from ..recording.store import load
 from ..results import Call

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from ..payloads.load import Payload
+from ..payloads import Payload
 from ..recording import diff as diffs
 from ..recording.jsondiff import Rule
-from ..recording.outline import outline
+from ..recording.lone import outline
 from . import options
 from .diff_report import print_markdown, print_text, report_of
 from .options import PATH, option

@@ -12,7 +12,7 @@ from .._util import jsonio
 from .._util.effects import Effects
 from ..agent import Agent
 from ..errors import DefinitionError
-from ..payloads.load import load_payload
+from ..payloads import load_payload
 from ..quirks.model import is_garbled
 from ..quirks.probe import Probe
 from ..recording import endpoints, lone

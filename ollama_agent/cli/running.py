@@ -10,9 +10,9 @@ from .._util import jsonio
 from ..agent import Agent, RunOptions
 from ..errors import DefinitionError
 from ..events import Event, Request
-from ..payloads.load import load_payload
-from ..recording.attempts import check_is_latest
+from ..payloads import load_payload
 from ..recording.fixture import Turn
+from ..recording.folder import check_is_latest
 from ..recording.store import load
 from ..results import Result
 from ..streams import Stream

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from ..errors import FixtureError
+from ..payloads import STDIN, load_payload
 from ..payloads.curl import as_command
-from ..payloads.load import STDIN, load_payload
 from ..recording import lone
 from ..recording.endpoints import request_suffix
 from ..recording.fixture import Step

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._util import jsonio
 from .._util.text import one_line
-from . import windows
+from . import shell
 from .shell import UNKNOWN, Command, Script
 
 _PROMPT = r"^[ \t]*+(?:[$%>] +|(?:PS )?[A-Z]:\\[^>\n]*> *)?"
@@ -67,9 +67,9 @@ def parse(text: str, folder: Path) -> Sent | None:
 
     opening = text[curl.start() :].partition("{")[0].lstrip() if curl else ""
     if _POWERSHELL.search(opening):
-        return on_windows(windows.powershell_words)
+        return on_windows(shell.powershell_words)
     if _CMD.search(opening):
-        return on_windows(windows.cmd_words)
+        return on_windows(shell.cmd_words)
     start = min(found.start("name") for found in (curl, source, _ASSIGNMENT.search(text)) if found)
     # Blank lines stand in for what comes before, so that line numbers hold.
     sent = _from_script("\n" * text.count("\n", 0, start) + text[start:], folder, read)
@@ -77,7 +77,7 @@ def parse(text: str, folder: Path) -> Sent | None:
         return sent and _checked(sent)
     except ValueError:
         # Windows quoting with no other sign of Windows is taken only where bash makes no JSON.
-        for split in (windows.cmd_words, windows.powershell_words) if curl else ():
+        for split in (shell.cmd_words, shell.powershell_words) if curl else ():
             with suppress(ValueError):
                 return on_windows(split)
         raise

@@ -8,7 +8,7 @@ from .._util.jsonio import fields
 from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import messages_of
-from .endpoints import bodies
+from .endpoints import merge_body, parse_body
 from .fixture import Fixture, Step
 from .jsondiff import ABSENT, TOKEN_COUNTS, Change, Differ, Rules, as_rules
 from .manifest import CallRecord
@@ -168,7 +168,7 @@ def _response_changes(old: Step, new: Step, differ: Differ, exact: bool) -> list
     if old.response_body == new.response_body:
         return changes
     if old.is_chat and new.is_chat:
-        whole = bodies.merged(old.response_body), bodies.merged(new.response_body)
+        whole = merge_body(old.response_body), merge_body(new.response_body)
         return changes + list(differ.changes(*whole))
     replies = old.reply.merged(), new.reply.merged()
     return changes + _without_lone_counts(differ.changes(*replies))
@@ -199,7 +199,7 @@ def _result_changes(
 def exact_changes(old: bytes, new: bytes, differ: Differ) -> list[Change]:
     if old == new:
         return []
-    before, after = bodies.parsed(old), bodies.parsed(new)
+    before, after = parse_body(old), parse_body(new)
     changes = list(differ.changes(before, after))
     if not changes and before == after:
         return [Change((), old.decode(errors="replace"), new.decode(errors="replace"), "bytes")]

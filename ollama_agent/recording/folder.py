@@ -1,7 +1,13 @@
-"""A fixture's folder while it is written: locked, crash-safe, replaced only at the end."""
+"""A fixture's folder while it is written: locked, crash-safe, and replaced only at the end.
+
+Other attempts at the recording lie beside it. They are kept if they may have made writes.
+"""
 
 import getpass
+import glob
+import itertools
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -10,12 +16,14 @@ from pathlib import Path
 
 from .._util import jsonio
 from ..errors import FixtureError
-from . import attempts
+from ..results import Call
 from .manifest import Ending
 from .store import JOURNAL, MANIFEST, NUMBERED, has_steps, peek
 
 _PENDING_MANIFEST = f"{MANIFEST}.pending"
 _LITTER = (".DS_Store", "Thumbs.db")
+
+_SUFFIX = re.compile(r"\.(partial|unfinished-\d+)$")
 
 
 class Folder:
@@ -28,9 +36,9 @@ class Folder:
         with self._reporting(), ExitStack() as opening:
             self.target = self.path = target.resolve()
             if _claim(self.target, opening):
-                self.path = attempts.partial(self.target)
+                self.path = _partial(self.target)
                 if _claim(self.path, opening):
-                    self._discard(self.path, keep=attempts.is_from_killed_proxy(self.path))
+                    self._discard(self.path, keep=_is_from_killed_proxy(self.path))
                     self.path.mkdir()
             self._set_manifest(blank_manifest)
             self._journal = opening.enter_context((self.path / JOURNAL).open("xb"))
@@ -77,8 +85,8 @@ class Folder:
 
     def _discard(self, path: Path, keep: bool = False) -> None:
         """Delete a recording, unless it is to be kept or holds an unfinished write."""
-        if keep or attempts.unfinished_writes(path):
-            attempts.set_aside(path, self.target)
+        if keep or unfinished_writes(path):
+            _set_aside(path, self.target)
         else:
             shutil.rmtree(path)
 
@@ -140,3 +148,44 @@ def _is_worth_keeping(path: Path) -> bool:
     fixture = peek(path)
     # Without a manifest it was pasted by hand or made by a newer release: not ours to judge.
     return not fixture or fixture.outcome == "ok" or bool(fixture.unfinished_writes)
+
+
+def _partial(target: Path) -> Path:
+    """Return where a recording goes while `target` holds an earlier one."""
+    return target.with_name(f"{target.name}.partial")
+
+
+def _set_aside(path: Path, target: Path) -> None:
+    """Keep an attempt where no later one overwrites it."""
+    names = (target.with_name(f"{target.name}.unfinished-{n}") for n in itertools.count(1))
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _is_from_killed_proxy(path: Path) -> bool:
+    """Whether a killed proxy left good replies here, which no program can record again."""
+    fixture = peek(path)
+    if not fixture or fixture.parts or not (path / JOURNAL).exists():
+        return False
+    return any(step.entry.outcome == "ok" for step in fixture.steps)
+
+
+def unfinished_writes(path: Path) -> list[Call]:
+    fixture = peek(path)
+    return [record.as_call() for record in fixture.unfinished_writes] if fixture else []
+
+
+def unfinished_writes_beside(path: Path) -> list[Call]:
+    path = path.resolve()
+    name = _SUFFIX.sub("", path.name)
+    others = (each for each in path.parent.glob(f"{glob.escape(name)}*") if each != path)
+    attempts = (each for each in others if _SUFFIX.sub("", each.name) == name)
+    return [call for attempt in attempts for call in unfinished_writes(attempt)]
+
+
+def check_is_latest(path: Path) -> None:
+    """Refuse to go on from a fixture that has a later attempt, which may have made writes."""
+    later = peek(later_path := _partial(path.resolve()))
+    if later and later.steps and (later.records or not unfinished_writes(path)):
+        raise FixtureError(
+            f"{later_path} holds a later, unfinished recording. Use that, or delete it."
+        )

@@ -1,22 +1,28 @@
-"""A request or a response on its own, read as a fixture's step would be."""
+"""A request or a response on its own: read as a fixture's step would be, or outlined for git."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._util import jsonio
 from ..errors import FixtureError
-from ..payloads.load import Payload
+from ..payloads import Payload
 from ..payloads.logs import is_request
 from . import endpoints
-from .endpoints.bodies import merged, parsed
+from .endpoints import merge_body, parse_body
 from .fixture import Bodies, Fixture
+from .jsondiff import Differ, JsonPath
 from .manifest import FORMAT, Entry, Manifest
+
+_FIRST_KEYS = ("model", "role", "name")
+_DIFFER = Differ(profile="git")
 
 
 def endpoint(payload: Payload) -> str:
     """Return the endpoint that a curl command names, or else the one that the JSON suggests."""
     if named := endpoints.endpoint_of(payload.endpoint):
         return named
-    value = parsed(payload.body)
+    value = parse_body(payload.body)
     return (
         endpoints.guess_path(value) if is_request(value) else endpoints.guess_path({}, payload.body)
     )
@@ -24,7 +30,7 @@ def endpoint(payload: Payload) -> str:
 
 def as_chat(payload: Payload) -> Any:
     """Return the JSON, in the shape of `/api/chat` if it belongs to another endpoint."""
-    value, path = merged(payload.body), endpoint(payload)
+    value, path = merge_body(payload.body), endpoint(payload)
     if is_request(value):
         return endpoints.as_chat_request(path, value)
     if path != endpoints.CHAT and (reply := endpoints.read_reply(path, payload.body)).last:
@@ -34,7 +40,7 @@ def as_chat(payload: Payload) -> Any:
 
 def as_fixture(payload: Payload) -> Fixture:
     """Return a fixture of one step, which has either no response or an empty request."""
-    value, path = parsed(payload.body), endpoint(payload)
+    value, path = parse_body(payload.body), endpoint(payload)
     if is_request(value):
         return of_step(Entry(path=path), Bodies(payload.body), payload.name)
     reply = endpoints.read_reply(path, payload.body)
@@ -49,3 +55,30 @@ def as_fixture(payload: Payload) -> Fixture:
 
 def of_step(entry: Entry, bodies: Bodies, name: str = "") -> Fixture:
     return Fixture(Path(name), Manifest(format=FORMAT, outcome="ok", exchanges=[entry]), [bodies])
+
+
+def outline(payload: Payload) -> Iterator[str]:
+    """Yield indented `key: value` lines, without what `diff` ignores and without token counts."""
+    return _lines("", as_chat(payload), ())
+
+
+def _lines(label: str, value: Any, path: JsonPath) -> Iterator[str]:
+    indent = "  " * (len(path) - 1)
+    if isinstance(value, dict | list) and value:
+        if path:
+            yield f"{indent}{label}"
+        # List items have no numbers, so that one more of them does not change the rest.
+        for key, item in _in_order(value) if isinstance(value, dict) else enumerate(value):
+            if not _DIFFER.is_ignored((*path, key)):
+                inner = "-" if isinstance(key, int) else f"{jsonio.compact(key)[1:-1]}:"
+                yield from _lines(inner, item, (*path, key))
+    elif isinstance(value, str) and "\n" in value:
+        yield f"{indent}{label}"
+        yield from (f"{indent}  | {line}" for line in value.split("\n"))
+    else:
+        yield f"{indent}{label} {jsonio.compact(value)}"
+
+
+def _in_order(value: dict[str, Any]) -> list[tuple[str, Any]]:
+    """Sort an object's keys, since Ollama orders a call's arguments at random."""
+    return sorted(value.items(), key=lambda pair: (pair[0] not in _FIRST_KEYS, pair[0]))

@@ -1,19 +1,25 @@
-"""Turn vcrpy and Ruby VCR cassettes into fixtures. Headers are left behind."""
+"""Turn vcrpy and Ruby VCR cassettes into fixtures. Headers are left behind.
+
+YAML is read as plain data, whatever its tags name: nothing is imported, built or called.
+"""
 
 import base64
 import json
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+import yaml
 
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
 from ..results import Json
 from ..wire.reply import Reply
-from . import endpoints, plain_yaml
+from . import endpoints
 from .manifest import Entry
 from .recorder import Recorder
 
@@ -21,6 +27,11 @@ _FORMATS = (
     "`import` reads vcrpy and Ruby VCR cassettes, in YAML or JSON. "
     "For a lone request or response, use `show`."
 )
+
+_MAX_DEPTH = 200
+_BINARY = ("tag:yaml.org,2002:binary", "!binary", "tag:yaml.org,2002:python/bytes")
+# libyaml's parser is many times faster, but not every PyYAML is built with it.
+_Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 class Imported(NamedTuple):
@@ -74,7 +85,7 @@ def _interactions(cassette: Path) -> list[Any]:
     try:
         data = jsonio.read(cassette)
         # JSON is almost YAML, but YAML does not join the two escapes that spell an emoji.
-        document = json.loads(data) if data.lstrip().startswith(b"{") else plain_yaml.load(data)
+        document = json.loads(data) if data.lstrip().startswith(b"{") else _load_yaml(data)
     except (ValueError, RecursionError) as error:
         is_json = isinstance(error, json.JSONDecodeError)
         cause = f"it is not one JSON value ({error})" if is_json else one_line(str(error), 160)
@@ -117,3 +128,46 @@ def _bytes(body: Any) -> bytes:
     if not isinstance(body, str | None):
         raise ValueError("a body is neither text nor bytes")
     return (body or "").encode()
+
+
+def _load_yaml(data: bytes) -> Any:
+    """Read the first document as dicts, lists, strings and bytes, or raise ValueError."""
+    try:
+        return _document(yaml.parse(data, _Parser))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(
+            f"line {mark.line + 1} is not YAML" if mark else "it is not text"
+        ) from None
+
+
+def _document(events: Iterator[yaml.Event]) -> Any:
+    anchors: dict[str | None, Any] = {}
+
+    def value(event: Any, depth: int) -> Any:
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"it is nested more than {_MAX_DEPTH} levels deep")
+        if isinstance(event, yaml.AliasEvent):
+            return anchors.get(event.anchor)  # None for one that is inside what it names.
+        result: Any
+        if isinstance(event, yaml.ScalarEvent):
+            result = _scalar(event)
+        else:
+            result = []
+            while not isinstance(inner := next(events), yaml.CollectionEndEvent):
+                result.append(value(inner, depth + 1))
+            if isinstance(event, yaml.MappingStartEvent):
+                pairs = zip(result[::2], result[1::2], strict=True)
+                result = {key: item for key, item in pairs if isinstance(key, str)}
+                if isinstance(merged := result.pop("<<", None), dict):
+                    result = merged | result
+        anchors[event.anchor] = result
+        return result
+
+    return next((value(event, 0) for event in events if isinstance(event, yaml.NodeEvent)), None)
+
+
+def _scalar(event: yaml.ScalarEvent) -> str | bytes | None:
+    if event.tag in _BINARY:
+        return base64.b64decode(event.value)
+    return None if event.implicit[0] and event.value in ("null", "~") else event.value

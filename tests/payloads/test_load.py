@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ollama_agent import Client, DefinitionError
-from ollama_agent.payloads import curl
-from ollama_agent.payloads.load import load_payload
+from ollama_agent.payloads import curl, load_payload
 from ollama_agent.testing import scripted
 
 

@@ -7,8 +7,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ollama_agent.recording import plain_yaml
 from ollama_agent.recording.store import load
+from ollama_agent.recording.vcr import _load_yaml
 from tests.support.endpoints import recorded
 from tests.support.fake import line
 
@@ -121,4 +121,4 @@ def test_aliases_cannot_pass_the_size_limit(cli, tmp_path, monkeypatch):
     )
 )
 def test_plain_yaml_reads_what_pyyaml_writes(value):
-    assert plain_yaml.load(yaml.safe_dump([value, value]).encode()) == [value, value]
+    assert _load_yaml(yaml.safe_dump([value, value]).encode()) == [value, value]

@@ -1,0 +1,231 @@
+"""The endpoints that run a model, each read as the `/api/chat` exchange that says the same.
+
+The conversion is for reading and comparing. What is stored, matched and served is the true bytes.
+A request field with no counterpart keeps its name, so that a diff still shows it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from .._util import jsonio
+from ..results import Json
+from ..wire.messages import functions_of, messages_of, objects
+from ..wire.messages import is_streamed as is_native_streamed
+from ..wire.reply import Reply
+from . import conversions
+from .conversions import short_digest
+
+CHAT = "/api/chat"
+
+_TRANSCRIPTIONS = "/v1/audio/transcriptions"
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, OverflowError)
+
+
+class _Conversion(NamedTuple):
+    request: Callable[[Json], Json]
+    reply: Callable[[list[Json]], Json]
+
+
+_CONVERSIONS = {
+    "/api/generate": _Conversion(conversions.prompt_request, conversions.generate_reply),
+    "/api/embed": _Conversion(conversions.media_request, conversions.embeddings_reply),
+    "/api/embeddings": _Conversion(conversions.media_request, conversions.embeddings_reply),
+    "/v1/chat/completions": _Conversion(conversions.chat_request, conversions.completions_reply),
+    "/v1/completions": _Conversion(conversions.text_request, conversions.completions_reply),
+    "/v1/embeddings": _Conversion(conversions.media_request, conversions.embeddings_reply),
+    "/v1/responses": _Conversion(conversions.responses_request, conversions.responses_reply),
+    "/v1/messages": _Conversion(conversions.anthropic_request, conversions.anthropic_reply),
+    "/v1/images/generations": _Conversion(conversions.media_request, conversions.images_reply),
+    "/v1/images/edits": _Conversion(conversions.media_request, conversions.images_reply),
+    _TRANSCRIPTIONS: _Conversion(conversions.media_request, conversions.transcription_reply),
+}
+PATHS = (CHAT, *_CONVERSIONS)
+
+
+def endpoint_of(url_path: str) -> str | None:
+    """Return the endpoint that a URL's path ends in. A gateway may put a prefix before it."""
+    return next((path for path in PATHS if url_path.endswith(path)), None)
+
+
+def is_streamed(path: str, payload: Json) -> bool:
+    """Whether a request asks for a stream. That is the default, except under `/v1`."""
+    if path in (CHAT, "/api/generate"):
+        return is_native_streamed(payload)
+    return path.startswith("/v1/") and payload.get("stream") is True
+
+
+def request_suffix(path: str) -> str:
+    return "form" if path == _TRANSCRIPTIONS else "json"
+
+
+def response_suffix(path: str, streamed: bool) -> str:
+    return "json" if not streamed else "sse" if path.startswith("/v1/") else "ndjson"
+
+
+def decode_request(path: str, body: bytes) -> Json:
+    """Return a request's fields, as the client wrote them. Raises ValueError if it has none."""
+    payload: Any = form_fields(body) if path == _TRANSCRIPTIONS else jsonio.decode(body)
+    if not isinstance(payload, dict):
+        raise ValueError("it is not an object")
+    return payload
+
+
+def as_chat_request(path: str, payload: Json) -> Json:
+    """Return the request in the shape of `/api/chat`. A malformed one is returned as it is."""
+    if path != CHAT:
+        with suppress(*_MALFORMED):
+            return _CONVERSIONS[path].request(payload) | {"stream": is_streamed(path, payload)}
+    return payload
+
+
+def read_reply(path: str, body: bytes, status: int = 200, streamed: bool = False) -> Reply:
+    """Read a response, whole or streamed, as an `/api/chat` reply that keeps its own `body`."""
+    if path == CHAT:
+        return Reply.parse(body, status, streamed)
+    converted = body
+    with suppress(*_MALFORMED):
+        is_text = path == _TRANSCRIPTIONS and status == 200 and not body.startswith(b'{"')
+        chunks = [{"text": body.decode()}] if is_text else _chunks(body)
+        good = [chunk for chunk in chunks if not _error(chunk)]
+        errors = [{"error": message} for message in map(_error, chunks) if message]
+        whole = [_CONVERSIONS[path].reply(good)] if good and status == 200 else []
+        if whole or errors or status == 200:
+            converted = b"".join(map(jsonio.encode, [*whole, *errors]))
+    reply = Reply.parse(converted, status)
+    reply.parts, reply.streamed = [body], streamed
+    return reply
+
+
+def _error(chunk: Json) -> Any:
+    match chunk:
+        case (
+            {"error": {"message": message}}
+            | {"response": {"error": {"message": message}}}
+            | {"type": "error", "message": message}
+            | {"error": message}
+        ):
+            return message
+    return None
+
+
+def guess_path(request: Json, response: bytes = b"") -> str:
+    """Tell the endpoint from the response's shape, or else from the request's.
+
+    A top-level `temperature` is no sign of `/v1`: sending it to `/api/chat` is a common mistake.
+    """
+    with suppress(ValueError, IndexError):
+        if path := _by_reply(_chunks(response)[0]):
+            return path
+    return _by_request(request)
+
+
+def _by_reply(chunk: Any) -> str | None:
+    match chunk:
+        case {"object": "text_completion"}:
+            return "/v1/completions"
+        case {"choices": _}:
+            return "/v1/chat/completions"
+        case {"object": "response"} | {"response": {"object": "response"}}:
+            return "/v1/responses"
+        case {"type": "message" | "message_start"}:
+            return "/v1/messages"
+        case {"data": [{"embedding": _}, *_]}:
+            return "/v1/embeddings"
+        case {"embeddings": _}:
+            return "/api/embed"
+        case {"embedding": _}:
+            return "/api/embeddings"
+        case {"response": str()}:
+            return "/api/generate"
+        case {"message": _}:
+            return "/api/chat"
+    return None
+
+
+def _by_request(request: Json) -> str:
+    if "messages" not in request and "model" in request:
+        if "input" in request:
+            return "/v1/responses"
+        if "prompt" in request:
+            return "/api/generate"
+    messages = messages_of(request)
+    parts = [part for message in messages for part in objects(message.get("content"))]
+    if any("input_schema" in tool for tool in objects(request.get("tools"))) or any(
+        part.get("type") in ("tool_use", "tool_result") for part in parts
+    ):
+        return "/v1/messages"
+    calls = [call for message in messages for call in functions_of(message, "tool_calls")]
+    has_text_arguments = any(isinstance(call.get("arguments"), str) for call in calls)
+    if parts or has_text_arguments or "stream_options" in request:
+        return "/v1/chat/completions"
+    return "/api/chat"
+
+
+def _chunks(body: bytes) -> list[Any]:
+    """Return the JSON values of a whole reply, a stream of lines, or server-sent events."""
+    if not is_event_stream(body):
+        with suppress(ValueError):
+            return jsonio.decode_all(body)
+        texts = [line for line in body.splitlines() if line.strip()]
+    else:
+        texts = [data for data in _event_data(body) if data not in (b"", b"[DONE]")]
+    values = [jsonio.decode(text) for text in texts[:-1]]
+    try:
+        return values + [jsonio.decode(text) for text in texts[-1:]]
+    except ValueError:
+        if not values:
+            raise
+        return values  # The stream broke off inside its last chunk.
+
+
+def parse_body(body: bytes) -> Any:
+    """Return one JSON value, the list of a stream's values, or else the text."""
+    try:
+        values = jsonio.decode_all(body)
+    except ValueError:
+        return body.decode(errors="replace")
+    return values[0] if len(values) == 1 else values
+
+
+def merge_body(body: bytes) -> Any:
+    """Parse a body as `parsed` does, and merge a streamed `/api/chat` reply into one object."""
+    value = parse_body(body)
+    is_stream = isinstance(value, list) and body.lstrip().startswith(b"{")
+    if is_stream and all(
+        isinstance(each, dict) and each.keys() & {"done", "error"} for each in value
+    ):
+        return Reply.parse(body).merged()
+    return value
+
+
+def is_event_stream(body: bytes) -> bool:
+    return body.lstrip().startswith((b"data:", b"event:", b"id:", b"retry:", b":"))
+
+
+def _event_data(body: bytes) -> list[bytes]:
+    events: list[list[bytes]] = [[]]
+    for line in body.splitlines():  # Bytes split only at CR and LF, as the standard asks.
+        if not line:
+            events.append([])
+        elif line.startswith(b"data:"):
+            events[-1].append(line.removeprefix(b"data:").strip())
+    return [b"\n".join(lines) for lines in events]
+
+
+def form_fields(body: bytes) -> Json:
+    """Return a multipart form's fields, whatever its boundary. A file is given by its digest."""
+    from email.parser import BytesHeaderParser
+
+    boundary = body.partition(b"\r\n")[0]
+    if not boundary.startswith(b"--"):
+        raise ValueError("it is not a multipart form")
+    fields: Json = {}
+    for part in (b"\r\n" + body).split(b"\r\n" + boundary)[1:-1]:
+        head, _, value = part.lstrip().partition(b"\r\n\r\n")
+        headers = BytesHeaderParser().parsebytes(head)
+        name = str(headers.get_param("name", header="content-disposition"))
+        is_file = headers.get_filename() is not None
+        text = f"{len(value):,} bytes ({short_digest(value)})" if is_file else value.decode()
+        fields[name] = f"{fields[name]}, {text}" if name in fields else text
+    return fields
