@@ -11,7 +11,8 @@ import bfcl
 from harness import OPTIONS
 
 from ollama_agent import Agent, Client, FixtureError, ReplayMismatch, Tool
-from ollama_agent.evals import ModelScore, Trial, evaluate, tables
+from ollama_agent.evals import ModelScore, Trial, evaluate
+from ollama_agent.evals.report import comparison_lines, score_table
 from ollama_agent.evals.trial import judge
 from ollama_agent.quirks.recovery import served_calls
 
@@ -64,10 +65,10 @@ def main() -> None:
                 trials += ways[name](box, model, args.fixtures / name / model.replace(":", "_"))
                 print(f"{model}, {name}: {number}/{len(boxes)}", file=sys.stderr)
             scores.append(ModelScore.of(f"{model}, {name}", trials))
-        print(tables.score_table(scores))
+        print(score_table(scores))
         for score in scores[1:]:
             score.compare_with(scores[0])
-            print(f"\n{score.model}:", *tables.comparison_lines(score.comparison), sep="\n")
+            print(f"\n{score.model}:", *comparison_lines(score.comparison), sep="\n")
 
 
 if __name__ == "__main__":

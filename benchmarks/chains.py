@@ -9,7 +9,9 @@ from typing import Any
 from harness import OPTIONS
 
 from ollama_agent import Agent, Call, Tool
-from ollama_agent.evals import Case, ExpectedCall, evaluate, scoring, tables
+from ollama_agent.evals import Case, ExpectedCall, evaluate
+from ollama_agent.evals.cases import call_fits
+from ollama_agent.evals.report import share_text, table
 
 TASKS = json.loads(Path(__file__).with_name("chains.json").read_text())["tasks"]
 
@@ -41,7 +43,7 @@ def attempt(task: dict[str, Any], agent: Agent, folder: Path) -> tuple[bool, boo
     wanted = ExpectedCall(name=second["name"], arguments={second["parameter"]: second["takes"]})
     agent = agent.replace(tools=make_tools(*task["steps"]))
     (trial,) = evaluate(agent, [Case(prompt=task["prompt"])], record=folder).models[0].trials
-    is_right = any(scoring.call_fits(wanted, Call(**call)) for call in trial.calls)
+    is_right = any(call_fits(wanted, Call(**call)) for call in trial.calls)
     return is_right, trial.error is None, trial.requests
 
 
@@ -59,9 +61,9 @@ def main() -> None:
             outcomes.append(attempt(task, agent, args.fixtures / f"adapt-{adapt}" / str(number)))
             print(f"{model}, adapt={adapt}: {number}/{len(TASKS)}", file=sys.stderr)
         right, answered, requests = map(sum, zip(*outcomes, strict=True))
-        counts = (tables.share((count, len(TASKS))) for count in (right, answered))
+        counts = (share_text((count, len(TASKS))) for count in (right, answered))
         rows.append((model, "on" if adapt else "off", *counts, requests / len(TASKS)))
-    print(tables.table(rows))
+    print(table(rows))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import httpx
 from pydantic import BaseModel
 
 from ollama_agent import Agent, AgentError, tool
-from ollama_agent.cli.doctor import worked_around
+from ollama_agent.cli.diagnose import worked_around
 from ollama_agent.quirks.model import RENDERS_SINCE, ModelInfo
 from ollama_agent.wire import messages as wire
 from ollama_agent.wire.host import resolve

@@ -26,11 +26,14 @@ COMMANDS = {
     "demo": ("replaying:demo", "Replay a real recording and show a diff, with no Ollama."),
     "eval": ("evaluating:eval_", "Measure how often an agent is right."),
     "rerun": ("evaluating:rerun", "See whether a live model still makes the recorded calls."),
-    "explain": ("explain:explain", "Print the prompt as the server renders it, and what was lost."),
-    "doctor": ("doctor:doctor", "Check the server, the model and the size of the tools."),
+    "explain": (
+        "diagnose:explain",
+        "Print the prompt as the server renders it, and what was lost.",
+    ),
+    "doctor": ("diagnose:doctor", "Check the server, the model and the size of the tools."),
     "serve": ("serving:serve", "Serve an agent, or the examples, as a web page and an HTTP API."),
-    "proxy": ("proxy:proxy", "Record or replay for any Ollama, OpenAI or Anthropic client."),
-    "import": ("proxy:import_", "Turn a vcrpy or Ruby VCR cassette into a fixture."),
+    "proxy": ("serving:proxy", "Record or replay for any Ollama, OpenAI or Anthropic client."),
+    "import": ("serving:import_", "Turn a vcrpy or Ruby VCR cassette into a fixture."),
 }
 """Where each command is defined, and its line in `--help`."""
 

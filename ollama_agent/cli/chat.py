@@ -23,9 +23,9 @@ from ..recording.store import load
 from ..results import Call
 from ..wire.messages import Message
 from . import options
+from .console import follow
 from .loading import build_agent, with_terminal_approval
 from .options import PATH, AgentFlags, option
-from .progress import follow
 from .terminal import note
 
 _COMMANDS = {

@@ -11,8 +11,9 @@ import click
 
 from .. import examples
 from .._util.text import one_line
-from ..evals import Evaluation, Trial, evaluate, load_cases, tables
+from ..evals import Evaluation, Trial, evaluate, load_cases
 from ..evals import rerun as reruns
+from ..evals.report import comparison_lines, failure_lines, score_table
 from ..evals.run import run_trials
 from ..recording.store import load
 from . import options
@@ -111,11 +112,11 @@ def _print_evaluation(evaluation: Evaluation, record: Path | None) -> None:
         for trial in {t.case: t for t in score.trials if not t.passed}.values():
             out(f"{score.model}: {one_line(trial.case)} failed", "red")
             recorded = [f"fixture   {record / trial.fixture}"] if record and trial.fixture else []
-            out("".join(f"  {line}\n" for line in [*tables.failure_lines(trial), *recorded]))
-    out(tables.score_table(evaluation.models))
+            out("".join(f"  {line}\n" for line in [*failure_lines(trial), *recorded]))
+    out(score_table(evaluation.models))
     for score in evaluation.models:
         if score.comparison:
-            out("\n".join(["", f"{score.model}:", *tables.comparison_lines(score.comparison)]))
+            out("\n".join(["", f"{score.model}:", *comparison_lines(score.comparison)]))
 
 
 @options.command()

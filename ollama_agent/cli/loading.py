@@ -21,7 +21,7 @@ from ..agent import Agent
 from ..client import Client
 from ..errors import AgentError, DefinitionError
 from ..tools.approval import Ladder
-from .approval import ask_on_terminal
+from .console import ask_on_terminal
 from .options import AgentFlags, ServerFlags, parse_headers
 
 

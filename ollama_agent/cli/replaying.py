@@ -20,13 +20,13 @@ from ..streams import Stream
 from ..tools.approval import Decision, Defer, Deny, Ladder
 from ..tools.functions import needs_context
 from . import options
-from .diff_report import print_text, report_of
+from .console import follow
+from .diff import print_text, report_of
 from .loading import build_agent, with_terminal_approval
 from .options import PATH, AgentFlags, option
-from .progress import follow
 from .running import repeat_of
+from .show import print_timeline
 from .terminal import note, out, out_json
-from .timeline_report import print_timeline
 
 
 @options.command()

@@ -17,9 +17,9 @@ from ..recording.store import load
 from ..results import Result
 from ..streams import Stream
 from . import options
+from .console import follow
 from .loading import build_agent, build_client, parse_options, with_terminal_approval
 from .options import PATH, AgentFlags, ServerFlags, option
-from .progress import follow
 from .terminal import note, out_bytes
 
 

@@ -1,18 +1,24 @@
-"""The `serve` command."""
+"""The commands that listen or take in other clients' traffic: serve, proxy and import."""
 
 import os
 import re
+from collections import Counter
 from pathlib import Path
+from socket import socket
 from typing import Unpack
 
 import click
 
 from .. import examples
 from .._util import extras
+from .._util.text import plural
 from ..errors import DefinitionError
-from ..wire.host import is_loopback
+from ..recording.jsondiff import Rule
+from ..recording.recorder import Recorder
+from ..wire.host import is_loopback, resolve
+from ..wire.http import SILENCE_SECONDS
 from . import loading, options
-from .options import AgentFlags, option
+from .options import PATH, AgentFlags, ServerFlags, option, parse_headers
 from .terminal import note
 
 
@@ -41,7 +47,8 @@ def serve(
     The variable PATH_PREFIX mounts everything under a prefix.
     """
     extras.require("serve")
-    from ..serve import api, guard, listen
+    from .._util import asgi
+    from ..serve import create_app, guard
 
     is_local = is_loopback(bind)
     if origin and not re.fullmatch(r"https?://[^/]+/?", origin):
@@ -60,10 +67,113 @@ def serve(
         loading.check_allowed(flags, agents.values())
     prefix = f"/{os.environ.get('PATH_PREFIX', '').strip('/')}".rstrip("/")
     rate = guard.RateLimit.parse(rate_limit or ("30/hour" if is_public else "none"))
-    app = api.create(
+    app = create_app(
         agents, guard.Policy(is_local, token, origin, rate), flags["allow"], fixtures, prefix
     )
-    listen.log_to_stderr()
-    with listen.bound(bind, port) as socket:
-        note(f"Serving {', '.join(agents)} at {listen.url(socket)}{prefix}/")
-        listen.run(app, socket, is_proxied=origin is not None)
+    asgi.log_to_stderr()
+    with asgi.bound(bind, port) as socket:
+        note(f"Serving {', '.join(agents)} at {asgi.url(socket)}{prefix}/")
+        asgi.run(app, socket, is_proxied=origin is not None)
+
+
+@options.command()
+@option(
+    "--record DIR",
+    "Pass everything to Ollama, and record the requests that run a model here.",
+    type=PATH,
+)
+@option("--replay DIR", "Be an offline Ollama that answers from this fixture.", type=PATH)
+@options.server
+@options.listening(11435)
+@options.ignoring
+def proxy(
+    record: Path | None,
+    replay: Path | None,
+    bind: str,
+    port: int,
+    ignore: list[Rule],
+    **flags: Unpack[ServerFlags],
+) -> None:
+    """Record or replay for any Ollama, OpenAI or Anthropic client, in any language."""
+    if (record is None) == (replay is None):
+        raise click.UsageError("Give either --record DIR or --replay DIR.")
+    extras.require("serve")
+    from .._util import asgi
+    from ..proxy import like_ollama
+    from ..proxy.replay import replaying
+
+    with asgi.bound(bind, port) as listener:
+        if replay:
+            app = replaying(replay, ignore)
+            note(f"Replaying {replay}. {_how_to_connect(asgi.url(listener))}")
+            asgi.run(like_ollama(app, is_loopback(bind)), listener)
+        elif record:
+            _record(record, flags, bind, listener)
+
+
+def _record(folder: Path, flags: ServerFlags, bind: str, listener: socket) -> None:
+    from .._util import asgi
+    from ..proxy import like_ollama
+    from ..proxy.record import RecordingProxy
+
+    upstream = resolve(flags["host"], parse_headers(flags["header"]))
+    if upstream.headers and not is_loopback(bind):
+        raise DefinitionError(
+            f"On {bind}, the proxy would lend your credentials to anyone. "
+            "Have clients send their own."
+        )
+    if upstream.is_loopback and upstream.url.endswith(f":{listener.getsockname()[1]}"):
+        raise DefinitionError("The proxy would call itself. Give the real Ollama with --host.")
+    with Recorder(folder) as recorder:
+        app = RecordingProxy(recorder, upstream, flags["timeout"] or SILENCE_SECONDS)
+        note(f"Recording {upstream.url} into {folder}. {_how_to_connect(asgi.url(listener))}")
+        asgi.run(like_ollama(app, is_loopback(bind)), listener)
+        # One good reply makes a good fixture: clients also ask for things that fail.
+        recorder.close("ok" if app.answered else None)
+    if total := app.recorded.total():
+        note(f"Recorded {plural(total, 'exchange')} in {recorder.path}: {_counts(app.recorded)}.")
+        _note_failures(total - app.answered)
+    else:
+        note("Recorded no exchange: no request that runs a model came.", "yellow")
+    if app.unrecorded:
+        note(f"Passed on, but not recorded: {_counts(app.unrecorded)}.", "yellow")
+    _note_earlier_fixture(folder, recorder)
+
+
+def _note_failures(count: int) -> None:
+    if count:
+        note(
+            f"{count:,} of them got an error or no complete reply. `show` has the cause.", "yellow"
+        )
+
+
+def _note_earlier_fixture(folder: Path, recorder: Recorder) -> None:
+    if recorder.path != folder.resolve():
+        note(f"No request succeeded, so the earlier fixture in {folder} is untouched.", "yellow")
+    elif recorder.is_unchanged:
+        note("The earlier fixture says the same, so its files are untouched.")
+
+
+def _how_to_connect(url: str) -> str:
+    return f"Use the base URL {url}/v1, or OLLAMA_HOST={url}"
+
+
+def _counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{count:,} x {name}" for name, count in counts.most_common())
+
+
+@options.command("import")
+@click.argument("cassette", type=PATH)
+@click.argument("fixture", type=PATH)
+def import_(cassette: Path, fixture: Path) -> None:
+    """Turn a vcrpy or Ruby VCR cassette, in YAML or JSON, into a fixture."""
+    extras.require("import")
+    from ..recording.vcr import import_cassette
+
+    imported, failed, left_out = import_cassette(cassette, fixture)
+    others = f", leaving out {plural(left_out.total(), 'request')}" if left_out else ""
+    total = plural(imported.total(), "exchange")
+    note(f"Imported {total} into {fixture}{others}.\nKept: {_counts(imported)}.")
+    _note_failures(failed)
+    if left_out:
+        note(f"Left out: {_counts(left_out)}.", "yellow")

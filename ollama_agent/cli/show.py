@@ -1,9 +1,13 @@
-"""The show command."""
+"""The show command, and the layout of a timeline for a terminal."""
 
+import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
+from .._util.jsonio import compact
+from .._util.text import call_text, one_line, plural
 from ..errors import FixtureError
 from ..payloads import STDIN, load_payload
 from ..payloads.curl import as_command
@@ -12,11 +16,15 @@ from ..recording.endpoints import request_suffix
 from ..recording.fixture import Step
 from ..recording.store import load
 from ..recording.timeline import request_timeline, timeline
+from ..results import Json
 from ..wire.host import resolve
 from . import options
 from .options import PATH, option
-from .terminal import note, out_bytes, out_json
-from .timeline_report import print_request, print_timeline
+from .terminal import STATUS_COLORS, note, out, out_bytes, out_json
+
+Printer = Callable[[str, str | None], None]
+
+_LONGEST = 400
 
 
 @options.command()
@@ -80,3 +88,118 @@ def _print_commands(steps: list[Step], host: str | None) -> None:
             raise FixtureError(f"Step {each.number} sent a form. Choose another with --step.")
         command = as_command(resolve(host).url + path, each.request_body)
         _print_body(f"step {each.number}", command.encode())
+
+
+def print_timeline(
+    timeline: Json, write: Printer = out, answers: bool = True, full: bool = False
+) -> None:
+    """Print a timeline. Without `answers`, those and the final error are left to the caller."""
+    rows, steps = _Rows(write, full), timeline["steps"]
+    server = [f"Ollama {timeline['server']}"] if timeline["server"] else []
+    outcome = "paused" if timeline["paused"] else timeline["outcome"]
+    heading = [timeline["path"], *timeline["models"], *server, plural(len(steps), "step"), outcome]
+    write(" · ".join(heading), None)
+    if timeline["resumed_calls"]:
+        write("\nresumed from a pause that is not in this fixture", "blue")
+    for call in timeline["resumed_calls"]:
+        rows.call(call)
+    earlier: Json = {"tools": [], "settings": {}, "endpoint": "/api/chat"}
+    earlier["model"] = "".join(timeline["models"])  # The heading is enough for only one.
+    for step in steps:
+        loading = f" ({step['load_seconds']:.1f} s loading)" if step["load_seconds"] >= 0.5 else ""
+        nested = " · sent by a tool" * step["nested"]
+        write(f"\nstep {step['step']} · {_usage(step['usage'])}{loading}{nested}", "blue")
+        rows.request(step, earlier)
+        rows.reply(step, answers)
+        earlier = step
+    write(f"\ntotal · {_usage(timeline['usage'])}", None)
+    if timeline["outcome"] == "incomplete":
+        write("The run is incomplete: it was interrupted here.", "yellow")
+    elif timeline["paused"]:
+        write("The run is paused: it waits for a decision.", "yellow")
+    elif timeline["error"] and answers:
+        write(f"The run failed: {timeline['error']}", "red")
+
+
+def print_request(timeline: Json) -> None:
+    """Print all of one request, unshortened."""
+    rows, (step,) = _Rows(out, full=True), timeline["steps"]
+    out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
+    for remark in step["notes"]:
+        rows.add("note", remark, "yellow")
+    rows.settings(step["settings"])
+    for tool in step["tool_definitions"]:
+        rows.add("tool", compact(tool.get("function", tool)))
+    for message in step["said"]:
+        rows.message(message)
+
+
+class _Rows:
+    def __init__(self, write: Printer, full: bool) -> None:
+        self._write = write
+        self._full = full
+
+    def add(self, label: str, text: str, color: str | None = None, whole: bool = False) -> None:
+        if not (whole or self._full) and len(text) > _LONGEST:
+            text = f"{text[:_LONGEST]}… ({len(text) - _LONGEST:,} more characters: see --full)"
+        self._write(f"  {label:<9} {textwrap.indent(text.strip(), ' ' * 12).lstrip()}", color)
+
+    def request(self, step: Json, earlier: Json) -> None:
+        """Print what is new since the earlier step."""
+        for remark in step["notes"]:
+            self.add("note", remark, "yellow")
+        if delay := step["delay"]:
+            self.add("slow", delay["message"], "yellow")
+            for sign, excerpt in zip("-+", delay["excerpts"], strict=False):
+                self._write(f"{'':<12}{sign} {excerpt}", None)
+        for key in ("endpoint", "model"):
+            if step[key] and step[key] != earlier[key]:
+                self.add(key, step[key])
+        if step["settings"] != earlier["settings"]:
+            self.settings(step["settings"])
+        if step["tools"] != earlier["tools"]:
+            self.add("tools", ", ".join(step["tools"]) or "none", whole=True)
+        for message in step["said"] + step["added"]:
+            self.message(message)
+
+    def settings(self, settings: Json) -> None:
+        listed = ", ".join(f"{name}={compact(value)}" for name, value in settings.items())
+        self.add("settings", listed or "none")
+
+    def message(self, message: Json) -> None:
+        if message["thinking"]:
+            self.add("thinking", message["thinking"])
+        images = f" [{plural(message['images'], 'image')}]" if message["images"] else ""
+        if message["text"] or not message["calls"]:
+            self.add(one_line(message["role"], 9), (message["text"] + images) or "[empty]")
+        for call in message["calls"]:
+            self.add("call", _call_text(call), "cyan")
+
+    def reply(self, step: Json, answers: bool) -> None:
+        if step["thinking"]:
+            self.add("thinking", step["thinking"])
+        if step["text"] and (answers or not step["is_answer"]):
+            self.add("answer" if step["is_answer"] else "text", step["text"], whole=True)
+        for call in step["calls"]:
+            self.call(call)
+        if step["error"]:
+            self.add("error", step["error"], "red", whole=True)
+        if step["run_error"] and step["run_error"] != step["error"]:
+            self.add("run ended", step["run_error"], "red", whole=True)
+
+    def call(self, call: Json) -> None:
+        self.add("call", _call_text(call) + " (recovered)" * call["recovered"], "cyan")
+        if call["paused"]:
+            is_waiting = call["status"] == "pending"
+            self.add("paused", "not run yet" if is_waiting else "and resumed later", "yellow")
+        if call["result"] is not None and call["status"] != "pending":
+            label = "result" if call["status"] == "ok" else call["status"]
+            self.add(label, call["result"], STATUS_COLORS.get(call["status"], "red"))
+
+
+def _call_text(call: Json) -> str:
+    return call_text(call["name"], call["arguments"], limit=None)
+
+
+def _usage(usage: Json) -> str:
+    return "{prompt_tokens:,} tokens in, {output_tokens:,} out · {seconds:.1f} s".format(**usage)

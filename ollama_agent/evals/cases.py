@@ -1,9 +1,10 @@
-"""What an agent is asked in an evaluation, and what counts as right."""
+"""What an agent is asked in an evaluation, and whether its calls are the expected ones."""
 
 import base64
 import os
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,10 @@ from ..errors import DefinitionError
 from ..loop import history
 from ..recording.fixture import Fixture
 from ..recording.store import fixtures_in, load
-from ..results import Json
+from ..results import Call, Json
+
+Defaults = Mapping[str, Json]
+"""For each tool, the values of the parameters that a call may leave out."""
 
 
 class _Strict(BaseModel):
@@ -144,3 +148,75 @@ def _runs(fixture: Fixture) -> Iterator[Case]:
                 format=turn.format,
                 images=turn.asked.question.get("images") or [],
             )
+
+
+def calls_match(
+    expected: Sequence[ExpectedCall],
+    calls: Sequence[Call],
+    defaults: Defaults | None = None,
+    loose: bool = False,
+) -> bool:
+    """Whether each call fits an expected one of its own. Their order does not count."""
+    if len(expected) != len(calls):
+        return False
+    fitting = [
+        [at for at, call in enumerate(calls) if call_fits(each, call, defaults, loose)]
+        for each in expected
+    ]
+    owners: dict[int, int] = {}
+
+    def assign(wanted: int, tried: set[int]) -> bool:
+        """Give an expected call a call, moving the others along if that helps."""
+        for at in sorted(fitting[wanted], key=owners.__contains__):
+            if at not in tried:
+                tried.add(at)
+                if at not in owners or assign(owners[at], tried):
+                    owners[at] = wanted
+                    return True
+        return False
+
+    return all(assign(wanted, set()) for wanted in range(len(expected)))
+
+
+def call_fits(
+    expected: ExpectedCall, call: Call, defaults: Defaults | None = None, loose: bool = False
+) -> bool:
+    if expected.name != call.name or expected.arguments is None:
+        return expected.name == call.name
+    return _object_fits(
+        expected.arguments, call.arguments, (defaults or {}).get(call.name, {}), loose
+    )
+
+
+def _object_fits(expected: Json, given: Any, defaults: Json, loose: bool) -> bool:
+    if not isinstance(given, dict):
+        return False
+    # Spelling out a default is the same as leaving it out.
+    wanted, filled = defaults | expected, defaults | given
+    return filled.keys() <= wanted.keys() and all(
+        (name not in given and _is_choice(value) and value.get("optional"))
+        or (name in filled and _fits(value, filled[name], loose))
+        for name, value in wanted.items()
+    )
+
+
+def _fits(expected: Any, given: Any, loose: bool) -> bool:
+    if _is_choice(expected):
+        return any(_fits(each, given, loose) for each in expected["any_of"])
+    if isinstance(expected, dict):
+        return _object_fits(expected, given, {}, loose)
+    if isinstance(expected, list):
+        is_alike = isinstance(given, list) and len(given) == len(expected)
+        return is_alike and all(_fits(a, b, loose) for a, b in zip(expected, given, strict=True))
+    if loose and isinstance(expected, str) and isinstance(given, str):
+        return _plain(given) == _plain(expected)
+    return bool(given == expected) and isinstance(given, bool) == isinstance(expected, bool)
+
+
+def _is_choice(value: Any) -> bool:
+    is_object = isinstance(value, dict) and value.keys() <= {"any_of", "optional"}
+    return is_object and isinstance(value.get("any_of"), list)
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[ ,./\-_*^]", "", text).lower()

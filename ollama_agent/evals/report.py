@@ -1,22 +1,25 @@
 """The outcome of an evaluation, as it is returned, printed and kept in `evaluation.json`."""
 
+import math
 import os
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from .._util import jsonio
-from .._util.text import first_problem
+from .._util.text import call_text, first_problem, one_line, plural
 from ..errors import FixtureError
 from ..results import Json
-from . import scoring
 
 EVALUATION = "evaluation.json"
+_Z = 1.96
 Count = tuple[int, int]
 """How many were right, and of how many."""
+
+_CHANCE = 0.05
 
 
 class Trial(BaseModel):
@@ -83,7 +86,7 @@ class ModelScore(BaseModel):
             total=len(trials),
             share=passed / len(trials),
             # Repeats of one case are not independent, so only cases narrow the interval.
-            interval=scoring.interval(passed / len(trials), len({trial.case for trial in trials})),
+            interval=wilson_interval(passed / len(trials), len({trial.case for trial in trials})),
             with_call=_count(trial.calls_right for trial in trials if trial.expected),
             without_call=_count(trial.calls_right for trial in trials if not trial.expected),
             answers=_count(trial.answer_right for trial in trials),
@@ -107,7 +110,7 @@ class ModelScore(BaseModel):
         shared = [case for case in now if case in before]
         fixed = [case for case in shared if now[case] > before[case]]
         broken = [case for case in shared if now[case] < before[case]]
-        p_value = scoring.p_value(len(fixed), len(broken))
+        p_value = sign_test(len(fixed), len(broken))
         self.comparison = Comparison(
             model=baseline.model, cases=len(shared), fixed=fixed, broken=broken, p_value=p_value
         )
@@ -162,3 +165,83 @@ def _shares(trials: Iterable[Trial]) -> dict[str, float]:
 def _count(marks: Iterable[bool | None]) -> Count:
     checked = [mark for mark in marks if mark is not None]
     return sum(checked), len(checked)
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """Return Wilson's 95% confidence interval for a share of `count` cases."""
+    middle = share + _Z**2 / (2 * count)
+    spread = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    scale = 1 + _Z**2 / count
+    return max(0.0, (middle - spread) / scale), min(1.0, (middle + spread) / scale)
+
+
+def sign_test(fixed: int, broken: int) -> float:
+    """Return the two-sided sign test's p: how often chance alone gives so uneven a split."""
+    changed: int = fixed + broken
+    tail = sum(math.comb(changed, count) for count in range(min(fixed, broken) + 1))
+    return min(1.0, 2 * tail / (1 << changed))
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(map(str, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def score_table(scores: Iterable[ModelScore]) -> str:
+    """Lay out a row for each model. Tokens and time are means for one run."""
+    rows = [
+        {
+            "model": score.model,
+            "passed": share_text((score.passed, score.total)),
+            "95% interval": "{:.0%} to {:.0%}".format(*score.interval),
+            "call needed": _fraction(score.with_call),
+            "none needed": _fraction(score.without_call),
+            "answers": _fraction(score.answers),
+            "errors": score.errors,
+            "tokens": f"{score.tokens / score.total:,.0f}",
+            "time": f"{score.seconds / score.total:.1f} s",
+        }
+        for score in scores
+    ]
+    return table([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def share_text(count: Count) -> str:
+    return f"{_fraction(count)} ({count[0] / count[1]:.0%})"
+
+
+def calls_text(calls: Iterable[Json]) -> str:
+    listed = (call_text(call["name"], call["arguments"] or {}) for call in calls)
+    return ", ".join(listed) or "no call"
+
+
+def failure_lines(trial: Trial) -> Iterator[str]:
+    yield f"prompt    {one_line(trial.prompt, 200)}"
+    if trial.calls_right is False:
+        yield f"expected  {calls_text(trial.expected or ())}"
+        yield f"actual    {calls_text(trial.calls)}"
+    if trial.answer_right is False or (trial.answer and not trial.calls):
+        yield f"answer    {one_line(trial.answer, 200) or '(none)'}"
+    # The two rows above have said that the calls differ.
+    yield from (
+        f"problem   {one_line(text)}" for text in trial.problems[trial.calls_right is False :]
+    )
+    if trial.error:
+        yield f"error     {one_line(trial.error)}"
+
+
+def comparison_lines(comparison: Comparison) -> Iterator[str]:
+    fixed, broken, p = comparison.fixed, comparison.broken, comparison.p_value
+    verdict = "The difference could be chance" if p >= _CHANCE else "That is unlikely to be chance"
+    shared = plural(comparison.cases, "shared case")
+    counts = f"on {shared}: {len(fixed)} fixed, {len(broken)} broken."
+    chance = f" {verdict} (p = {p:.2g})." if fixed or broken else ""
+    yield f"Against {comparison.model} in the baseline, {counts}{chance}"
+    for label, cases in (("fixed", fixed), ("broken", broken)):
+        if cases:
+            yield f"  {label:<7} {', '.join(cases)}"
+
+
+def _fraction(count: Count) -> str:
+    return f"{count[0]}/{count[1]}" if count[1] else "-"

@@ -18,9 +18,8 @@ from ..results import Json
 from ..tools.tool import Tool
 from ..wire.messages import tool_names
 from ..wire.reply import Reply
-from . import tables
 from .cases import Case, ExpectedCall
-from .report import ModelScore, Trial
+from .report import ModelScore, Trial, calls_text, share_text, table
 from .trial import ends_evaluation, judge
 
 
@@ -110,14 +109,14 @@ def as_text(summaries: Sequence[Json]) -> str:
         for difference in each["differences"]:
             lines += [
                 f"{each['model']}: {difference['fixture']} step {difference['step']}",
-                f"  - {tables.calls_text(difference['recorded'])}",
-                f"  + {difference['error'] or tables.calls_text(difference['calls'])}\n",
+                f"  - {calls_text(difference['recorded'])}",
+                f"  + {difference['error'] or calls_text(difference['calls'])}\n",
             ]
         speed, latency = each["tokens_per_second"], each["median_seconds"]
         measured = f"{speed:.1f}" if speed else "-", f"{latency:.1f} s" if latency else "-"
-        agreement = tables.share((each["agreed"], each["requests"]))
+        agreement = share_text((each["agreed"], each["requests"]))
         rows.append((each["model"], agreement, each["invalid_calls"], *measured))
-    return "\n".join([*lines, tables.table(rows)])
+    return "\n".join([*lines, table(rows)])
 
 
 def _send(client: Client, payload: Json) -> Reply:

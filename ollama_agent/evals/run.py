@@ -14,8 +14,7 @@ from ..errors import DefinitionError
 from ..recording.store import Location
 from .cases import Case, load_cases
 from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
-from .stand_ins import for_case
-from .trial import run_options, run_trial
+from .trial import for_case, run_options, run_trial
 
 T = TypeVar("T")
 _OTHER_NAMES = {"anyOf", "patternProperties"}

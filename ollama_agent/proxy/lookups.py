@@ -5,12 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from .._util import jsonio
+from .._util.asgi import Refused
 from ..recording import format1
 from ..recording.fixture import Fixture
 from ..recording.jsondiff import CONTROL_FIELDS
 from ..recording.manifest import Lookup
 from ..results import Json
-from ..serve.listen import Refused
 
 _STORED = re.compile(r"/api/(show|version|tags)|/v1/models(/.+)?")
 _SHOWN = ("template", "system", "parameters", "capabilities", "model_info", "parser", "remote_host")

@@ -10,13 +10,13 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from .._util import jsonio
+from .._util.asgi import Refused, log, read_body, while_connected
 from .._util.text import one_line
 from ..errors import FixtureError
 from ..recording import endpoints
 from ..recording.manifest import Entry, Failure
 from ..recording.recorder import Recorder
 from ..results import Json
-from ..serve.listen import Refused, log, read_body, while_connected
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
 from ..wire.reply import Reply

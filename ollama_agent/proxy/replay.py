@@ -9,13 +9,13 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .._util import jsonio
+from .._util.asgi import Refused, log, read_body
 from .._util.text import one_line
 from ..errors import AgentError
 from ..recording import endpoints
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..results import Json
-from ..serve.listen import Refused, log, read_body
 from . import lookups
 
 

@@ -1,20 +1,25 @@
-"""The routes that run an agent."""
+"""The routes that run an agent, and warm it while someone is still typing."""
 
+import asyncio
+import time
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from .. import examples
+from .._util import jsonio, log
+from .._util.asgi import Refused, while_connected
 from ..agent import Agent
 from ..recording.store import load
-from . import bodies
-from .approvals import Approvals
-from .guard import Policy
-from .listen import Refused
-from .responses import TurnResponse
-from .turn import LiveTurn, RecentTurns, served
-from .warming import Warmer
+from ..results import Json
+from .guard import AgentChoice, Policy, Question, RecordingChoice, TurnChoice, Verdict
+from .turn import Approvals, LiveTurn, RecentTurns, served
+
+IDLE_SECONDS = 240
+"""A little less than the five minutes for which Ollama keeps a model loaded."""
 
 
 class ChatRoutes:
@@ -52,7 +57,7 @@ class ChatRoutes:
     async def ask(self, request: Request) -> Response:
         """Answer a message, whole or as a stream."""
         self._policy.check_rate(request)
-        body = await bodies.Question.of(request)
+        body = await Question.of(request)
         agent, is_for_page = self._agent(body), body.turn is not None
         turn = LiveTurn(
             agent.replace(drop_old_turns=True) if is_for_page else agent,
@@ -70,7 +75,7 @@ class ChatRoutes:
 
     async def replay(self, request: Request) -> Response:
         """Stream a shipped recording through the real loop."""
-        body = await bodies.RecordingChoice.of(request)
+        body = await RecordingChoice.of(request)
         if (name := body.recording) not in examples.RECORDINGS:
             raise Refused(404, f'"recording" must be one of: {", ".join(examples.RECORDINGS)}.')
         agent = examples.example(examples.RECORDINGS[name]).replace(model=examples.RECORDED_MODEL)
@@ -86,22 +91,22 @@ class ChatRoutes:
 
     async def decide(self, request: Request) -> Response:
         """Approve or deny a write."""
-        body = await bodies.Verdict.of(request)
+        body = await Verdict.of(request)
         self._approvals.answer(body.id, body.approve)
         return JSONResponse({"approve": body.approve})
 
     async def stop(self, request: Request) -> Response:
         """Stop a turn if it still runs, and give its last event."""
-        turn = self._turns.get((await bodies.TurnChoice.of(request)).turn)
+        turn = self._turns.get((await TurnChoice.of(request)).turn)
         turn.stop()
         return JSONResponse(await turn.ending())
 
     async def warm(self, request: Request) -> Response:
         """Take the hint that a message is coming."""
-        self._warmer.warm(self._agent(await bodies.AgentChoice.of(request)))
+        self._warmer.warm(self._agent(await AgentChoice.of(request)))
         return Response(status_code=204)
 
-    def _agent(self, choice: bodies.AgentChoice) -> Agent:
+    def _agent(self, choice: AgentChoice) -> Agent:
         name = next(iter(self._agents)) if choice.agent is None else choice.agent
         if name not in self._agents:
             raise Refused(400, f'"agent" must be one of: {", ".join(self._agents)}.')
@@ -110,3 +115,69 @@ class ChatRoutes:
 
 def _question(recording: str) -> str:
     return load(examples.FIXTURES / recording).turn_at().prompt
+
+
+class TurnResponse(Response):
+    """Runs a turn, and sends all its events or only its ending."""
+
+    def __init__(self, turn: LiveTurn) -> None:
+        super().__init__()
+        self._turn = turn
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            work = self._stream(send) if self._turn.streamed else self._whole(scope, receive, send)
+            await while_connected(receive, work)
+        finally:
+            self._turn.stop()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._turn.start(None)
+        ending = await self._turn.ending()
+        fields = {key: value for key, value in ending.items() if key not in ("type", "status")}
+        await JSONResponse(fields, ending.get("status", 200))(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def emit(event: Json) -> None:
+            line = jsonio.as_lines([event])
+            await send({"type": "http.response.body", "body": line, "more_body": True})
+
+        headers = [(b"content-type", b"application/x-ndjson"), (b"x-accel-buffering", b"no")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._turn.start(emit)
+        await emit(await self._turn.ending())
+        await send({"type": "http.response.body"})
+
+
+class Warmer:
+    """Warms an agent only if it is idle, so that callers cannot keep the model busy this way.
+
+    It also keeps a warm-up from displacing a conversation in the server's prompt cache.
+    """
+
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+        self._last_used: dict[Agent, float] = {}
+
+    def watch(self, agent: Agent, task: asyncio.Task[Any]) -> None:
+        """Count `task` as use of the agent."""
+
+        def ended(task: asyncio.Task[Any]) -> None:
+            self._running.discard(task)
+            self._last_used[agent] = time.monotonic()
+
+        self._running.add(task)
+        task.add_done_callback(ended)
+
+    def warm(self, agent: Agent) -> None:
+        """Return at once, and warm the agent in the background if it is idle."""
+        last_used = self._last_used.get(agent, float("-inf"))
+        if not self._running and time.monotonic() - last_used > IDLE_SECONDS:
+            self.watch(agent, asyncio.create_task(_quietly_warm(agent)))
+
+
+async def _quietly_warm(agent: Agent) -> None:
+    try:
+        await agent.awarm()
+    except Exception as error:  # The run that follows reports it to the person who can act on it.
+        log.info("warming %r failed: %s", agent.model, error)

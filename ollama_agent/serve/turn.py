@@ -1,22 +1,32 @@
-"""One message and its run, to an ending that says what happened."""
+"""One message and its run, through any approvals, to an ending that says what happened."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from .._util import log
+from .._util.asgi import Refused
 from ..agent import Agent, with_runtime
 from ..errors import AgentError, DefinitionError
 from ..events import ToolResult
 from ..results import Call, Json, Result
-from ..tools.approval import Decision, Ladder
+from ..tools.approval import Decision, Deny, Ladder
 from ..tools.calls import NOT_STARTED, not_run
 from ..tools.execute import WritePolicy
 from ..wire.messages import with_content
-from . import reports
-from .approvals import DECISIONS, Answer, Approvals
-from .listen import Refused
+from . import views
+
+APPROVAL_SECONDS = 300
+
+Answer = Literal["approved", "denied", "expired"]
+DECISIONS: dict[Answer, Decision] = {
+    "approved": True,
+    "denied": False,
+    "expired": Deny("nobody answered in time."),
+}
 
 TOOL_SECONDS = 30
 STOPPED = 499
@@ -24,6 +34,33 @@ KEPT_SECONDS = 300
 MOST_KEPT = 100
 
 Emit = Callable[[Json], Awaitable[None]]
+
+
+class Approvals:
+    """The writes that wait for a person. Only the asking stream learns an id, which works once."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, asyncio.Future[Answer]] = {}
+
+    async def ask(self, call: Call, emit: Callable[[Json], Awaitable[None]]) -> Answer:
+        """Send an `approval` event, and wait for its answer."""
+        id = secrets.token_urlsafe()
+        answer = self._waiting[id] = asyncio.Future[Answer]()
+        try:
+            await emit(views.approval(id, call))
+            async with asyncio.timeout(APPROVAL_SECONDS):
+                return await answer
+        except TimeoutError:
+            return "expired"
+        finally:
+            del self._waiting[id]
+
+    def answer(self, id: str, is_approved: bool) -> None:
+        """Let the run that waits for this id go on."""
+        answer = self._waiting.get(id)
+        if answer is None or answer.done():
+            raise Refused(404, "No write is waiting for this approval.")
+        answer.set_result("approved" if is_approved else "denied")
 
 
 def served(agent: Agent) -> Agent:
@@ -79,20 +116,20 @@ class LiveTurn:
         if None in self._answers.values():
             so_far = _stopped_at_approval(so_far)
         if self.task.cancelled():
-            last = reports.failure(STOPPED, "Stopped.", so_far)
+            last = views.failure(STOPPED, "Stopped.", so_far)
         elif error := self.task.exception():
-            status, message = reports.explain(error, self.agent.model, self.with_causes)
-            last = reports.failure(status, message, so_far)
+            status, message = views.explain(error, self.agent.model, self.with_causes)
+            last = views.failure(status, message, so_far)
         else:
-            last = reports.answer(so_far)
-        return reports.for_page(last, self.history, so_far) if self.is_for_page else last
+            last = views.answer(so_far)
+        return views.for_page(last, self.history, so_far) if self.is_for_page else last
 
     async def _run(self) -> None:
         emit = await self._emit
         async with self._events as events:
             async for event in events:
                 if emit:
-                    fields = reports.event(event, self.with_causes)
+                    fields = views.event(event, self.with_causes)
                     if isinstance(event, ToolResult) and event.call.id in self._answers:
                         fields["approval"] = self._answers.pop(event.call.id)
                     await emit(fields)

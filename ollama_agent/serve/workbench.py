@@ -1,24 +1,125 @@
-"""The routes that show, compare and resend recordings."""
+"""The routes that list, show, compare and resend recordings. They run no agent, and so no tool."""
 
-from collections.abc import Callable
-from contextlib import aclosing
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, suppress
+from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from .. import examples
 from .._util import jsonio
+from .._util.asgi import Refused, while_connected
 from .._util.effects import Effects, acomplete
 from ..agent import Agent
-from ..errors import OllamaError
-from ..recording import endpoints
-from ..recording.fixture import Fixture, Step
+from ..errors import FixtureError, OllamaError
+from ..evals.report import EVALUATION, load_evaluation
+from ..quirks.probe import Probe
+from ..recording import endpoints, lone
+from ..recording.fixture import Bodies, Fixture, Step
+from ..recording.manifest import Entry
+from ..recording.store import has_steps, load, walk
 from ..results import Json
-from ..wire.http import Server
-from . import bodies, resend, views
-from .guard import Policy
-from .index import FixtureIndex
-from .listen import Refused, while_connected
+from ..wire.http import HttpRequest, Server, exchange
+from ..wire.messages import ignored_settings
+from . import views
+from .guard import EditedRequest, Policy
+
+
+class FixtureIndex:
+    """Names what is under a folder. Callers choose a name, so their text is never a path."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder and folder.resolve()
+        self._fixtures = _Folders(lambda path: views.run_summary(load(path)))
+        self._evaluations = _Folders(lambda path: views.evaluation_summary(load_evaluation(path)))
+        self._lock = threading.Lock()
+
+    def listing(self) -> Json:
+        """Summarise each, the user's own first. Only those that changed are read again."""
+        with self._lock:
+            self._scan()
+            return {
+                "fixtures": self._fixtures.summaries(),
+                "evaluations": self._evaluations.summaries(),
+            }
+
+    def load(self, name: str) -> Fixture:
+        """Read the fixture that the listing calls `name`."""
+        if name not in self._fixtures.paths:
+            self._scan()
+        return load(self._fixtures.path(name))
+
+    def evaluation(self, name: str) -> Json:
+        """Read an evaluation, in which fixtures have the names that the listing gives them."""
+        self._scan()
+        folder = self._evaluations.path(name)
+        names = {path: name for name, path in self._fixtures.paths.items()}
+        return views.evaluation(
+            load_evaluation(folder), lambda path: names.get(Path(os.path.normpath(folder / path)))
+        )
+
+    def _scan(self) -> None:
+        found = list(self._walk())
+        own = {name: path for name, path, files in found if has_steps(files)}
+        shipped = {f"examples/{name}": examples.FIXTURES / name for name in examples.RECORDINGS}
+        self._fixtures.paths = own | shipped
+        self._evaluations.paths = {name: path for name, path, files in found if EVALUATION in files}
+
+    def _walk(self) -> Iterator[tuple[str, Path, list[str]]]:
+        if not self._folder:
+            return
+        for root in (self._folder, *_baseline_of(self._folder)):
+            for folder, files in walk(root, with_hidden=True):
+                name = f"./{Path(os.path.relpath(folder, self._folder.parent)).as_posix()}"
+                yield name.encode(errors="backslashreplace").decode(), folder, files
+
+
+class _Folders:
+    """Folders of one kind, by name."""
+
+    def __init__(self, summarise: Callable[[Path], Json]) -> None:
+        self.paths: dict[str, Path] = {}
+        self._summarise = summarise
+        self._summaries: dict[str, Json] = {}
+
+    def path(self, name: str) -> Path:
+        if (path := self.paths.get(name)) is None:
+            raise Refused(404, "Nothing has this name. Choose one from the list.")
+        return path
+
+    def summaries(self) -> list[Json]:
+        self._summaries = {name: self._summary(name, path) for name, path in self.paths.items()}
+        return list(self._summaries.values())
+
+    def _summary(self, name: str, path: Path) -> Json:
+        version, known = _version(path), self._summaries.get(name)
+        if known and known["version"] == version:
+            return known
+        try:
+            fields = self._summarise(path)
+        except FixtureError:
+            fields = {"outcome": "damaged", "about": ""}
+        return {"name": name, "is_own": name.startswith("./"), "version": version} | fields
+
+
+def _baseline_of(folder: Path) -> list[Path]:
+    """Return the evaluation that the one in `folder` was compared with, to serve it too."""
+    with suppress(FixtureError, OSError, ValueError):
+        if baseline := load_evaluation(folder).baseline:
+            path = Path(os.path.normpath(folder / baseline))
+            return [path] if (path / EVALUATION).is_file() else []
+    return []
+
+
+def _version(folder: Path) -> str:
+    """Return a text that changes whenever a file in the folder does."""
+    with suppress(OSError), os.scandir(folder) as files:
+        return str(hash(frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)))
+    return ""
 
 
 class Workbench:
@@ -54,18 +155,18 @@ class Workbench:
     async def send(self, request: Request) -> Response:
         """Send an edited request, and compare its reply with the recorded one."""
         step, body, payload = await self._edited(request)
-        return await self._ask_ollama(request, lambda to: resend.send(to, step, body, payload))
+        return await self._ask_ollama(request, lambda to: _send_edited(to, step, body, payload))
 
     async def prompt(self, request: Request) -> Response:
         """Render an edited request."""
         step, _, payload = await self._edited(request)
-        return await self._ask_ollama(request, lambda to: resend.render(to, step, payload))
+        return await self._ask_ollama(request, lambda to: _render_edited(to, step, payload))
 
     async def _edited(self, request: Request) -> tuple[Step, bytes, Json]:
         """Return the recorded step, and the request in its place as bytes and as fields."""
         if not self._policy.is_from_this_machine(request):
             raise Refused(403, "Edited requests can be sent only on a loopback address.")
-        edited = await bodies.EditedRequest.of(request, jsonio.MAX_BYTES)
+        edited = await EditedRequest.of(request, jsonio.MAX_BYTES)
         step = (await run_in_threadpool(self._index.load, edited.name)).step(edited.step)
         if endpoints.request_suffix(step.entry.path) != "json":
             raise Refused(400, "This request is a file upload, which cannot be edited as text.")
@@ -89,3 +190,27 @@ class Workbench:
 
     def _named(self, request: Request, parameter: str = "name") -> Fixture:
         return self._index.load(request.query_params.get(parameter, ""))
+
+
+def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effects[Json]:
+    """Send exactly `body` in place of a step's request, and compare the two replies."""
+    path = old.entry.path
+    streamed = endpoints.is_streamed(path, payload)
+    reply = yield from exchange(
+        server, HttpRequest(body, str(payload.get("model")), streamed, path)
+    )
+    # Each is compared as the server answered it, with no run around it.
+    entry = old.entry.model_copy(update={"run": None, "reading": None, "calls": [], "notes": []})
+    before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
+    after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
+    return views.comparison(before, after) | {
+        "response": reply.body.decode(errors="replace"),
+        "warnings": ignored_settings(payload) if old.is_chat else [],
+    }
+
+
+def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
+    """Return the prompt that the model's template makes of an edited request."""
+    probe, request = Probe(server), endpoints.as_chat_request(old.entry.path, payload)
+    yield from probe.check_can_render(str(request.get("model")))
+    return {"prompt": (yield from probe.render(request)), "is_converted": not old.is_chat}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ollama_agent.cli.approval import describe
+from ollama_agent.cli.console import describe
 from tests.support.fake import Raw, Say, call, error, line, text_line, until_hang_up
 from tests.support.terminal import Terminal, pasted
 

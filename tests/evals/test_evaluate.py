@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ollama_agent import Agent, Call, Context, DefinitionError, OllamaError, examples, tool
-from ollama_agent.evals import Case, ExpectedCall, evaluate, load_cases, load_evaluation, scoring
+from ollama_agent.evals import Case, ExpectedCall, evaluate, load_cases, load_evaluation
+from ollama_agent.evals.cases import call_fits, calls_match
+from ollama_agent.evals.report import sign_test, wilson_interval
 from ollama_agent.examples import shop
 from ollama_agent.testing import call, error, scripted
 from tests.support import fake
@@ -204,7 +206,7 @@ def test_fixtures_are_cases_with_their_recorded_results():
 def test_repeats_run_afresh_and_do_not_narrow_the_interval(tmp_path):
     with scripted("Hi", call("get_price", item="hat"), "Hi"):
         (score,) = evaluate(shop.agent, [Case(**HELLO)], repeat=2, record=tmp_path).models
-    assert (score.share, score.interval) == (0.5, scoring.interval(0.5, 1))
+    assert (score.share, score.interval) == (0.5, wilson_interval(0.5, 1))
 
 
 def test_jobs_run_at_once_and_keep_their_order(server, make):
@@ -242,7 +244,7 @@ def test_first_round_does_not_wait_for_the_answer(tmp_path):
 )
 def test_arguments(expected, given, is_right):
     wanted = ExpectedCall(name="f", arguments=expected)
-    assert scoring.call_fits(wanted, Call("f", given), {"f": {"unit": "C"}}) is is_right
+    assert call_fits(wanted, Call("f", given), {"f": {"unit": "C"}}) is is_right
 
 
 @given(st.lists(st.tuples(st.sets(st.integers(0, 3)), st.integers(0, 3)), max_size=5))
@@ -250,14 +252,14 @@ def test_calls_match_if_any_order_does(pairs):
     allowed, values = [each for each, _ in pairs], [value for _, value in pairs]
     expected = [ExpectedCall(name="f", arguments={"x": {"any_of": list(each)}}) for each in allowed]
     orders = itertools.permutations(values)
-    assert scoring.calls_match(expected, [Call("f", {"x": value}) for value in values]) == any(
+    assert calls_match(expected, [Call("f", {"x": value}) for value in values]) == any(
         all(value in each for value, each in zip(order, allowed, strict=True)) for order in orders
     )
 
 
 def test_statistics():
-    assert scoring.interval(0.8, 10) == pytest.approx((0.490, 0.943), abs=0.001)
-    assert [scoring.p_value(*split) for split in [(0, 0), (5, 0), (1, 9)]] == [1, 1 / 16, 22 / 1024]
+    assert wilson_interval(0.8, 10) == pytest.approx((0.490, 0.943), abs=0.001)
+    assert [sign_test(*split) for split in [(0, 0), (5, 0), (1, 9)]] == [1, 1 / 16, 22 / 1024]
 
 
 def test_cases_without_ids_may_come_from_several_files(tmp_path):

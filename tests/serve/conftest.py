@@ -5,7 +5,8 @@ import pytest
 import uvicorn
 
 from ollama_agent import examples
-from ollama_agent.serve import api, guard, listen
+from ollama_agent._util import asgi
+from ollama_agent.serve import create_app, guard
 
 
 @pytest.fixture
@@ -16,14 +17,14 @@ def serve(server):
     def start(agent=None, allowed=(), fixtures=None, **policy):
         served = {"agent": agent} if agent else {n: examples.example(n) for n in examples.AGENTS}
         agents = {name: each.replace(host=server.url) for name, each in served.items()}
-        app = api.create(agents, guard.Policy(**policy), allowed, fixtures)
+        app = create_app(agents, guard.Policy(**policy), allowed, fixtures)
         config = uvicorn.Config(
             app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1
         )
-        service, listener = uvicorn.Server(config), listen.bound("127.0.0.1", 0)
+        service, listener = uvicorn.Server(config), asgi.bound("127.0.0.1", 0)
         thread = threading.Thread(target=service.run, args=[[listener]], daemon=True)
         started.append((service, thread))
-        url = listen.url(listener)
+        url = asgi.url(listener)
         thread.start()
         return url
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from ollama_agent.serve import approvals, guard
+from ollama_agent.serve import guard, turn
 from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line, until_hang_up
 from tests.support.helpers import PAY, Bank
 
@@ -291,7 +291,7 @@ def test_a_conversation_too_large_for_storage_keeps_all_but_its_json(server, ser
 
 
 def test_an_approval_says_that_it_expired(server, serve, visit, make, monkeypatch):
-    monkeypatch.setattr(approvals, "APPROVAL_SECONDS", 0.1)
+    monkeypatch.setattr(turn, "APPROVAL_SECONDS", 0.1)
     server.script(PAY, "Never mind")
     page = visit(serve(make((bank := Bank()).tool)))
     ask(page, "Pay", "Never mind")

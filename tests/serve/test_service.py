@@ -9,7 +9,7 @@ import pytest
 
 from ollama_agent import Defer, Deny, Tool, examples
 from ollama_agent.evals import Case, evaluate
-from ollama_agent.serve import api, guard
+from ollama_agent.serve import create_app, guard
 from tests.support.fake import Raw, Say, call, error, until_hang_up
 from tests.support.helpers import PAY, Bank
 
@@ -25,7 +25,7 @@ def service(server):
     }
 
     def start(**policy):
-        app = api.create(agents, guard.Policy(**policy))
+        app = create_app(agents, guard.Policy(**policy))
 
         def send(path, client="192.0.2.1", **request):
             async def sending():

@@ -1,4 +1,4 @@
-"""Run an ASGI app, and stop its work when the client goes away."""
+"""Run an ASGI app, and stop its work when the client goes away. It needs the extra `serve`."""
 
 import asyncio
 import logging
@@ -13,8 +13,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive
 
-from .._util.text import printable
 from ..errors import SetupError
+from .text import printable
 
 T = TypeVar("T")
 
