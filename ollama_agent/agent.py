@@ -11,10 +11,10 @@ from typing import Any, Self, Unpack, cast
 
 from typing_extensions import TypeForm
 
+from . import backends
 from ._util import log
 from ._util.effects import Clock, Effects, is_async, ready
-from .backends import RunTools, choose
-from .backends.choose import FixtureOptions, ForkOptions
+from .backends import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
 from .errors import AgentError, DefinitionError
 from .events import Event, HookEvent, RunEnded, RunStarted
@@ -25,7 +25,7 @@ from .loop.output import schema_of
 from .loop.run import Run
 from .loop.state import Resume, RunInput, RunState, restore
 from .quirks.model import ModelInfo
-from .results import Output, Result
+from .results import Output, Result, RunTools
 from .streams import AsyncStream, Stream, Work
 from .tools.approval import Approver, Decision, Defer, Deny
 from .tools.functions import injected_parameters, needs_context, values_for
@@ -207,7 +207,7 @@ class Agent(Config):
 
         The copy shares what the agent has learned about models, and its unknown writes.
         """
-        choose.check_keywords("Agent.replace", changes, Settings)
+        backends.check_keywords("Agent.replace", changes, Settings)
         has_host = self.host or os.environ.get("OLLAMA_HOST")
         if (
             has_host
@@ -238,17 +238,17 @@ class Agent(Config):
         return functools.partial(type(self), **settings), ()
 
     def _server(self, clock: Clock | None = None) -> Server:
-        transport = choose.transport(self.transport)
+        transport = backends.transport(self.transport)
         return Server(self.host, self.headers, self.timeout, transport, clock)
 
     def _ask(self, method: str, prompt: str, output: Any, options: RunOptions) -> Work[Result]:
-        choose.check_keywords(f"Agent.{method}", options, RunOptions)
+        backends.check_keywords(f"Agent.{method}", options, RunOptions)
         return self._work(method, _prompt_input(self, prompt, output, options), options)
 
     def _resume(
         self, method: str, state: str, decisions: Decisions, output: Any, options: ResumeOptions
     ) -> Work[Result]:
-        choose.check_keywords(f"Agent.{method}", options, ResumeOptions)
+        backends.check_keywords(f"Agent.{method}", options, ResumeOptions)
         given = _resume_input(state, decisions, output, options.get("context"))
         return self._work(method, given, cast(RunOptions, options))
 
@@ -277,7 +277,7 @@ class Agent(Config):
                 yield from _require_asyncio()
                 clock.start()
                 live = LiveBackend(config, given, server, clock, self._runtime)
-                yield from choose.with_backend(live, options, loop)
+                yield from backends.with_backend(live, options, loop)
             except BaseException as error:
                 failure = error
                 if isinstance(error, AgentError):
@@ -310,7 +310,7 @@ class Agent(Config):
             live = LiveBackend(self, given, server, Clock(), self._runtime)
             yield from Run(self, given, live, Clock(), streamed=False).warm()
 
-        return Work(ready(None) if choose.active_scope else effects(), server, lambda: None)
+        return Work(ready(None) if backends.active_scope else effects(), server, lambda: None)
 
 
 def with_runtime(agent: Agent, **changes: Any) -> Agent:

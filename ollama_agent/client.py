@@ -4,10 +4,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
 
+from . import backends
 from ._util import jsonio
 from ._util.effects import Effects
-from .backends import choose
-from .backends.choose import FixtureOptions
+from .backends import FixtureOptions
 from .errors import AgentError, DefinitionError
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
@@ -60,7 +60,7 @@ class Client:
         return AsyncStream(self._work("astream", payload, fixtures))
 
     def _work(self, method: str, payload: Payload, fixtures: FixtureOptions) -> Work[Reply]:
-        choose.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
+        backends.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
         try:
             body = payload if isinstance(payload, bytes) else jsonio.encode(dict(payload))
             fields = jsonio.decode(body)
@@ -70,7 +70,9 @@ class Client:
             raise DefinitionError(f"The payload must be a JSON object: {error}.") from None
         for message in ignored_settings(fields):
             warnings.warn(message, stacklevel=3)
-        server = Server(self._host, self._headers, self._timeout, choose.transport(self._transport))
+        server = Server(
+            self._host, self._headers, self._timeout, backends.transport(self._transport)
+        )
         request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
         reply = Reply(streamed=request.streamed)
 
@@ -83,4 +85,4 @@ class Client:
                 error.result = Result(reply.text, reply.thinking, usage=reply.usage)
                 raise
 
-        return Work(choose.with_backend(server, fixtures, post), server, lambda: reply)
+        return Work(backends.with_backend(server, fixtures, post), server, lambda: reply)

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 if TYPE_CHECKING:
-    from .backends import RunTools
     from .recording.jsondiff import Rule
+    from .results import RunTools
     from .testing.scope import FixtureScope
 
 T = TypeVar("T")

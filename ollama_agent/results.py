@@ -9,6 +9,7 @@ from .wire.messages import Message
 
 Json = dict[str, Any]
 Status = Literal["pending", "ok", "invalid", "denied", "failed", "unknown"]
+RunTools = bool | Literal["reads"]
 Output = TypeVar("Output", default=Any)
 
 

@@ -51,7 +51,7 @@ def test_a_crash_is_logged_with_its_traceback(run, caplog, bank):
 
 
 def test_nothing_is_printed_unless_logging_is_set_up():
-    code = "from ollama_agent._util.log import log; log.error('crash')"
+    code = "from ollama_agent._util import log; log.error('crash')"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b""
 
 

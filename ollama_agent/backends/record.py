@@ -10,7 +10,7 @@ from typing import Any
 from .._util import jsonio
 from .._util.effects import Effects, blocking
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
-from ..loop.backend import Backend, FirstRequest
+from ..loop.backend import Backend, FirstRequest, Job
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply, served_calls
 from ..recording.fixture import Fixture
@@ -23,7 +23,6 @@ from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text
 from ..tools.execute import BeforeWrite, enclosing
 from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
-from . import Job
 from .live import LiveBackend
 
 _SETTINGS = (

@@ -13,7 +13,7 @@ from ..errors import (
     OllamaError,
     ReplayMismatch,
 )
-from ..loop.backend import FirstRequest
+from ..loop.backend import FirstRequest, Job
 from ..quirks.model import ModelInfo
 from ..recording.fixture import Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
@@ -21,14 +21,13 @@ from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
 from ..recording.player import Player, check_run_tools, incomplete
 from ..recording.store import Location
-from ..results import Call
+from ..results import Call, RunTools
 from ..tools.approval import as_json
 from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
 from ..tools.execute import BeforeWrite
 from ..wire.http import HttpRequest
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
-from . import Job, RunTools
 from .live import LiveBackend
 
 

@@ -11,10 +11,9 @@ import click
 from .._util.text import call_text, one_line, plural
 from ..payloads import Payload
 from ..recording import diff as diffs
-from ..recording.align import common_ends
 from ..recording.compare import verdict
 from ..recording.diff import Diff, Shared
-from ..recording.jsondiff import Rule
+from ..recording.jsondiff import Rule, common_ends
 from ..recording.lone import outline
 from ..results import Json
 from . import options

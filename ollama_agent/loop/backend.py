@@ -1,7 +1,7 @@
 """All that a run needs from outside. The loop cannot tell a live backend from a replayed one."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._util.effects import Effects
 from ..quirks.model import ModelInfo
@@ -12,6 +12,8 @@ from ..wire.http import Sender
 from ..wire.reply import Reply
 
 FirstRequest = Callable[[ModelInfo], bytes]
+Job = Callable[[Any], Effects[None]]
+"""A client's request, which takes a `Sender`, or an agent's run, which takes a `Backend`."""
 
 
 class Backend(Sender, Runner, Protocol):

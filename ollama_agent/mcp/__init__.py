@@ -1,6 +1,6 @@
 """The tools of MCP servers as ordinary tools. Needs the extra `mcp`.
 
-`config` and `variables` read a configuration file, `connection` talks to the servers, `names`
+`config` reads a configuration file, `connection` talks to the servers, `names`
 chooses and names their tools, `schemas` validates calls, and `content` reads results.
 """
 
@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .. import backends
 from .._util import extras
 from .._util.text import one_line
-from ..backends import choose
 from ..errors import DefinitionError
 from ..recording.fixture import Fixture
 from ..recording.store import Location, load
@@ -48,7 +48,7 @@ def mcp_tools(
         replay: Take the tools from this fixture, and start no server.
     """
     selection = Selection(*map(names.patterns, (include, exclude, read_only)))
-    player = choose.active_scope and choose.active_scope.player()
+    player = backends.active_scope and backends.active_scope.player()
     if fixture := load(replay) if replay else player and not player.run_tools and player.fixture:
         yield _recorded(fixture, config, selection)
         return

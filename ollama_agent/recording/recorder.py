@@ -11,12 +11,11 @@ from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismat
 from ..results import Json
 from ..wire.messages import functions_of, messages_of, objects
 from ..wire.reply import Reply
-from .align import common_ends
 from .compare import compare
 from .endpoints import CHAT, read_reply, request_suffix, response_suffix
 from .fixture import Fixture
 from .folder import Folder
-from .jsondiff import CALL_IDS
+from .jsondiff import CALL_IDS, common_ends
 from .manifest import FORMAT, Ending, Entry, Failure, Lookup, Manifest, Record, RunRecord, apply
 from .player import Player
 from .store import Location, load

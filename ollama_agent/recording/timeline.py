@@ -11,9 +11,8 @@ from ..results import Call, Json, Usage
 from ..tools.calls import CallState
 from ..wire.messages import functions_of, ignored_settings, messages_of, objects, tool_names
 from ..wire.reply import Reply
-from .align import common_ends
 from .fixture import Fixture, Step
-from .jsondiff import CALL_IDS, Change, Differ
+from .jsondiff import CALL_IDS, Change, Differ, common_ends
 
 _NOT_SETTINGS = ("model", "messages", "tools")
 

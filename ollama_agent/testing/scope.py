@@ -4,13 +4,14 @@ import threading
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..backends import RunTools, choose
-from ..backends.choose import Scope
+from .. import backends
+from ..backends import Scope
 from ..errors import AgentError, FixtureError, ReplayMismatch
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..recording.store import load, peek
+from ..results import RunTools
 
 
 class FixtureScope(Scope):
@@ -41,7 +42,7 @@ class FixtureScope(Scope):
                 self.misses = self._player.misses
         except FixtureError as error:
             self._unusable = error
-        self._outer, choose.active_scope = choose.active_scope, self
+        self._outer, backends.active_scope = backends.active_scope, self
 
     def player(self) -> Player | None:
         if not (self._player or self._is_recording):
@@ -66,7 +67,7 @@ class FixtureScope(Scope):
 
     def close(self) -> None:
         """End the scope. A recording is good if its test passed, which may expect an error."""
-        choose.active_scope = self._outer
+        backends.active_scope = self._outer
         is_outdated = self._has_passed and self._path.exists()
         if recorder := self.recorder() if is_outdated else self._recorder:
             recorder.close("ok" if self._has_passed else "failed")

@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 
+from .. import backends
 from .._util import jsonio
 from .._util.text import one_line
-from ..backends import choose
 from ..results import Json
 from ..wire.messages import is_streamed, messages_of
 
@@ -125,11 +125,11 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
     `ScriptError`. Tools and approvers run for real.
     """
     model = ScriptedModel(replies)
-    outer, choose.active_scope = choose.active_scope, choose.Scope(model.transport)
+    outer, backends.active_scope = backends.active_scope, backends.Scope(model.transport)
     try:
         yield model
     finally:
-        choose.active_scope = outer
+        backends.active_scope = outer
     model.check()
 
 
