@@ -1,8 +1,13 @@
 import ast
 import graphlib
 import re
+import sys
 from importlib.util import resolve_name
 from pathlib import Path
+
+from ollama_agent import Agent
+from ollama_agent.testing import call, scripted
+from tests.support.helpers import plus
 
 ROOT = Path(__file__).parents[1]
 
@@ -45,3 +50,33 @@ def test_imports_point_down_with_no_cycles():
     assert [
         (name, other) for name in graph for other in graph[name] if layer(other) < layer(name)
     ] == []
+
+
+def test_the_loop_knows_no_recording_and_the_proxy_no_service():
+    edges = {(name, other) for name in FILES for other in imports(name)}
+    packages = {tuple(f"{each}.".split(".")[1] for each in edge) for edge in edges}
+    assert ("backends", "recording") in packages
+    assert not packages & {("loop", "recording"), ("proxy", "serve")}
+
+
+def test_one_module_reads_a_manifests_runs():
+    readers = {
+        name
+        for name, file in FILES.items()
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr == "runs"
+    }
+    assert readers == {"ollama_agent.recording.fixture"}
+
+
+def test_a_run_with_one_call_passes_through_few_files():
+    agent, files = Agent("m", [plus]), set()
+    with scripted(call("plus", x=1, y=2), "Three."):
+        sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)))
+        try:
+            agent.run("go")
+        finally:
+            sys.setprofile(None)
+    ours = {name for name, file in FILES.items() if file in files and ".testing" not in name}
+    assert "ollama_agent.tools.execute" in ours
+    assert len(ours) <= 24, sorted(ours)

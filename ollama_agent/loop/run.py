@@ -33,8 +33,8 @@ _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 class Phase(NamedTuple):
     """What a request asks for, and what its reply may be."""
 
-    runs: Literal["any", "required", "none"]
-    """Whose calls run."""
+    allows: Literal["any", "required", "none"]
+    """The tools whose calls may run."""
     lists_tools: Literal["always", "unless stuck", "if cached", "never"]
     """It is all tools or none, since their list is at the start of the prompt that is cached."""
     grammar: Literal["call", "answer"] | None
@@ -205,13 +205,13 @@ class Run:
             self._state.corrections = 0
             self._state.phase = "should answer" if self._config.single_round else "may call"
         # A model that may call, and whose calls the server reads, has all its steps to mend them.
-        elif self._phase.runs != "any" or not self._requester.reply.calls:
+        elif self._phase.allows != "any" or not self._requester.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
     def _mistake_in(self, reply: ParsedReply) -> Mistake | None:
         """Say why a reply without calls cannot be accepted, if it cannot."""
         names = ", ".join(self._allowed_tools())
-        if self._phase.runs == "required":
+        if self._phase.allows == "required":
             return Mistake(
                 "did not make the call that was required", f"Call a function now: {names}."
             )
@@ -281,7 +281,7 @@ class Run:
 
     def _allowed_tools(self) -> list[str]:
         allowed = {"any": list(self._config.toolbox), "required": self._state.required, "none": []}
-        return allowed[self._phase.runs]
+        return allowed[self._phase.allows]
 
     def _draft(self, info: ModelInfo) -> Draft:
         """Build the next request, as the phase says."""
@@ -291,7 +291,7 @@ class Run:
         if phase.grammar == "call":
             required = [config.toolbox[name] for name in state.required]
             format = output.call_format(required, info.sorts_format)
-        is_stuck = phase.runs == "any" and config.toolbox and not tools
+        is_stuck = phase.allows == "any" and config.toolbox and not tools
         # Leaving the tools out is not enough: a model also imitates its own earlier calls.
         messages = [*state.messages, wire.user(ASK_FOR_ANSWER)] if is_stuck else state.messages
         may_be_call = phase.grammar != "answer"

@@ -6,6 +6,7 @@ import pytest
 
 from ollama_agent import examples
 from ollama_agent._util import extras
+from ollama_agent.cli import main
 from ollama_agent.recording.store import load
 from tests.support.fake import (
     CAPTURES,
@@ -243,3 +244,10 @@ def test_a_missing_extra_gives_the_install_command(cli, monkeypatch, args, extra
         True,
     )
     assert "install ollama-agent" not in done.stderr
+
+
+@pytest.mark.parametrize("name", main.commands)
+def test_each_listed_command_loads_and_begins_its_help_as_the_list_does(cli, name):
+    summary = main.commands[name].short_help.removesuffix(".")
+    first_words = " ".join(summary.split()[:6]).removesuffix(",")
+    assert first_words in " ".join(cli(name, "--help").stdout.split())

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
 
@@ -138,6 +139,24 @@ def test_time_spent_before_a_pause_counts(run):
         with pytest.raises(LimitReached, match="max_seconds"):
             run.resume(agent, json.dumps(saved), approve_all(paused))
     assert bank.paid == []
+
+
+def test_the_time_that_an_approver_takes_does_not_count(run, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(
+        "ollama_agent._util.effects.time", SimpleNamespace(monotonic=lambda: now[0])
+    )
+
+    def slowly(*call):
+        now[0] += 1000
+        return True
+
+    agent = Agent("m", [(bank := Bank(trouble=[int, slowly])).tool], approve=slowly, max_seconds=60)
+    with scripted(FIVE, "Done."):
+        assert run(agent).text == "Done."
+    with scripted(FIVE), pytest.raises(LimitReached, match="max_seconds"):
+        run(agent)  # This time the write itself is slow.
+    assert bank.paid == [5, 5]
 
 
 class Slotted:

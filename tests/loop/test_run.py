@@ -389,3 +389,14 @@ def test_a_quick_result_is_not_held_up_by_a_slow_one(server, make):
     seen = asyncio.Event()
     server.script(Say(calls=[("slow", {}), ("plus", {"x": 1, "y": 1})]), "ok")
     assert asyncio.run(outputs()) == [2, "late"]
+
+
+def test_aevents_gives_the_events_of_unstreamed_requests(server, make):
+    async def collect():
+        async with make(plus).aevents("go") as events:
+            return [type(event).__name__ async for event in events], events.result.text
+
+    server.script(call("plus", x=1, y=2), Say("Three."))
+    kinds, text = asyncio.run(collect())
+    assert (text, {"ToolCall", "ToolResult", "Text"} <= set(kinds)) == ("Three.", True)
+    assert [request["stream"] for request in server.requests] == [False, False]
