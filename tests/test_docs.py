@@ -50,7 +50,7 @@ def test_offline_commands(cli, server, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", server.url)
     for line in blocks("cli", "sh")[0].splitlines():
         assert cli(*shlex.split(line)[1:]).exit_code == 0
-    command, _, output = blocks("fixtures", "console")[0].partition("\n")
+    command, _, output = blocks("diff", "console")[0].partition("\n")
     assert cli(*shlex.split(command)[2:]).stdout.startswith(output)
 
 
