@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from .results import Call, Result, Usage
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class _Event:
+    """What every event has."""
+
     run_id: str = field(default="", init=False, compare=False, repr=False)
     """Set where there is an `on_event`, to tell runs apart. It is the same after a pause."""
     invocation_id: str = field(default="", init=False, compare=False, repr=False)

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Work(Generic[Value]):
     """A run or a request, to be driven once.
 

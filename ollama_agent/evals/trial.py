@@ -66,7 +66,7 @@ def for_case(agent: Agent, case: Case) -> Agent:
     ]
     tested = agent.replace(tools=tools, approve=lambda _: True, format=case.format or agent.format)
     # A real write that is unknown must not block its stand-in, nor be settled by it.
-    policy = WritePolicy(none_when_nested=True)
+    policy = WritePolicy(forbid_nested_writes=True)
     return with_runtime(tested, unknown_writes=UnknownWrites(), policy=policy)
 
 

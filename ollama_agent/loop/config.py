@@ -28,7 +28,7 @@ _LIMITS = ("max_steps", "max_repeats", "max_context", "max_result", "timeout")
 _OPTIONAL_LIMITS = ("max_total_tokens", "max_seconds", "tool_timeout")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, init=False, repr=False, eq=False)
 class Config:
     """The settings of an `Agent`, checked and frozen."""
 

@@ -36,11 +36,15 @@ class Phase(NamedTuple):
     allows: Literal["any", "required", "none"]
     """The tools whose calls may run."""
     lists_tools: Literal["always", "unless stuck", "if cached", "never"]
-    """It is all tools or none, since their list is at the start of the prompt that is cached."""
+    """When the request lists the tools. It is all or none, since they begin the cached prompt.
+
+    "unless stuck": until the model keeps repeating a call. "if cached": only to keep that cache.
+    """
     grammar: Literal["call", "answer"] | None
     """What `format` allows."""
     after_mistake: PhaseName
     after_declining: PhaseName
+    """The next phase, if the model wrote an empty call or a made-up result."""
 
 
 PHASES: dict[PhaseName, Phase] = {
@@ -204,7 +208,7 @@ class Run:
         if is_usable:
             self._state.corrections = 0
             self._state.phase = "should answer" if self._config.single_round else "may call"
-        # A model that may call, and whose calls the server reads, has all its steps to mend them.
+        # Invalid calls that the server parsed count towards `max_steps`, and not as corrections.
         elif self._phase.allows != "any" or not self._requester.reply.calls:
             self._spend_correction("kept making calls that cannot run")
 
@@ -251,7 +255,7 @@ class Run:
         state.messages.append(wire.assistant(reply.text, reply.thinking))
         if schema is None or self._phase.grammar == "answer":
             return True
-        # `format` would govern calls too, so it waits for a request of its own.
+        # `format` would have blocked calls, so the JSON is asked for in a request of its own.
         state.phase, state.corrections = "must format", 0
         yield from self._ask_again(schema.instruction, "The answer is asked for again, as JSON.")
         return False
@@ -304,7 +308,7 @@ class Run:
     def _lists_tools(self, info: ModelInfo) -> bool:
         config, state, rule = self._config, self._state, self._phase.lists_tools
         if rule == "if cached":
-            # Beside the last question, the tools would invite a call, and save no time.
+            # Where a template moves the tools to the end, they save no time and invite a call.
             moves_tools = config.adapt and info.template and info.template.moves_tools
             return info.keeps_tools and not moves_tools and state.tool_choice != "none"
         if rule == "unless stuck":

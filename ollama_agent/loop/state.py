@@ -38,7 +38,7 @@ class Repeats:
     counts: dict[str, int] = field(default_factory=dict)
 
     def count(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
-        """Count one reply's calls. Equal ones count once: six dice are not a loop."""
+        """Count one reply's calls. Identical ones count once, as when six dice are rolled."""
         keys = list(map(_identity, calls))
         results = {key: jsonio.digest(call.output) for key, call in zip(keys, calls, strict=True)}
         if not results.items() <= self.results.items():
@@ -152,7 +152,7 @@ class RunInput(NamedTuple):
     resume: Resume | None = None
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _SavedRound:
     """The calls of a paused reply, in the form that `Paused.state` has them."""
 

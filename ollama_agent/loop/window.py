@@ -31,7 +31,7 @@ class Remedy(NamedTuple):
     learned: Json
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Window:
     """One run's window. A method that finds no remedy raises the error that ends the run."""
 

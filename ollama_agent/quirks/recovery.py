@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
+from .._util.text import pattern
 from ..events import Retry, Text, Thinking
 from ..results import Json
 from ..tools.arguments import EXACT_INTEGERS
@@ -23,7 +24,7 @@ from .text_calls import Found, Scan, ToolNames, as_object, scan
 _TOKENS_OF_A_CALL = 10
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?')
+_JSON_STRING = pattern(r'"(?:[^"\\]|\\.)*+"?')
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 _TAGS = {
@@ -44,11 +45,11 @@ _ANSWER_TAGS = {
     "<|START_TEXT|>": "<|END_TEXT|>",
     "<|begin_of_solution|>": "<|end_of_solution|>",
 }
-_CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
+_CLOSING = pattern("|".join(map(re.escape, _TAGS.values())))
 _MOST_TAGS = 20
 # What follows a tag that is only a word in a sentence.
-_SENTENCE_GOES_ON = re.compile(r""" [a-z(]|[,.;:)]|[`'"](?![\w`])""")
-_SENTENCE_END = re.compile(r"[.!?\u3002\uff01\uff1f] ?\Z")
+_SENTENCE_GOES_ON = pattern(r""" [a-z(]|[,.;:)]|[`'"](?![\w`])""")
+_SENTENCE_END = pattern(r"[.!?\u3002\uff01\uff1f] ?\Z")
 
 _LONGEST_WRAPPING = 200
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from .._util import jsonio
+from .._util.text import pattern
 from ..tools.arguments import literal
 from ..tools.calls import CallState
 
@@ -26,19 +27,19 @@ _NAMESPACE = r"(?:\w{1,20}:|\uff5cDSML\uff5c)?"
 XML_OPENING = rf"<(?:function=|(?:function|{_NAMESPACE}invoke) name=)"
 _NAME = r"(?:functions\.|call:)?(?P<name>[\w.:/-]{1,128}?)"
 # Mistral, Llama 3.1, DeepSeek, Kimi, gpt-oss and others put the name before a JSON object.
-_NAME_THEN_JSON = re.compile(
+_NAME_THEN_JSON = pattern(
     rf"(?:<function=|to=|function<\uff5ctool\u2581sep\uff5c>)?{_NAME}(?::\d+)?"
     r"(?:>|\[ARGS\]|\[CALL_ID\]\w+|<[|\uff5c][^<>]{1,40}>|commentary|```|\bjson\b|\s){0,12}(?=\{)"
 )
-_XML_CALL = re.compile(rf'{XML_OPENING}"?{_NAME}"?>')
-_XML_PARAMETER = re.compile(
+_XML_CALL = pattern(rf'{XML_OPENING}"?{_NAME}"?>')
+_XML_PARAMETER = pattern(
     rf'\s*<({_NAMESPACE}param(?:eter)?)(?:=| name=")(?P<key>[^">]{{1,200}})"?(?: string="\w+")?>'
     r"\n?(?P<value>.*?)\n?</\1>",
     re.S,
 )
-_XML_END = re.compile(rf"\s*</(?:function|{_NAMESPACE}invoke)>")
-_PYTHON_CALL = re.compile(rf"{_NAME}(?:\.call)?\(")
-_PYTHON_TOKEN = re.compile(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
+_XML_END = pattern(rf"\s*</(?:function|{_NAMESPACE}invoke)>")
+_PYTHON_CALL = pattern(rf"{_NAME}(?:\.call)?\(")
+_PYTHON_TOKEN = pattern(r"""[()]|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?""", re.S)
 
 _CALL_WORD = r"(?:tool|function)s?[_\u2581]?(?:calls?|use)"
 MARKER = "|".join(
@@ -60,38 +61,38 @@ _CLOSE = (
     r"</[\w:\uff5c]{1,40}>|<[|\uff5c]?/?[\w\u2581]{1,40}[|\uff5c]>|<end_\w+>|\[(?:/|END_)[A-Z_]+\]"
 )
 _WRAPPING = rf"\s+|```(?:{'|'.join(FENCES)})?|<(?:tools?|function|response|json)>|[\[\],;]"
-TOKEN = re.compile(
+TOKEN = pattern(
     rf"(?P<marker>{MARKER})|(?P<xml>{XML_OPENING}[^<>]{{0,130}}>?)|(?P<close>{_CLOSE})"
     rf"|(?P<wrapping>{_WRAPPING})|(?P<word>[\w.:/-]+|.)",
     re.I | re.S,
 )
 # What follows a marker that is only a word in a sentence: punctuation, or other words.
-_SENTENCE_GOES_ON = re.compile(
+_SENTENCE_GOES_ON = pattern(
     r"""[,.;:)'"*\uff0c\u3002](?!\s*[\[{])|`(?!``)| \("""
     r"|\s*(?P<word>[^\W\d_]+)(?:[ ,]+\w|[.!?](?!\w)|[\uff0c\u3002])"
 )
-_WORDS_FOLLOW = re.compile(r"[ ,]+[^\W\d]+\b(?![({])")
-_NAME_AND_KEY = re.compile(
+_WORDS_FOLLOW = pattern(r"[ ,]+[^\W\d]+\b(?![({])")
+_NAME_AND_KEY = pattern(
     r"""["'](?:tool_)?name["']\s*:\s*["'](?P<name>[^"']*)(?:["']\s*,\s*["'](?P<key>\w+)["'])?"""
 )
 # Each failure may have cost a pass over the rest of the text.
 _MOST_FAILURES = 20
 _MOST_OBJECTS = 1000
 
-_CODE = re.compile(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
-_SENTENCE_THEN_MARKER = re.compile(
+_CODE = pattern(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
+_SENTENCE_THEN_MARKER = pattern(
     rf"(?:\n|[.!?:\u3002])\s{{0,20}}(?={MARKER}|{XML_OPENING}|<tools?>|<\|tool\|>)", re.I
 )
 # Without a marker, the words before a call must tell whether it is made or only shown.
-_SENTENCE_THEN_PLAIN_CALL = re.compile(r"[.!\u3002][ \n]{1,20}(?=\[?\{|\[[\w-]{1,128}\()")
-_INTRODUCTION = re.compile(r"\b(?:example|here is|here's|looks? like|format|would)\b", re.I)
-_ANNOUNCEMENT = re.compile(
+_SENTENCE_THEN_PLAIN_CALL = pattern(r"[.!\u3002][ \n]{1,20}(?=\[?\{|\[[\w-]{1,128}\()")
+_INTRODUCTION = pattern(r"\b(?:example|here is|here's|looks? like|format|would)\b", re.I)
+_ANNOUNCEMENT = pattern(
     r"(?:^Action:|\b(?:Let me|I'll|I will) (?!show|explain|give|write|not))"
     r"[^\n{\[`]{0,200}+\n{0,4}(?=```|\[|\{)",
     re.I,
 )
 # With its marker lost, a call is a name and then arguments: `name[ARGS]{"key"`, `call:name{key:`.
-_NAME_THEN_ARGUMENT = re.compile(
+_NAME_THEN_ARGUMENT = pattern(
     r"(?:^|[.!] )[^\w\n]{0,4}(?:(?:Action|FUNCTION|call|function|(?:\w{1,12} )?to)\W{1,3})?"
     r"(?:functions\.)?(?P<name>[\w./-]{1,128})(?::\d+)?"
     r"(?:[\s(]|\[ARGS\]|Action Input:|\WARGS\W:|json|</function>){0,8}"
@@ -99,8 +100,8 @@ _NAME_THEN_ARGUMENT = re.compile(
     re.M,
 )
 # A space after the tag makes it a word in a sentence.
-_RESULT = re.compile(r"\s*(?:<tool_(?:response|result|output)s?>|\[TOOL_RESULTS\])(?! [a-z])")
-_PART_OF_A_TAG = re.compile(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
+_RESULT = pattern(r"\s*(?:<tool_(?:response|result|output)s?>|\[TOOL_RESULTS\])(?! [a-z])")
+_PART_OF_A_TAG = pattern(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
 _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool_code", *FENCES)
 
 
@@ -256,8 +257,10 @@ class Found(NamedTuple):
     """The JSON value that it was read from."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Scan:
+    """What a text turned out to hold."""
+
     calls: list[Found] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)
     """JSON objects that are not calls."""

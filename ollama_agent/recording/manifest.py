@@ -74,7 +74,7 @@ class RunRecord(Record):
     question: Json
     history: list[Json] = []
     history_from: tuple[int, int] | None = None
-    """An earlier run and a count: so many of its last `messages` come before `history`."""
+    """An earlier run and a count N: the first N of that run's `messages` come before `history`."""
     tool_choice: str = "auto"
     format: str = ""
     """JSON for the form that the answer had to take."""

@@ -131,6 +131,8 @@ def identify(calls: Sequence[CallState], position: int) -> None:
     for index, call in enumerate(calls):
         is_usable = call.id and call.id not in used
         call.index, call.id = index, call.id if is_usable else f"call_{position}_{index}"
+        while call.id in used:  # One decision must never approve two writes.
+            call.id += "_"
         used.add(call.id)
 
 
@@ -144,6 +146,7 @@ def append_round(
     """Add a reply with its calls as the model made them, and each one's result within its limit."""
     made = [wire.call(call.id, call.name, call.proposed) for call in calls]
     messages.append(wire.assistant(text, thinking, made))
+    # From the first unknown write on, results say their status, for runs that get this history.
     has_unknown = any("status" in message for message in messages)
     for call, limit in zip(calls, limits, strict=True):
         message = wire.result(call.id, call.name, shortened(as_text(call.output), limit))

@@ -44,7 +44,7 @@ class WritePolicy(NamedTuple):
 
     outlast_cancelling: bool = False
     """An async write goes on when its run is cancelled, and settles its own outcome."""
-    none_when_nested: bool = False
+    forbid_nested_writes: bool = False
     """An agent that a tool runs makes no write, as in an evaluation."""
 
 
@@ -105,7 +105,7 @@ class _UnreadableState(Exception):
     pass
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Executor:
     """The `Runner` that calls the real tools."""
 
@@ -138,7 +138,7 @@ class Executor:
         self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None
     ) -> Effects[Outcome | None]:
         """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
-        if (outer := enclosing.get()) and outer.none_when_nested:
+        if (outer := enclosing.get()) and outer.forbid_nested_writes:
             return not_run("writes do not run in an evaluation.")
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
@@ -163,7 +163,8 @@ class Executor:
             return _OUT_OF_TIME
         if before_write:
             yield from before_write()
-        return write.begin() or (yield from self._make(write))
+        taken_by_other_run = write.begin()
+        return taken_by_other_run or (yield from self._make(write))
 
     def _make(self, write: Write) -> Effects[Outcome]:
         tool, call = write.tool, write.call

@@ -112,7 +112,7 @@ class UnknownWrites:
         return [write for write in self._writes.get(key, ()) if write.expires > time.monotonic()]
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Ledger:
     """One run's view of the writes that have been made."""
 

@@ -176,7 +176,7 @@ class Tool(Generic[P, R]):
         return functools.partial(self.function, *positional, **keywords)
 
     def injected_into(self, guard: Callable[..., Any]) -> dict[str, Injected]:
-        """Return what a guard gets besides the arguments. A lambda asks by the tool's own names."""
+        """Return a guard's injected parameters: by their hints, or by the tool's own names."""
         listed = functions.parameters(guard)
         shared = {name: each for name, each in self.injected.items() if name in listed}
         return shared | injected_parameters(guard)

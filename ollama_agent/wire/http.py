@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import ssl
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -37,7 +36,7 @@ class HttpRequest(NamedTuple):
     notes: Sequence[str] = ()
     """Why this request is not the plain one."""
     lookup_seconds: float | None = None
-    """Marks a question about the server, and is its timeout. It cannot end a run at its limit."""
+    """The timeout of a look-up, which only those have. A look-up never raises `LimitReached`."""
 
 
 class Sender(Protocol):
@@ -157,9 +156,9 @@ def connect(kind: type[HttpClient], host: Host, transport: Transport | None = No
             raise DefinitionError(f"This call needs `transport` to be an httpx.{needed.__name__}.")
         return kind(transport=transport, trust_env=False)  # type: ignore[arg-type]
     try:
-        # Proxy variables must not capture loopback traffic. Plain http needs no certificates,
-        # which take longer to load than a whole run takes to process.
-        tls = _tls(host.url.startswith("https:"))
+        # Proxy variables must not capture loopback traffic. Plain http needs no TLS context,
+        # which takes longer to make than a whole run takes to process.
+        tls: Any = _tls() if host.url.startswith("https:") else None
         return kind(trust_env=not host.is_loopback, verify=tls, limits=_LIMITS)
     except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
         raise OllamaError(
@@ -197,8 +196,4 @@ def _log_exchange(request: HttpRequest, reply: Reply, seconds: float) -> None:
 
 
 _url = functools.lru_cache(maxsize=64)(httpx.URL)
-
-
-@functools.cache
-def _tls(is_needed: bool) -> ssl.SSLContext:
-    return httpx.create_ssl_context() if is_needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_tls = functools.cache(httpx.create_ssl_context)

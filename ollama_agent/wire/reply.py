@@ -107,7 +107,7 @@ class Reply:
 
     @property
     def thinking(self) -> str:
-        """The reasoning, as far as the server told it from the content."""
+        """The reasoning, as far as the server separated it from the content."""
         return "".join(self._thinking)
 
     @property

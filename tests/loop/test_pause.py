@@ -25,6 +25,7 @@ from ollama_agent import (
 )
 from ollama_agent.events import ToolResult
 from ollama_agent.testing import call, error, scripted
+from ollama_agent.tools.calls import CallState, identify
 from tests.support.helpers import Bank, approve_all, defer, fail, pause, plus, statuses, yes
 
 FIVE, SIX = call("pay", amount="5"), call("pay", amount=6)
@@ -365,3 +366,9 @@ def test_idempotency_keys_are_the_same_in_another_process_and_new_for_each_write
         later = agent.run("go", approve=yes).calls[0].output
     assert json.loads(subprocess.check_output([sys.executable, "-c", RESUME, paused.state])) == keys
     assert len({*keys, later}) == 3
+
+
+def test_a_made_up_id_never_equals_the_servers():
+    made = [CallState("pay", {}, "call_1_1"), CallState("pay", {})]
+    identify(made, 1)
+    assert len({each.id for each in made}) == 2
