@@ -206,15 +206,14 @@ def pytest_terminal_summary(
             "Fix the collection errors first: they hide which fixtures are used."
         )
         return
-    from .recording.store import fixtures_in
+    from .recording.store import MANIFEST, fixtures_in
 
     # Only whole files and folders are searched: one test says nothing about its neighbours.
     found: set[Path] = set()
     for place in (config.invocation_params.dir / arg for arg in config.args if "::" not in arg):
         root = place if place.is_dir() else place.parent / "fixtures" / place.stem
-        found |= {
-            each.resolve() for each in fixtures_in(root).values() if each.match("fixtures/*/*")
-        }
+        recorded = (each for each in fixtures_in(root).values() if (each / MANIFEST).exists())
+        found |= {each.resolve() for each in recorded if each.match("fixtures/*/*")}
     used = config.stash[_USED]
     unused = sorted(path for path in found - used if ".".join(path.name.split(".")[:2]) not in used)
     terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")

@@ -84,6 +84,10 @@ def with_backend(live: Any, options: Mapping[str, Any], job: "Job") -> Effects[N
 
 def _check(options: Mapping[str, Any]) -> None:
     _, replay, fork = places = [options.get(name) for name in ("record", "replay", "fork")]
+    if run_tools := options.get("run_tools"):
+        from ..recording.player import check_run_tools
+
+        check_run_tools(run_tools)
     if "" in places:  # Say from an unset variable. It must not mean "go live".
         raise DefinitionError("A fixture's path is empty. Give a folder, or None.")
     if (fork and replay) or (options.get("at") is not None and not fork):

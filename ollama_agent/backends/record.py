@@ -17,7 +17,7 @@ from ..recording.fixture import Fixture
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
 from ..recording.recorder import Recorder, failure_of, outcome_of
 from ..recording.store import Location, load, peek
-from ..results import Call
+from ..results import Call, Json
 from ..tools.approval import as_json
 from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text
 from ..tools.execute import BeforeWrite, enclosing
@@ -84,18 +84,19 @@ class RecordingSender:
         self._step = 0
         self._last_request = b"{}"
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         entry = Entry(run=self._run, notes=list(request.notes), nested=self._is_nested)
         self._step = self._recorder.add_request(request.body, entry)
         self._last_request, started = request.body, time.monotonic()
         try:
-            yield from self._sender.send(request, reply)
+            last_chunks = yield from self._sender.send(request, reply)
         except BaseException as error:
             failure = failure_of(error) if isinstance(error, OllamaError | LimitReached) else None
             with suppress(*([] if failure else [FixtureError])):
                 self._recorder.add_response(self._step, reply, started, failure)
             raise
         self._recorder.add_response(self._step, reply, started)
+        return last_chunks
 
 
 class RecordingBackend(RecordingSender):

@@ -19,9 +19,9 @@ from ..recording.fixture import Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
-from ..recording.player import Player, check_run_tools, incomplete
+from ..recording.player import Player, incomplete
 from ..recording.store import Location
-from ..results import Call, RunTools
+from ..results import Call, Json, RunTools
 from ..tools.approval import as_json
 from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
 from ..tools.execute import BeforeWrite
@@ -63,7 +63,7 @@ class ReplaySender:
         self._step: Step | None = None
         self._part: Part | None = None
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         return self._play(self._player.take(request.body, self._profile), request, reply)
 
     def check_all_used(self) -> None:
@@ -72,19 +72,18 @@ class ReplaySender:
         has_pauses = any(part.record.paused or part.record.resumes for part in parts)
         self._player.check_all_used(parts.index(self._part) if has_pauses and self._part else None)
 
-    def _play(self, step: Step, request: HttpRequest, reply: Reply) -> Effects[None]:
+    def _play(self, step: Step, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         self._step, self._part = step, step.part
         status, body, _, failure = self._player.play(step)
         reply.status, reply.streamed, reply.is_replayed = status, step.streamed, True
         yield request.relay(reply.feed(body))
         if failure is None:
-            yield request.relay(reply.end())
-        elif failure.is_interruption:
+            return reply.end()
+        if failure.is_interruption:
             raise incomplete(self._fixture.path, step.number - 1)
-        elif failure.type == LimitReached.__name__:
+        if failure.type == LimitReached.__name__:
             raise LimitReached(failure.message)
-        else:
-            raise OllamaError(failure.message, transient=failure.transient)
+        raise OllamaError(failure.message, transient=failure.transient)
 
 
 class ReplayBackend(ReplaySender):
@@ -97,7 +96,6 @@ class ReplayBackend(ReplaySender):
         self.note, self.refused = live.note, live.refused
         self._live = live
         self._run_tools = player.run_tools if run_tools is None else run_tools
-        check_run_tools(self._run_tools)
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         given = self._live.given
@@ -217,7 +215,7 @@ class ForkBackend(ReplayBackend):
                     self._live.ledger.add_unknown(call)
         return self._live.start(first_request)
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         self._step = step = next(self._ahead, None)
         return self._play(step, request, reply) if step else self._live.send(request, reply)
 

@@ -14,7 +14,7 @@ from ..quirks import recovery
 from ..quirks.model import offered_tools, unpacked
 from ..quirks.recovery import ParsedReply
 from ..recording.fixture import Fixture, Step
-from ..results import Json
+from ..results import Call, Json
 from ..tools.tool import Tool
 from ..wire.messages import tool_names
 from ..wire.reply import Reply
@@ -76,7 +76,7 @@ def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
     case = Case.model_construct(
         id=f"{step.fixture.path} step {step.number}", prompt="", calls=expected
     )
-    trial = judge(case, [call.snapshot() for call in read.calls], read.text, error)
+    trial = judge(case, [Call(each.name, each.arguments) for each in read.calls], read.text, error)
     trial.fixture, invalid = str(step.fixture.path), sum(call.is_refused for call in read.calls)
     return Rerun.model_validate(dict(trial) | measured | {"step": step.number, "invalid": invalid})
 
@@ -94,8 +94,8 @@ def summary(score: ModelScore) -> Json:
         "tokens_per_second": score.tokens / generating if generating else None,
         "median_seconds": statistics.median(latencies) if latencies else None,
         "differences": [
-            trial.model_dump(include={"fixture", "step", "calls", "error"})
-            | {"recorded": trial.expected}
+            {"fixture": trial.fixture, "step": trial.step, "recorded": trial.expected}
+            | {"calls": trial.calls, "error": trial.error}
             for trial in trials
             if not trial.passed
         ],

@@ -107,13 +107,16 @@ class Step:
                 is_malformed=noted.kind == "malformed",
                 is_declined=noted.kind == "declined",
             )
+        if self.part is None:
+            return served
+        # A run that is interrupted here may not have read the reply, or recorded its calls.
+        was_cut_short = self.part.record.outcome == "incomplete" and self is self.part.steps[-1]
+        was_passed_over = self.part.record.settings and not was_cut_short
         has_content = reply.text.strip() or reply.calls or self.entry.calls
-        if self.part is None or self.part.record.settings or not (has_content and self.is_complete):
+        if was_passed_over or not (has_content and self.is_complete):
             return served
         parsed = recovery.parse(reply, offered_tools(self.request()))
-        # A run that took a reply for calls has records of them, unless it was interrupted there.
-        may_lack_records = self.part.record.outcome == "incomplete" and self is self.part.steps[-1]
-        is_borne_out = not parsed.calls or self.entry.calls or may_lack_records
+        is_borne_out = not parsed.calls or self.entry.calls or was_cut_short
         return parsed if is_borne_out else recovery.parse(reply, {})
 
     @property

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from .._util import jsonio
 from .._util.text import plural
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..quirks.model import ModelInfo
-from ..results import Json
+from ..results import Json, RunTools
 from ..wire.messages import is_streamed
 from . import format1
 from .endpoints import CHAT, decode_request, response_suffix
@@ -62,7 +62,7 @@ class Player:
         fixture: Location | Fixture,
         *,
         ignore: Rules = (),
-        run_tools: bool | Literal["reads"] = False,
+        run_tools: RunTools = False,
         how_to_record: str = "",
     ) -> None:
         check_run_tools(run_tools)

@@ -42,8 +42,11 @@ class HttpRequest(NamedTuple):
 class Sender(Protocol):
     """Where replies come from: the server, or a fixture."""
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
-        """Feed `reply` with the response, and yield what `request.relay` makes of its chunks."""
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
+        """Feed `reply` with the response, and yield what `request.relay` makes of its chunks.
+
+        The chunks that only its end completes are returned, so that they are recorded first.
+        """
 
 
 def exchange(sender: Sender, request: HttpRequest, reply: Reply | None = None) -> Effects[Reply]:
@@ -54,7 +57,8 @@ def exchange(sender: Sender, request: HttpRequest, reply: Reply | None = None) -
     """
     reply, started = reply or Reply(), time.monotonic()
     try:
-        yield from sender.send(request, reply)
+        last_chunks = yield from sender.send(request, reply)
+        yield request.relay(last_chunks)
         return reply
     finally:
         if request.lookup_seconds is None:
@@ -85,7 +89,7 @@ class Server:
         """How long the server may stay silent now, within the run's time limit."""
         return min(self._timeout, self._clock.left or self._timeout)
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[None]:
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         timeout, size = min(self.timeout, request.lookup_seconds or self._timeout), 0
         is_timed = self._clock.limit is not None and request.lookup_seconds is None
         try:
@@ -102,7 +106,7 @@ class Server:
                 yield request.relay(reply.feed(data))
                 if is_timed:
                     self._clock.check()
-            yield request.relay(reply.end())
+            return reply.end()
         except httpx.HTTPError as error:
             if is_timed:
                 self._clock.check()

@@ -231,6 +231,11 @@ def test_rerun_compares_calls_and_not_wording(server, cli, first, code, invalid)
     assert f"{4 - 2 * code}/4" in cli("rerun", SHOES, "--model", "a", "--repeat", 2).stdout
 
 
+def test_rerun_shows_arguments_that_are_no_object(server, cli):
+    server.respond = lambda request: Say(calls=[("get_price", "{bad")], has_logprobs=False)
+    assert '+ get_price("{bad")' in cli("rerun", SHOES, "--host", server.url).stdout
+
+
 @pytest.mark.parametrize(
     ("args", "extra"),
     [(["serve"], "serve"), (["import", "a", "b"], "import"), (["run", "go", "--mcp", "x"], "mcp")],

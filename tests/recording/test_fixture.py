@@ -8,10 +8,11 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from ollama_agent import Agent, Client, Recorder
+from ollama_agent import Agent, Client, DefinitionError, Recorder
 from ollama_agent.evals import load_cases
+from ollama_agent.events import Response, Thinking
 from ollama_agent.recording.store import load
-from ollama_agent.testing import call, error, scripted
+from ollama_agent.testing import call, error, reply, scripted
 from ollama_agent.wire import messages as wire
 
 PRICES = {"hat": "399", "bag": "1420", "cap": "99"}
@@ -166,3 +167,17 @@ def test_a_run_with_its_own_options_replays_and_the_agents_are_still_checked(cli
     assert cli("replay", "f", "--agent", "reader.py", "--option", "temperature=1").exit_code == 1
     Path("reader.py").write_text(READER.replace('"seed": 1', '"seed": 22'))
     assert "options.seed" in cli("replay", "f", "--agent", "reader.py").stderr
+
+
+@pytest.mark.parametrize("last_event", [Thinking, Response])
+def test_a_whole_reply_is_stored_before_it_is_shown_and_read_even_if_the_run_ends(last_event):
+    said = reply('<think>Hm.</think>{"name": "search", "arguments": {}}', thinking="So.")
+    with scripted(said), Agent("m", [search]).events("go", record="f") as events:
+        next(event for event in events if isinstance(event, last_event))
+        reading = load("f").steps[0].reading  # As a kill at this point would leave it.
+    assert (reading.thinking, [each.name for each in reading.calls]) == ("So.\nHm.", ["search"])
+
+
+def test_a_mistyped_run_tools_is_refused_while_recording_too():
+    with scripted(), pytest.raises(DefinitionError, match="run_tools"):
+        Agent("m").run("go", record="f", run_tools="read")

@@ -97,6 +97,8 @@ def test_unused_exchanges_fail_and_unused_fixtures_are_listed(suite, pytester):
     shorter = suite()
     shorter.assert_outcomes(passed=4, failed=1)
     shorter.stdout.fnmatch_lines(["*step 1 was never requested*"])
+    (by_hand := pytester.path / "fixtures/test_it/by_hand").mkdir()
+    (by_hand / "001.request.json").write_text("{}")  # Nobody could record it again.
     suite("--ollama-unused", "-k", "careless").stdout.fnmatch_lines(
         ["*unused ollama fixtures: 1*", "*test_many?A?-*"]
     )
