@@ -11,8 +11,8 @@ from pathlib import Path
 
 from harness import print_table, scripted_server
 
-ROUNDS = 21
-ENVIRONMENTS = {"floor": "ollama", "ollama": "ollama", "langchain": "langchain", "ours": "ours"}
+ROUNDS = 61
+ENVIRONMENTS = {"floor": "ollama", "ollama": "ollama", "ours": "ours", "langchain": "langchain"}
 CPU_JOBS = {
     "Ten-request run (client CPU)": "run calls 9",
     "The same, logprobs sent when asked for": "run calls 9 logprobs",
@@ -48,19 +48,21 @@ class Worker:
             return time.perf_counter() - started
 
 
-def medians(measures: dict[str, Callable[[], float]]) -> dict[str, float]:
-    """In milliseconds, taking turns, after one round to warm up."""
-    rounds = [{name: measure() for name, measure in measures.items()} for _ in range(ROUNDS + 1)]
-    return {name: 1000 * statistics.median(each[name] for each in rounds[1:]) for name in measures}
+def take_turns(measures: dict[str, Callable[[], float]]) -> list[dict[str, float]]:
+    """Return each round's times in milliseconds, after one round to warm up."""
+    rounds = range(ROUNDS + 1)
+    return [{name: 1000 * measure() for name, measure in measures.items()} for _ in rounds][1:]
 
 
-def row(title: str, times: dict[str, float]) -> list[str]:
+def medians(rounds: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+
+
+def row(title: str, rounds: list[dict[str, float]]) -> list[str]:
     print(f"measured: {title}", file=sys.stderr)
-    return [
-        title,
-        *(f"{ms:,.1f} ms" for ms in times.values()),
-        f"{times['ours'] / times['ollama']:.2f}",
-    ]
+    # A shared machine's speed drifts, so clients are compared within each round.
+    ratio = statistics.median(each["ours"] / each["ollama"] for each in rounds)
+    return [title, *(f"{ms:,.1f} ms" for ms in medians(rounds).values()), f"{ratio:.2f}"]
 
 
 def main() -> None:
@@ -69,21 +71,17 @@ def main() -> None:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         workers = {name: Worker(name, host, stack) for name in ENVIRONMENTS}
 
-        cold = medians({name: worker.time_from_cold for name, worker in workers.items()})
+        cold = take_turns({name: worker.time_from_cold for name, worker in workers.items()})
         rows = [row("New process to first answer, one tool round (wall)", cold)]
         for title, job in CPU_JOBS.items():
-            rows.append(
-                row(
-                    title,
-                    medians({n: lambda w=w, j=job: w.time(j)[CPU] for n, w in workers.items()}),
-                )
-            )
-        print_table(["Work", "Floor", "`ollama`", "LangChain", "Ours", "Ours / `ollama`"], rows)
+            jobs = {name: lambda w=w, j=job: w.time(j)[CPU] for name, w in workers.items()}
+            rows.append(row(title, take_turns(jobs)))
+        print_table(["Work", "Floor", "`ollama`", "Ours", "LangChain", "Ours / `ollama`"], rows)
 
         ours, peer, fresh = workers["ours"], workers["ollama"], iter(range(ROUNDS + 1))
         for worker in (ours, peer):
             worker.time(f"record {scratch}/run")
-        times = medians(
+        rounds = take_turns(
             {
                 "vcrpy": lambda: peer.time(f"replay {scratch}/run")[WALL],
                 "replay": lambda: ours.time(f"replay {scratch}/run")[WALL],
@@ -91,6 +89,7 @@ def main() -> None:
                 "run": lambda: ours.time("run calls 9")[WALL],
             }
         )
+    times = medians(rounds)
     speedup = times["vcrpy"] / times["replay"]
     print(f"Replay: {times['replay']:.1f} ms; vcrpy: {times['vcrpy']:.1f} ms, {speedup:.1f} times.")
     print(f"Recording: {(times['record'] - times['run']) / 10:.2f} ms an exchange.\n")
