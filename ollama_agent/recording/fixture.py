@@ -411,8 +411,11 @@ def _pair_results(exchanges: Iterable[_Exchange]) -> dict[int, list[CallRecord]]
     found: dict[int, list[CallRecord]] = {}
     waiting = deque[_Exchange](maxlen=_MOST_WAITING)
     for later in exchanges:
-        matches = [(match, each) for each in waiting if (match := _match(each, later))]
-        if matches:
+        named = {str(m.get("tool_call_id")) for m in later.messages if m.get("role") == "tool"}
+        # Ids are the best evidence, so the other replies are tried only if no id fits.
+        by_id = (each for each in waiting if any(call.id in named for call in each.calls))
+        matches = [(match, each) for match, each in _matches(by_id, later) if match.evidence[0]]
+        if named and (matches := matches or _matches(waiting, later)):
             match, answered = max(matches, key=lambda pair: pair[0].evidence)
             waiting.remove(answered)
             found[answered.number] = [
@@ -423,6 +426,10 @@ def _pair_results(exchanges: Iterable[_Exchange]) -> dict[int, list[CallRecord]]
         if later.calls:
             waiting.append(later)
     return found
+
+
+def _matches(waiting: Iterable[_Exchange], later: _Exchange) -> list[tuple[_Match, _Exchange]]:
+    return [(match, each) for each in waiting if (match := _match(each, later))]
 
 
 def _match(earlier: _Exchange, later: _Exchange) -> _Match | None:
