@@ -20,6 +20,8 @@ Example = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
 """A fixture's path, or a result's `messages`."""
 ReadFixture = Callable[[str | os.PathLike[str]], list[Message]]
 
+adapter: Callable[[type], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
 
 def checked(history: History, name: str = "history") -> list[Message]:
     """Return a checked copy of `history`. Keys that we do not know are kept."""
@@ -29,7 +31,7 @@ def checked(history: History, name: str = "history") -> list[Message]:
         raise DefinitionError(f"`{name}` must be a list of UTF-8 JSON values: {error}.") from None
     for at, message in enumerate(messages):
         try:
-            role = _adapter().validate_python(_as_ollama_reads(message), strict=True)["role"]
+            role = adapter(Message).validate_python(_as_ollama_reads(message), strict=True)["role"]
         except ValidationError as error:
             where, problem = first_problem(error, name, at)
             raise DefinitionError(
@@ -46,11 +48,6 @@ def _as_ollama_reads(message: Any) -> Any:
         return message
     given = {key: value for key, value in message.items() if value is not None}
     return {"content": ""} | given if "tool_calls" in given else given
-
-
-@functools.cache
-def _adapter() -> TypeAdapter[Message]:
-    return TypeAdapter(Message)
 
 
 def load_examples(

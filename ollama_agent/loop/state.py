@@ -1,12 +1,11 @@
 """All that a run has done so far, the limits on that, and how a pause saves it."""
 
-import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from .._util import jsonio
 from .._util.text import first_problem, one_line, plural
@@ -199,9 +198,9 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
                 f"This state has format {saved['format']!r}, and this release reads "
                 f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
             )
-        state: RunState = _adapter(RunState).validate_python(saved["run"] | {"messages": []})
+        state: RunState = history.adapter(RunState).validate_python(saved["run"] | {"messages": []})
         state.messages = history.checked(saved["run"]["messages"], "state.messages")
-        reply = _adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
+        reply = history.adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
         if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":
             raise ValueError("it has no prompt")
     except DefinitionError:
@@ -212,11 +211,6 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
     except (ValueError, TypeError, LookupError) as error:
         raise DefinitionError(f"This is not a paused run's state ({error}). {advice}") from None
     return state, reply
-
-
-@functools.cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
 
 
 def _identity(call: CallState) -> str:

@@ -18,7 +18,7 @@ from ..errors import FixtureError
 from .chat import ChatRoutes
 from .guard import Policy
 from .views import FAILED
-from .workbench import FixtureIndex, Workbench
+from .workbench import Workbench
 
 _PAGE = Path(__file__).parent / "page"
 _HEADERS = {
@@ -37,7 +37,7 @@ def create_app(
 ) -> ASGIApp:
     """Make the page and the API for these agents. Writes named in `allowed` need no approval."""
     chat = ChatRoutes(agents, policy, allowed)
-    workbench = Workbench(FixtureIndex(fixtures), next(iter(agents.values())), policy)
+    workbench = Workbench(fixtures, next(iter(agents.values())), policy)
     routes = [
         Route(f"{prefix}/api/agent", chat.ask, methods=["POST"]),
         Route(f"{prefix}/api/agent/stream", chat.ask, methods=["POST"]),

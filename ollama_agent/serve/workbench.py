@@ -29,38 +29,94 @@ from . import views
 from .guard import EditedRequest, Policy
 
 
-class FixtureIndex:
-    """Names what is under a folder. Callers choose a name, so their text is never a path."""
+class Workbench:
+    """Shows the recordings under `folder`, and sends edited requests to the server of `agent`.
 
-    def __init__(self, folder: Path | None) -> None:
+    Callers choose a name from the listing, so their text is never a path.
+    """
+
+    def __init__(self, folder: Path | None, agent: Agent, policy: Policy) -> None:
         self._folder = folder and folder.resolve()
+        self._agent = agent
+        self._policy = policy
         self._fixtures = _Folders(lambda path: views.run_summary(load(path)))
         self._evaluations = _Folders(lambda path: views.evaluation_summary(load_evaluation(path)))
         self._lock = threading.Lock()
 
-    def listing(self) -> Json:
+    def listing(self, request: Request) -> Response:
         """Summarise each, the user's own first. Only those that changed are read again."""
         with self._lock:
             self._scan()
-            return {
-                "fixtures": self._fixtures.summaries(),
-                "evaluations": self._evaluations.summaries(),
-            }
+            fixtures, evaluations = self._fixtures.summaries(), self._evaluations.summaries()
+        return JSONResponse({"fixtures": fixtures, "evaluations": evaluations})
 
-    def load(self, name: str) -> Fixture:
-        """Read the fixture that the listing calls `name`."""
+    def fixture(self, request: Request) -> Response:
+        """Give one fixture's steps."""
+        return JSONResponse(views.run(self._named(request)))
+
+    def exchange(self, request: Request) -> Response:
+        """Give one step's bodies, which are too large to send with every step."""
+        step = self._named(request).step(request.path_params["step"])
+        sides = {"request": step.request_body, "response": step.response_body}
+        return JSONResponse({side: body.decode(errors="replace") for side, body in sides.items()})
+
+    def diff(self, request: Request) -> Response:
+        """Give two fixtures and their differences."""
+        return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
+
+    def evaluation(self, request: Request) -> Response:
+        """Give one evaluation, in which fixtures have the names that the listing gives them."""
+        self._scan()
+        folder = self._evaluations.path(request.query_params.get("name", ""))
+        names = {path: name for name, path in self._fixtures.paths.items()}
+        scores = views.evaluation(
+            load_evaluation(folder), lambda path: names.get(Path(os.path.normpath(folder / path)))
+        )
+        return JSONResponse(scores)
+
+    async def send(self, request: Request) -> Response:
+        """Send an edited request, and compare its reply with the recorded one."""
+        step, body, payload = await self._edited(request)
+        return await self._ask_ollama(request, lambda to: _send_edited(to, step, body, payload))
+
+    async def prompt(self, request: Request) -> Response:
+        """Render an edited request."""
+        step, _, payload = await self._edited(request)
+        return await self._ask_ollama(request, lambda to: _render_edited(to, step, payload))
+
+    async def _edited(self, request: Request) -> tuple[Step, bytes, Json]:
+        """Return the recorded step, and the request in its place as bytes and as fields."""
+        if not self._policy.is_from_this_machine(request):
+            raise Refused(403, "Edited requests can be sent only on a loopback address.")
+        edited = await EditedRequest.of(request, jsonio.MAX_BYTES)
+        step = (await run_in_threadpool(self._load, edited.name)).step(edited.step)
+        if endpoints.request_suffix(step.entry.path) != "json":
+            raise Refused(400, "This request is a file upload, which cannot be edited as text.")
+        try:
+            body = edited.request.encode()
+            return step, body, endpoints.decode_request(step.entry.path, body)
+        except ValueError as error:
+            raise Refused(400, f"The request is not a JSON object: {error}.") from None
+
+    async def _ask_ollama(
+        self, request: Request, work: Callable[[Server], Effects[Json]]
+    ) -> Response:
+        """Answer with what `work` returns. It stops if the caller goes away."""
+        agent = self._agent
+        server = Server(agent.host, agent.headers, agent.timeout, agent.transport)
+        try:
+            async with aclosing(server):
+                return JSONResponse(await while_connected(request.receive, acomplete(work(server))))
+        except OllamaError as error:
+            raise Refused(502, str(error)) from None
+
+    def _named(self, request: Request, parameter: str = "name") -> Fixture:
+        return self._load(request.query_params.get(parameter, ""))
+
+    def _load(self, name: str) -> Fixture:
         if name not in self._fixtures.paths:
             self._scan()
         return load(self._fixtures.path(name))
-
-    def evaluation(self, name: str) -> Json:
-        """Read an evaluation, in which fixtures have the names that the listing gives them."""
-        self._scan()
-        folder = self._evaluations.path(name)
-        names = {path: name for name, path in self._fixtures.paths.items()}
-        return views.evaluation(
-            load_evaluation(folder), lambda path: names.get(Path(os.path.normpath(folder / path)))
-        )
 
     def _scan(self) -> None:
         found = list(self._walk())
@@ -76,6 +132,30 @@ class FixtureIndex:
             for folder, files in walk(root, with_hidden=True):
                 name = f"./{Path(os.path.relpath(folder, self._folder.parent)).as_posix()}"
                 yield name.encode(errors="backslashreplace").decode(), folder, files
+
+
+def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effects[Json]:
+    """Send exactly `body` in place of a step's request, and compare the two replies."""
+    path = old.entry.path
+    streamed = endpoints.is_streamed(path, payload)
+    reply = yield from exchange(
+        server, HttpRequest(body, str(payload.get("model")), streamed, path)
+    )
+    # Each is compared as the server answered it, with no run around it.
+    entry = old.entry.model_copy(update={"run": None, "reading": None, "calls": [], "notes": []})
+    before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
+    after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
+    return views.comparison(before, after) | {
+        "response": reply.body.decode(errors="replace"),
+        "warnings": ignored_settings(payload) if old.is_chat else [],
+    }
+
+
+def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
+    """Return the prompt that the model's template makes of an edited request."""
+    probe, request = Probe(server), endpoints.as_chat_request(old.entry.path, payload)
+    yield from probe.check_can_render(str(request.get("model")))
+    return {"prompt": (yield from probe.render(request)), "is_converted": not old.is_chat}
 
 
 class _Folders:
@@ -120,97 +200,3 @@ def _version(folder: Path) -> str:
     with suppress(OSError), os.scandir(folder) as files:
         return str(hash(frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)))
     return ""
-
-
-class Workbench:
-    """Shows and compares recordings, and sends edited requests to the server of `agent`."""
-
-    def __init__(self, index: FixtureIndex, agent: Agent, policy: Policy) -> None:
-        self._index = index
-        self._agent = agent
-        self._policy = policy
-
-    def listing(self, request: Request) -> Response:
-        """List all that there is to open."""
-        return JSONResponse(self._index.listing())
-
-    def fixture(self, request: Request) -> Response:
-        """Give one fixture's steps."""
-        return JSONResponse(views.run(self._named(request)))
-
-    def exchange(self, request: Request) -> Response:
-        """Give one step's bodies, which are too large to send with every step."""
-        step = self._named(request).step(request.path_params["step"])
-        sides = {"request": step.request_body, "response": step.response_body}
-        return JSONResponse({side: body.decode(errors="replace") for side, body in sides.items()})
-
-    def diff(self, request: Request) -> Response:
-        """Give two fixtures and their differences."""
-        return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
-
-    def evaluation(self, request: Request) -> Response:
-        """Give one evaluation's scores and trials."""
-        return JSONResponse(self._index.evaluation(request.query_params.get("name", "")))
-
-    async def send(self, request: Request) -> Response:
-        """Send an edited request, and compare its reply with the recorded one."""
-        step, body, payload = await self._edited(request)
-        return await self._ask_ollama(request, lambda to: _send_edited(to, step, body, payload))
-
-    async def prompt(self, request: Request) -> Response:
-        """Render an edited request."""
-        step, _, payload = await self._edited(request)
-        return await self._ask_ollama(request, lambda to: _render_edited(to, step, payload))
-
-    async def _edited(self, request: Request) -> tuple[Step, bytes, Json]:
-        """Return the recorded step, and the request in its place as bytes and as fields."""
-        if not self._policy.is_from_this_machine(request):
-            raise Refused(403, "Edited requests can be sent only on a loopback address.")
-        edited = await EditedRequest.of(request, jsonio.MAX_BYTES)
-        step = (await run_in_threadpool(self._index.load, edited.name)).step(edited.step)
-        if endpoints.request_suffix(step.entry.path) != "json":
-            raise Refused(400, "This request is a file upload, which cannot be edited as text.")
-        try:
-            body = edited.request.encode()
-            return step, body, endpoints.decode_request(step.entry.path, body)
-        except ValueError as error:
-            raise Refused(400, f"The request is not a JSON object: {error}.") from None
-
-    async def _ask_ollama(
-        self, request: Request, work: Callable[[Server], Effects[Json]]
-    ) -> Response:
-        """Answer with what `work` returns. It stops if the caller goes away."""
-        agent = self._agent
-        server = Server(agent.host, agent.headers, agent.timeout, agent.transport)
-        try:
-            async with aclosing(server):
-                return JSONResponse(await while_connected(request.receive, acomplete(work(server))))
-        except OllamaError as error:
-            raise Refused(502, str(error)) from None
-
-    def _named(self, request: Request, parameter: str = "name") -> Fixture:
-        return self._index.load(request.query_params.get(parameter, ""))
-
-
-def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effects[Json]:
-    """Send exactly `body` in place of a step's request, and compare the two replies."""
-    path = old.entry.path
-    streamed = endpoints.is_streamed(path, payload)
-    reply = yield from exchange(
-        server, HttpRequest(body, str(payload.get("model")), streamed, path)
-    )
-    # Each is compared as the server answered it, with no run around it.
-    entry = old.entry.model_copy(update={"run": None, "reading": None, "calls": [], "notes": []})
-    before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
-    after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
-    return views.comparison(before, after) | {
-        "response": reply.body.decode(errors="replace"),
-        "warnings": ignored_settings(payload) if old.is_chat else [],
-    }
-
-
-def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
-    """Return the prompt that the model's template makes of an edited request."""
-    probe, request = Probe(server), endpoints.as_chat_request(old.entry.path, payload)
-    yield from probe.check_can_render(str(request.get("model")))
-    return {"prompt": (yield from probe.render(request)), "is_converted": not old.is_chat}
