@@ -61,19 +61,6 @@ class Item(NamedTuple):
     content: Hashable
 
 
-class _Path(NamedTuple):
-    """An edit that ends at `a[i]` and `b[j]`, and the `equal` items after it."""
-
-    i: int
-    j: int
-    equal: int
-    before: "_Path | None"
-
-    @property
-    def end(self) -> tuple[int, int]:
-        return self.i + self.equal, self.j + self.equal
-
-
 class _Absent:
     def __repr__(self) -> str:
         return "(absent)"
@@ -268,6 +255,19 @@ def _shown(value: Any) -> str:
 
 def _clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - _CONTEXT - 1]}…{text[-_CONTEXT:]}"
+
+
+class _Path(NamedTuple):
+    """An edit that ends at `a[i]` and `b[j]`, and the `equal` items after it."""
+
+    i: int
+    j: int
+    equal: int
+    before: "_Path | None"
+
+    @property
+    def end(self) -> tuple[int, int]:
+        return self.i + self.equal, self.j + self.equal
 
 
 def align(a: Sequence[Item], b: Sequence[Item]) -> Iterator[Pair]:

@@ -59,56 +59,6 @@ Validator = Callable[[Json], Validated]
 """Takes arguments that `convert` has passed."""
 
 
-def validate_with_model(
-    model: type[BaseModel], keys: dict[str, str], defaults: dict[str, Any], arguments: Json
-) -> Validated:
-    """Check arguments with the model of a signature. `keys` has each parameter's field in it."""
-    try:
-        checked = model.model_validate(arguments, strict=False)
-    except ValidationError as error:
-        raise argument_error(error) from None
-    as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    if any(isinstance(value, Iterator) for _, value in checked):
-        checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
-    values = {name: getattr(checked, key) for name, key in keys.items()}
-    # pydantic copies a mutable default, and Python does not.
-    return Validated(as_json, values | {k: v for k, v in defaults.items() if k not in arguments})
-
-
-def argument_error(error: ValidationError) -> ArgumentError:
-    return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
-
-
-def dialect_of(schema: Json) -> Any:
-    """Return the jsonschema validator class that `schema` asks for."""
-    import jsonschema
-
-    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
-
-
-def schema_checker(
-    schema: Json, dialect: Any = None, checks_formats: bool = True
-) -> Callable[[Any], None]:
-    """Return a function that raises `ArgumentError` for a value outside `schema`."""
-    import jsonschema
-    from referencing import Registry
-
-    dialect = dialect or dialect_of(schema)
-    formats = dialect.FORMAT_CHECKER if checks_formats else None
-    try:
-        dialect.check_schema(schema, format_checker=formats)
-    except jsonschema.SchemaError as error:
-        raise ValueError(f"its schema is wrong at {error.json_path}: {error.message}") from None
-    # An empty registry, so that no reference is ever fetched.
-    validator = dialect(schema, registry=Registry(), format_checker=formats)
-
-    def check(value: Any) -> None:
-        if errors := list(validator.iter_errors(value)):
-            raise ArgumentError(Problem(tuple(e.absolute_path), f": {e.message}") for e in errors)
-
-    return check
-
-
 def is_placeholder(value: Any) -> bool:
     """Whether `value` is a way of writing "nothing", as small models do for optional parameters."""
     if isinstance(value, str):
@@ -251,3 +201,53 @@ def _has_type(value: Any, types: list[str]) -> bool:
 
 def _shown(value: Any) -> str:
     return one_line(jsonio.compact(value), 60)
+
+
+def validate_with_model(
+    model: type[BaseModel], keys: dict[str, str], defaults: dict[str, Any], arguments: Json
+) -> Validated:
+    """Check arguments with the model of a signature. `keys` has each parameter's field in it."""
+    try:
+        checked = model.model_validate(arguments, strict=False)
+    except ValidationError as error:
+        raise argument_error(error) from None
+    as_json = checked.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    if any(isinstance(value, Iterator) for _, value in checked):
+        checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
+    values = {name: getattr(checked, key) for name, key in keys.items()}
+    # pydantic copies a mutable default, and Python does not.
+    return Validated(as_json, values | {k: v for k, v in defaults.items() if k not in arguments})
+
+
+def argument_error(error: ValidationError) -> ArgumentError:
+    return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
+
+
+def dialect_of(schema: Json) -> Any:
+    """Return the jsonschema validator class that `schema` asks for."""
+    import jsonschema
+
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+
+
+def schema_checker(
+    schema: Json, dialect: Any = None, checks_formats: bool = True
+) -> Callable[[Any], None]:
+    """Return a function that raises `ArgumentError` for a value outside `schema`."""
+    import jsonschema
+    from referencing import Registry
+
+    dialect = dialect or dialect_of(schema)
+    formats = dialect.FORMAT_CHECKER if checks_formats else None
+    try:
+        dialect.check_schema(schema, format_checker=formats)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"its schema is wrong at {error.json_path}: {error.message}") from None
+    # An empty registry, so that no reference is ever fetched.
+    validator = dialect(schema, registry=Registry(), format_checker=formats)
+
+    def check(value: Any) -> None:
+        if errors := list(validator.iter_errors(value)):
+            raise ArgumentError(Problem(tuple(e.absolute_path), f": {e.message}") for e in errors)
+
+    return check
