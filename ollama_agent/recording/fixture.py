@@ -358,6 +358,7 @@ class Fixture:
         if not self.chats:
             return []
         steps, part = self.chats[-1:], self.chats[-1].part
+        part = part and part.turn.parts[-1]  # A resume may make a write, and then send nothing.
         if part is None:
             messages = messages_of(steps[0].request())
         elif part.record.messages and (part.record.outcome == "ok" or part.turn.results):

@@ -146,3 +146,12 @@ def test_explain_converts_a_request_to_v1(explain):
     shown = json.loads(done.stdout)
     assert (shown["prompt"].endswith("<user>Hi</>"), shown["lost"]) == (True, [])
     assert "/v1/chat/completions" in done.stderr
+
+
+def test_doctor_asks_through_the_agents_transport(server, cli, tmp_path):
+    (file := tmp_path / "mocked.py").write_text(
+        "import httpx; from ollama_agent import Agent\n"
+        "answer = lambda request: httpx.Response(200, json={'version': '9.9.9'})\n"
+        f"agent = Agent('m', host={server.url!r}, transport=httpx.MockTransport(answer))"
+    )
+    assert "Ollama 9.9.9 answers" in cli("doctor", "--agent", file).stdout

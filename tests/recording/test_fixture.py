@@ -14,6 +14,7 @@ from ollama_agent.events import Response, Thinking
 from ollama_agent.recording.store import load
 from ollama_agent.testing import call, error, reply, scripted
 from ollama_agent.wire import messages as wire
+from tests.support.helpers import Bank, approve_all, defer, fail, pause
 
 PRICES = {"hat": "399", "bag": "1420", "cap": "99"}
 QUESTION = wire.user("How much?")
@@ -181,3 +182,18 @@ def test_a_whole_reply_is_stored_before_it_is_shown_and_read_even_if_the_run_end
 def test_a_mistyped_run_tools_is_refused_while_recording_too():
     with scripted(), pytest.raises(DefinitionError, match="run_tools"):
         Agent("m").run("go", record="f", run_tools="read")
+
+
+@pytest.mark.parametrize("was_killed", [False, True])
+def test_a_conversation_keeps_the_write_that_a_resume_was_interrupted_in(was_killed):
+    agent = Agent("m", [Bank([fail(KeyboardInterrupt())]).tool], approve=defer)
+    with scripted(call("pay", amount=5)):
+        paused = pause(agent.run, "Pay.", record="f")
+        with pytest.raises(KeyboardInterrupt), Recorder("g", after=load("f")) as recorder:
+            agent.resume(paused.state, approve_all(paused), record=recorder)
+    manifest = json.loads(Path("g/manifest.json").read_text())
+    if was_killed:
+        del manifest["runs"][1]["messages"]
+        Path("g/manifest.json").write_text(json.dumps(manifest))
+    question, _, result = load("g").conversation()
+    assert (question["content"], result["status"]) == ("Pay.", "unknown")
