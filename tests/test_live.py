@@ -67,7 +67,7 @@ def test_the_parser_renames_a_call_and_the_raw_tokens_reveal_it():
         .finish()
     )
     assert [call["function"]["name"] for call in reply.calls] == ["delete_file"]
-    assert [each.call.name for each in recovery.parse(reply, {"delete_file": {}}).proposals] == [
+    assert [each.name for each in recovery.parse(reply, {"delete_file": {}}).calls] == [
         "delete_file_preview"
     ]
 

@@ -3,33 +3,19 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pydantic_core import ValidationError
 
 
-class _LazyPattern:
-    def __init__(self, source: str, flags: int) -> None:
-        self._arguments = source, flags
-
-    def __getattr__(self, name: str) -> Any:
-        method = vars(self)[name] = getattr(re.compile(*self._arguments), name)
-        return method
-
-
-def pattern(source: str, flags: int = 0) -> re.Pattern[str]:
-    """Return a pattern that compiles on first use. A run needs few, and so starts sooner."""
-    return cast(re.Pattern[str], _LazyPattern(source, flags))
-
-
 # Controls other than tab and newline, line separators, bidirectional overrides and surrogates.
-_UNSAFE = pattern(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 
 
 def printable(text: str) -> str:
     """Escape whatever could drive a terminal. The escapes are JSON's, so JSON keeps its meaning."""
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+    return re.sub(_UNSAFE, lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
 def one_line(text: str, limit: int = 300) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from .._util import jsonio
-from .._util.text import pattern
 from ..errors import DefinitionError
 from ..results import Json
 from ..tools import schema
@@ -16,7 +15,7 @@ from ..tools.tool import Tool
 
 _LARGEST_COUNT = 50
 _LARGEST_BOUND = 10**9
-_FENCED = pattern(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
+_FENCED = re.compile(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
 
 
 class OutputSchema(NamedTuple):

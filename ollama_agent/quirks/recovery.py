@@ -12,14 +12,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
-from .._util.text import pattern
 from ..events import Retry, Text, Thinking
 from ..results import Json
 from ..tools.arguments import EXACT_INTEGERS
 from ..tools.calls import CallState
 from ..wire.reply import Reply
 from . import text_calls
-from .text_calls import Found, Scan, ToolNames, as_object, scan
+from .text_calls import Found, Scan, ToolNames, as_object, pattern, scan
 
 _TOKENS_OF_A_CALL = 10
 _LOST = "\ufffd"

@@ -9,12 +9,26 @@ import re
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from .._util import jsonio
-from .._util.text import pattern
 from ..tools.arguments import literal
 from ..tools.calls import CallState
+
+
+class _LazyPattern:
+    def __init__(self, source: str, flags: int) -> None:
+        self._arguments = source, flags
+
+    def __getattr__(self, name: str) -> Any:
+        method = vars(self)[name] = getattr(re.compile(*self._arguments), name)
+        return method
+
+
+def pattern(source: str, flags: int = 0) -> re.Pattern[str]:
+    """Return a pattern that compiles on first use. A run needs few, and so starts sooner."""
+    return cast(re.Pattern[str], _LazyPattern(source, flags))
+
 
 ToolNames = Mapping[str, Collection[str]]
 """Each tool's name, with the names of its parameters."""

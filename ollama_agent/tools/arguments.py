@@ -2,6 +2,7 @@
 
 import ast
 import math
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from .._util import jsonio
 from .._util.jsonio import fields
-from .._util.text import one_line, pattern, spell_path
+from .._util.text import one_line, spell_path
 from ..results import Json
 
 _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
@@ -22,7 +23,7 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "object": ("an object", (dict,)),
     "null": ("null", (type(None),)),
 }
-_NUMBER = pattern(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
 _TIMES = ("date", "date-time", "time", "duration")
 EXACT_INTEGERS = 2**53
 """Ollama passes numbers through a float, which rounds integers from here on."""
