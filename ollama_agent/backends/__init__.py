@@ -84,7 +84,7 @@ def with_backend(live: Any, options: Mapping[str, Any], job: "Job") -> Effects[N
 
 def _check(options: Mapping[str, Any]) -> None:
     _, replay, fork = places = [options.get(name) for name in ("record", "replay", "fork")]
-    if run_tools := options.get("run_tools"):
+    if (run_tools := options.get("run_tools")) is not None:
         from ..recording.player import check_run_tools
 
         check_run_tools(run_tools)

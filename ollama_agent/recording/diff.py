@@ -157,11 +157,7 @@ def _of_trees(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
             tree.unchanged += 1
             continue
         tree.changed[name] = sections
-        # Reading every reply is slow, and the same replies make the same calls.
-        has_other_replies = len(before.steps) != len(after.steps) or any(
-            section.part != "request" for section in sections
-        )
-        if has_other_replies and (calls := compare.changed_calls(before, after, ignore)):
+        if calls := compare.changed_calls(before, after, ignore):
             tree.calls[name] = calls
     return tree
 

@@ -66,6 +66,13 @@ def test_a_shared_change_is_listed_once_after_the_changed_calls(cli):
     assert cli("diff", "a", "a").stdout == "No differences in 14 fixtures.\n"
 
 
+def test_changed_calls_are_listed_even_if_the_responses_change_is_ignored(cli):
+    record("a/t", item="hat")
+    record("b/t", item="cap")
+    done = cli("diff", "a", "b", "--ignore", "message.tool_calls", "--json")
+    assert [each["fixtures"] for each in json.loads(done.stdout)["calls"]] == [["t"]]
+
+
 def test_one_edit_to_long_texts_that_differ_elsewhere_is_one_change(cli):
     for tree, word in (("a", "kind"), ("b", "terse")):
         for name in "xy":

@@ -179,9 +179,10 @@ def test_a_whole_reply_is_stored_before_it_is_shown_and_read_even_if_the_run_end
     assert (reading.thinking, [each.name for each in reading.calls]) == ("So.\nHm.", ["search"])
 
 
-def test_a_mistyped_run_tools_is_refused_while_recording_too():
+@pytest.mark.parametrize("mistyped", ["read", ""])
+def test_a_mistyped_run_tools_is_refused_while_recording_too(mistyped):
     with scripted(), pytest.raises(DefinitionError, match="run_tools"):
-        Agent("m").run("go", record="f", run_tools="read")
+        Agent("m").run("go", record="f", run_tools=mistyped)
 
 
 @pytest.mark.parametrize("was_killed", [False, True])
