@@ -81,7 +81,7 @@ def _lacks_template(config: Config, info: ModelInfo) -> bool:
     return config.adapt and bool(config.toolbox) and info.can_render and not info.template
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Runtime:
     """What an agent shares with its copies, and how a front end wants their writes to run."""
 

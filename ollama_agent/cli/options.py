@@ -75,14 +75,17 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def _add_rules(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
-    """Gather paths and patterns into the command's one argument, `ignore`."""
-    rules = ctx.params.setdefault("ignore", [])
-    try:
-        rules += values if param.name == "ignore" else map(re.compile, values)
-    except re.error as error:
-        message = f"{error.pattern!r} is not a regular expression: {error}"
-        raise click.BadParameter(message) from None
+def _rule_option(usage: str, help: str, as_rule: Callable[[str], object]) -> Callable[[F], F]:
+    """Make an option whose values go to the command's one argument `ignore`."""
+
+    def add(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> None:
+        try:
+            ctx.params.setdefault("ignore", []).extend(map(as_rule, values))
+        except re.error as error:
+            message = f"{error.pattern!r} is not a regular expression: {error}"
+            raise click.BadParameter(message) from None
+
+    return option(usage, help, multiple=True, callback=add, expose_value=False)
 
 
 def _verbose(ctx: click.Context, param: click.Parameter, count: int) -> None:
@@ -138,10 +141,9 @@ agent = _together(
     option("--max-steps N", "Give up after N replies.", type=int),
     option("--adapt/--no-adapt", "Work around chat-template bugs [default: on].", default=None),
 )
-_RULES: dict[str, Any] = {"multiple": True, "callback": _add_rules, "expose_value": False}
 ignoring = _together(
-    option("--ignore PATH", "Ignore a path, such as 'messages[0].content'.", **_RULES),
-    option("--ignore-pattern REGEX", "Ignore this text in every string.", **_RULES),
+    _rule_option("--ignore PATH", "Ignore a path, such as 'messages[0].content'.", str),
+    _rule_option("--ignore-pattern REGEX", "Ignore this text in every string.", re.compile),
 )
 
 

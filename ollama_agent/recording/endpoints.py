@@ -189,7 +189,7 @@ def parse_body(body: bytes) -> Any:
 
 
 def merge_body(body: bytes) -> Any:
-    """Parse a body as `parsed` does, and merge a streamed `/api/chat` reply into one object."""
+    """Call `parse_body`, and merge a streamed `/api/chat` reply into one object."""
     value = parse_body(body)
     is_stream = isinstance(value, list) and body.lstrip().startswith(b"{")
     if is_stream and all(

@@ -406,17 +406,17 @@ class _Match(NamedTuple):
     evidence: tuple[bool, bool, bool]
     results: dict[int, Json]
 
+    @property
+    def has_ids(self) -> bool:
+        return self.evidence[0]
+
 
 def _pair_results(exchanges: Iterable[_Exchange]) -> dict[int, list[CallRecord]]:
     """Return the results by step. Each request answers the one waiting reply that it fits best."""
     found: dict[int, list[CallRecord]] = {}
     waiting = deque[_Exchange](maxlen=_MOST_WAITING)
     for later in exchanges:
-        named = {str(m.get("tool_call_id")) for m in later.messages if m.get("role") == "tool"}
-        # Ids are the best evidence, so the other replies are tried only if no id fits.
-        by_id = (each for each in waiting if any(call.id in named for call in each.calls))
-        matches = [(match, each) for match, each in _matches(by_id, later) if match.evidence[0]]
-        if named and (matches := matches or _matches(waiting, later)):
+        if matches := _matches(waiting, later):
             match, answered = max(matches, key=lambda pair: pair[0].evidence)
             waiting.remove(answered)
             found[answered.number] = [
@@ -429,8 +429,14 @@ def _pair_results(exchanges: Iterable[_Exchange]) -> dict[int, list[CallRecord]]
     return found
 
 
-def _matches(waiting: Iterable[_Exchange], later: _Exchange) -> list[tuple[_Match, _Exchange]]:
-    return [(match, each) for each in waiting if (match := _match(each, later))]
+def _matches(waiting: Sequence[_Exchange], later: _Exchange) -> list[tuple[_Match, _Exchange]]:
+    """Return the waiting replies that `later` may answer. If ids fit, no others are tried."""
+    named = {str(m.get("tool_call_id")) for m in later.messages if m.get("role") == "tool"}
+    if not named:
+        return []
+    likely = (each for each in waiting if any(call.id in named for call in each.calls))
+    by_id = [(found, each) for each in likely if (found := _match(each, later)) and found.has_ids]
+    return by_id or [(found, each) for each in waiting if (found := _match(each, later))]
 
 
 def _match(earlier: _Exchange, later: _Exchange) -> _Match | None:
