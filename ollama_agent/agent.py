@@ -81,6 +81,7 @@ class Agent(Config):
         options, think, keep_alive: Sent to Ollama as they are.
         format: "json" or a JSON Schema for the final answer.
         approve: Decides on each write: `True`, `False`, `Deny("why")` or `Defer()`.
+        caller: Given a run's context, returns the id of whoever its writes are made for.
         on_event: Called with every event of every run.
         single_round: Allow one round of calls, and then ask for the answer.
         adapt: Work around chat-template bugs.
@@ -227,7 +228,7 @@ class Agent(Config):
     @property
     def unknown_writes(self) -> list[UnknownWrite]:
         """The writes that may or may not have been applied. Each has a `settle` method."""
-        return self._runtime.unknown_writes.unsettled()
+        return [write for write in [*self._runtime.unknown_writes] if write.applied is None]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.replace()

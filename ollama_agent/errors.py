@@ -1,4 +1,4 @@
-"""Every way in which a run can end without an answer."""
+"""Every way in which a run can end without an answer, and what a write may raise."""
 
 from collections.abc import Sequence
 
@@ -95,3 +95,11 @@ class DefinitionError(AgentError, ValueError):
 
 class SetupError(AgentError):
     """The machine is not ready: an extra is not installed, or a port is busy."""
+
+
+class NotApplied(Exception):
+    """Raise it in a write that has changed nothing. The call is `failed`, and may be made again."""
+
+
+class OutcomeUnknown(Exception):
+    """Raise it in a write that may have been applied. The call is `unknown`, and not repeated."""

@@ -111,7 +111,7 @@ def test_every_conversation_ends_right_or_in_a_named_error(server, make, no_back
         return "answer"
 
     # The callers of one account share an agent, and so its unknown writes.
-    agents = {account: make(pay, approve=approve) for account, _ in numbers}
+    agents = {account: make(pay, approve=approve, caller=str) for account, _ in numbers}
     server.respond = respond
     with ThreadPoolExecutor(4) as pool:
         endings = Counter(pool.map(converse, range(CONVERSATIONS)))

@@ -5,3 +5,18 @@ import logging
 log = logging.getLogger("ollama_agent")
 """Prompts, arguments and results appear only at DEBUG."""
 log.addHandler(logging.NullHandler())
+
+
+def _without_secrets(record: logging.LogRecord) -> bool:
+    from .secrets import hide, hide_in_error  # Most runs log nothing, and start faster without.
+
+    is_error = record.levelno >= logging.WARNING
+    if (text := (hide_in_error if is_error else hide)(record.getMessage())) != record.getMessage():
+        record.msg, record.args = text, ()
+    trace = record.exc_info and logging.Formatter().formatException(record.exc_info)
+    if trace and (text := hide_in_error(trace)) != trace:
+        record.exc_info, record.exc_text = None, text  # Some handlers format the exception again.
+    return True
+
+
+log.addFilter(_without_secrets)

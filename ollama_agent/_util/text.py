@@ -40,12 +40,6 @@ def first_problem(error: "ValidationError", *root: str | int) -> tuple[str, str]
     return spell_path([*root, *problem["loc"]]), problem["msg"]
 
 
-def without_url_secrets(text: str) -> str:
-    """Leave out the credentials and queries of URLs, which often hold API keys."""
-    text = re.sub(r"(?<=://)[^/\s]{1,500}@", "", text)
-    return re.sub(r"(?<=[\w/])(?:\?[^\s\"'?]|[&#][\w.-]+=)(?:'?[^\s\"'])*", "", text)
-
-
 def call_text(name: str, arguments: object, limit: int | None = 300) -> str:
     """Write a call as `name(key=value)`. With no limit it is exact, down to the spaces."""
     if isinstance(arguments, dict):

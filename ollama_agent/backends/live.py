@@ -3,19 +3,23 @@
 import threading
 import time
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from .._util import jsonio
 from .._util.effects import Clock, Effects, sleep
-from ..errors import OllamaError
+from ..errors import DefinitionError, OllamaError
 from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
-from ..loop.state import RunInput
+from ..loop.state import Resume, RunInput
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
+from ..tools.approval import as_json
 from ..tools.calls import CallState
 from ..tools.execute import Executor, WritePolicy, enclosing
-from ..tools.ledger import Ledger, UnknownWrites
+from ..tools.failures import describe
+from ..tools.ledger import Ledger, UnknownWrite, Write
 from ..wire.http import Server
 from ..wire.reply import Reply
 
@@ -86,7 +90,7 @@ class Runtime:
     """What an agent shares with its copies, and how a front end wants their writes to run."""
 
     models: ModelCache = field(default_factory=ModelCache)
-    unknown_writes: UnknownWrites = field(default_factory=UnknownWrites)
+    unknown_writes: list[UnknownWrite] = field(default_factory=list)
     policy: WritePolicy | None = None
 
 
@@ -99,10 +103,10 @@ class LiveBackend:
         self.config = config
         self.given = given
         self.ledger = Ledger(
-            given.state.id,
+            given.state,
             given.context,
+            _caller_of(config, given.context),
             config.toolbox,
-            given.history,
             runtime.unknown_writes,
             is_resumed=bool(given.resume),
         )
@@ -113,6 +117,8 @@ class LiveBackend:
         self._models = runtime.models
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        if self.given.resume:
+            self._check_denials(self.given.resume)
         info = yield from self._models.get(self._server, self.config)
         grown_before_pause = self.given.state.model_info.num_ctx
         return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
@@ -131,3 +137,28 @@ class LiveBackend:
 
     def remember(self, info: ModelInfo) -> None:
         self._models.remember(self._server, self.config.model, info)
+
+    def _check_denials(self, resume: Resume) -> None:
+        """Refuse to deny a write that another resume has made: the model would hear "Not run"."""
+        calls, decisions = resume.reply.calls, as_json(resume.decisions)
+        for call in calls:
+            if decisions.get(call.id, True) is not True and call.name in self.config.toolbox:
+                made = Write(self.ledger, call, calls[: call.index]).outcome_of_other_resume()
+                if made and made.status != "failed":
+                    raise DefinitionError(
+                        f"An earlier resume of this state has run {call.name} (`{made.status}`), "
+                        "so it cannot be denied. Resume with `True` to go on from that outcome."
+                    )
+
+
+def _caller_of(config: Config, context: Any) -> str | None:
+    """Return a digest of the caller's id, or None if the application names nobody."""
+    try:
+        caller = config.caller(context) if config.caller else None
+        return None if caller is None else jsonio.digest(jsonio.compact(caller))
+    except Exception as error:
+        if context is None:  # As on the command line.
+            return None
+        raise DefinitionError(
+            f"`caller` gave no id ({describe(error)}). Return a string, a number or a tuple."
+        ) from error

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .._util import jsonio
+from .._util import jsonio, secrets
 from .._util.effects import Effects, blocking
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..loop.backend import Backend, FirstRequest, Job
@@ -17,8 +17,9 @@ from ..recording.fixture import Fixture
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
 from ..recording.recorder import Recorder, failure_of, outcome_of
 from ..recording.store import Location, load, peek
-from ..results import Call, Json
+from ..results import Json
 from ..tools.approval import as_json
+from ..tools.arguments import literal
 from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text
 from ..tools.execute import BeforeWrite, enclosing
 from ..wire.http import HttpRequest, Sender
@@ -115,7 +116,7 @@ class RecordingBackend(RecordingSender):
         info = yield from self._inner.start(first_request)
         config, given, state = self._config, self._given, self._given.state
         remote = [
-            {name: getattr(tool, name) for name in RemoteTool.model_fields}
+            RemoteTool.model_validate(tool, from_attributes=True).as_json()
             for tool in config.toolbox.values()
             if tool.server
         ]
@@ -145,7 +146,7 @@ class RecordingBackend(RecordingSender):
         self._inner.refused(call)
 
     def run(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         def record_intent() -> Effects[None]:
             self._set_call(call, INTERRUPTED)
@@ -172,21 +173,29 @@ class RecordingBackend(RecordingSender):
 
     def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
         status, output = outcome or (call.status, call.output)
+        content = "" if status == "pending" else as_text(output)
+        is_json = not (status == "pending" or isinstance(output, str))
         record = CallRecord(
             index=call.index,
             name=call.name,
             arguments=call.snapshot().arguments,
             status=status,
-            content="" if status == "pending" else as_text(output),
-            is_json=not (status == "pending" or isinstance(output, str)),
+            content=content,
+            is_json=is_json and _stays_json(content),
             recovered=call.recovered,
             refused=call.is_refused,
             writes=None if call.is_refused else call.writes,
+            key=call.key if status == "unknown" else "",
             approved=status == "pending" and not call.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.
         kind, index = ("calls", self._step - 1) if self._step else ("run calls", self._run or 0)
         self._recorder.update(kind, index, **record.as_json())
+
+
+def _stays_json(content: str) -> bool:
+    """Whether a result is JSON with its secrets hidden, as it is if they lie inside strings."""
+    return (hidden := secrets.hide(content)) == content or literal(hidden) is not None
 
 
 def _reading(reply: Reply, parsed: ParsedReply) -> Reading:

@@ -21,10 +21,11 @@ from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
 from ..recording.player import Player, incomplete
 from ..recording.store import Location
-from ..results import Call, Json, RunTools
+from ..results import Json, RunTools
 from ..tools.approval import as_json
 from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
 from ..tools.execute import BeforeWrite
+from ..tools.ledger import Write
 from ..wire.http import HttpRequest
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
@@ -76,7 +77,7 @@ class ReplaySender:
         self._step, self._part = step, step.part
         status, body, _, failure = self._player.play(step)
         reply.status, reply.streamed, reply.is_replayed = status, step.streamed, True
-        yield request.relay(reply.feed(body))
+        yield request.relay(reply.feed(self._player.with_secrets(body)))
         if failure is None:
             return reply.end()
         if failure.is_interruption:
@@ -107,7 +108,7 @@ class ReplayBackend(ReplaySender):
         return ready(self._part.record.model_info)
 
     def run(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         resumed = self._part.record.calls if self._part else []
         record = _record_of(call, self._step.records if self._step else resumed)
@@ -128,6 +129,7 @@ class ReplayBackend(ReplaySender):
         elif record.status == "pending":
             call.approval = Approval(record.approved)
         else:
+            call.key = record.key
             call.end(Outcome(record.status, record.output))
 
     def window(self) -> Effects[int | None]:
@@ -210,9 +212,8 @@ class ForkBackend(ReplayBackend):
                 raise DefinitionError(
                     "The prompt is not the recorded one. Say where to fork with `at`."
                 )
-            for call in unfinished_writes_beside(self._fixture.path):
-                if call.name in self._live.config.toolbox:
-                    self._live.ledger.add_unknown(call)
+            for record in unfinished_writes_beside(self._fixture.path):
+                self._add_unknown(CallState(record.name, record.arguments), record.key)
         return self._live.start(first_request)
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
@@ -220,11 +221,11 @@ class ForkBackend(ReplayBackend):
         return self._play(step, request, reply) if step else self._live.send(request, reply)
 
     def run(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         record = _record_of(call, self._step.results if self._step else [])
         if record and record.status == "unknown":
-            self._live.ledger.add_unknown(call.snapshot())
+            self._add_unknown(call, record.key)
         elif not record or record.status == "pending" or self._runs_for_real(call):
             return self._live.run(call, earlier, before_write)
         # A user may have edited the result in the request that follows.
@@ -241,6 +242,11 @@ class ForkBackend(ReplayBackend):
 
     def remember(self, info: ModelInfo) -> None:
         self._live.remember(info)
+
+    def _add_unknown(self, call: CallState, key: str) -> None:
+        call.key = key
+        if call.name in self._live.config.toolbox:
+            Write(self._live.ledger, call, ()).add_unknown(key)
 
 
 def _first_steps(fixture: Fixture, at: int | None) -> list[Step]:

@@ -9,7 +9,8 @@ from typing import Any
 import click
 
 from .._util import log
-from .._util.text import one_line, without_url_secrets
+from .._util.secrets import hide_in_error
+from .._util.text import one_line
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
 from .options import verbose
 from .terminal import note
@@ -69,7 +70,7 @@ class _Commands(click.Group):
             raise
         except Exception as error:  # Say from the user's approver or `system` function.
             log.exception("the command failed")
-            cause = one_line(without_url_secrets(f"{type(error).__name__}: {error}"), 1000)
+            cause = one_line(hide_in_error(f"{type(error).__name__}: {error}"), 1000)
             note(f"error: {cause}\nAdd --verbose to see where it was raised.", "red")
             ctx.exit(1)
 

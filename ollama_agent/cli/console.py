@@ -81,9 +81,9 @@ class _Display:
             self._open_line = None
 
 
-def ask_on_terminal(always: set[str], call: Call) -> Decision:
-    """Ask about a write, unless its tool is among those that are `always` allowed."""
-    if call.name in always:
+def ask_on_terminal(always: set[str], call: Call, is_repeat: bool) -> Decision:
+    """Ask about a write, unless it is new and its tool is among those that are `always` allowed."""
+    if call.name in always and not is_repeat:
         return True
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         advice = f"To let it run: --allow {shlex.quote(call.name)}"
@@ -95,6 +95,8 @@ def ask_on_terminal(always: set[str], call: Call) -> Decision:
         note("Ignored what was typed before this question.")
     width = max(shutil.get_terminal_size().columns, 40)
     note("\n".join([f"{call.name} wants to write:", *describe(call.arguments, width)]), "yellow")
+    if is_repeat:
+        note("This is a repeat: the same write has already run in this turn.", "red")
     while True:
         note(f"y: yes   a: always for {call.name}   n: no   n REASON: no, and tell the model why")
         try:

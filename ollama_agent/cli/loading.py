@@ -29,9 +29,11 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
     """Build the agent. With `replay`, MCP tools come from that fixture and no server starts."""
     agent = _named_agent(flags["agent"]) if flags["agent"] else Agent()
     tools = [tool for file in flags["tools"] for tool in _public_functions(file)]
-    if (flags["read_only"] or flags["mcp_include"] or flags["mcp_exclude"]) and not flags["mcp"]:
+    patterns = flags["read_only"], flags["repeatable"], flags["mcp_include"], flags["mcp_exclude"]
+    if any(patterns) and not flags["mcp"]:
         raise DefinitionError(
-            "--read-only, --mcp-include and --mcp-exclude are about MCP tools. Add --mcp FILE."
+            "--read-only, --repeatable, --mcp-include and --mcp-exclude are about MCP tools. "
+            "Add --mcp FILE."
         )
     if flags["mcp"] or replay:
         from ..mcp import mcp_tools  # Slow to load.
@@ -41,6 +43,7 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
             include=flags["mcp_include"],
             exclude=flags["mcp_exclude"],
             read_only=flags["read_only"],
+            repeatable=flags["repeatable"],
             replay=replay,
         )
         remote = click.get_current_context().with_resource(connection)

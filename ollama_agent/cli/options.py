@@ -36,6 +36,7 @@ class AgentFlags(ServerFlags):
     mcp_include: tuple[str, ...]
     mcp_exclude: tuple[str, ...]
     read_only: tuple[str, ...]
+    repeatable: tuple[str, ...]
     allow: tuple[str, ...]
     model: str | None
     system: str | None
@@ -132,6 +133,7 @@ agent = _together(
         "These MCP tools do not write, so they need no approval.",
         multiple=True,
     ),
+    option("--repeatable PATTERN", "These MCP tools may get the same call again.", multiple=True),
     option("--allow TOOL", "Let this write run without asking.", multiple=True),
     option("--model NAME", "Use this model in place of the agent's [default: qwen2.5:7b]."),
     server,

@@ -113,7 +113,7 @@ class _Replay:
         else:  # Nothing runs that could ask for the context.
             self._context = object()
         self._ladder = Ladder.of(agent.approve)
-        self._agent = agent.replace(approve=self._approve)
+        self._agent = agent.replace(approve=Ladder(None, self._approve))
 
     def play(self) -> None:
         """Play each turn, and raise any error that the recording did not end in too."""
@@ -161,14 +161,14 @@ class _Replay:
             note(f"error, as recorded: {error}", "red")
         return None
 
-    def _approve(self, call: Call) -> Decision:
+    def _approve(self, call: Call, is_repeat: bool) -> Decision:
         """Pause where the recording did, and else ask. Only --run-tools gets here."""
         waited = any(
             (each.name, each.arguments) == (call.name, call.arguments)
             for each in self._player.fixture.records
             if each.status == "pending" and not each.approved
         )
-        return Defer() if waited else self._ladder(call)
+        return Defer() if waited and not is_repeat else self._ladder(call, is_repeat)
 
     def _decisions(self, part: Part, paused: Paused) -> dict[str, Decision]:
         """Return the recorded decisions. A write that would really run is asked about again."""

@@ -99,6 +99,10 @@ def print_timeline(
     outcome = "paused" if timeline["paused"] else timeline["outcome"]
     heading = [timeline["path"], *timeline["models"], *server, plural(len(steps), "step"), outcome]
     write(" · ".join(heading), None)
+    if timeline["secrets"]:
+        write(
+            f"Names stand for the values of these secrets: {', '.join(timeline['secrets'])}", None
+        )
     if timeline["resumed_calls"]:
         write("\nresumed from a pause that is not in this fixture", "blue")
     for call in timeline["resumed_calls"]:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from .._util import jsonio
+from .._util import jsonio, secrets
 from .._util.text import call_text, first_problem, one_line, plural
 from ..errors import FixtureError
 from ..results import Json
@@ -149,7 +149,7 @@ def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
 def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
     pending = folder / f"{EVALUATION}.pending"
     try:
-        pending.write_bytes(jsonio.encode(evaluation))
+        pending.write_bytes(secrets.hide_in_body(jsonio.encode(evaluation), secrets.known())[0])
         pending.replace(folder / EVALUATION)
     except OSError as error:
         raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None

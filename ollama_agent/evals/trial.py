@@ -16,7 +16,6 @@ from ..recording.recorder import Recorder
 from ..results import Call, Result
 from ..tools.arguments import Validated
 from ..tools.execute import WritePolicy
-from ..tools.ledger import UnknownWrites
 from ..tools.tool import Tool
 from .cases import Case, Defaults, call_fits, calls_match
 from .report import Trial
@@ -67,7 +66,7 @@ def for_case(agent: Agent, case: Case) -> Agent:
     tested = agent.replace(tools=tools, approve=lambda _: True, format=case.format or agent.format)
     # A real write that is unknown must not block its stand-in, nor be settled by it.
     policy = WritePolicy(forbid_nested_writes=True)
-    return with_runtime(tested, unknown_writes=UnknownWrites(), policy=policy)
+    return with_runtime(tested, unknown_writes=[], policy=policy)
 
 
 class _StandIn(Tool[..., Any]):
@@ -79,8 +78,8 @@ class _StandIn(Tool[..., Any]):
 
     def validate(self, arguments: Any) -> Validated:
         # A result is chosen by the arguments that are scored, not by their Python values.
-        as_json, as_python = super().validate(arguments)
-        return Validated(as_json, as_python | {_AS_JSON: to_jsonable_python(as_json)})
+        as_json, as_python, as_data = super().validate(arguments)
+        return Validated(as_json, as_python | {_AS_JSON: to_jsonable_python(as_json)}, as_data)
 
     def bind(
         self, arguments: Mapping[str, Any], context: Any = None, key: str = ""

@@ -125,6 +125,7 @@ agent = Agent(
     system="You are a shop's support assistant.",
     options={"temperature": 0},
     approve=lambda call: Defer(),
+    caller=lambda customer: customer.user,
     max_seconds=CLAIM_SECONDS,
 )
 

@@ -45,6 +45,7 @@ class Config:
     think: bool | str | None = None
     keep_alive: float | str | None = None
     approve: Approver | None = None
+    caller: Callable[[Any], object] | None = None
     on_event: EventHook | None = None
     single_round: bool = False
     adapt: bool = True
@@ -89,6 +90,8 @@ class Config:
                 raise DefinitionError(f"`{name}` must be above zero and finite, not {limit!r}.")
         if inspect.iscoroutinefunction(self.on_event):
             raise DefinitionError("`on_event` must not be async. Use `astream` to await on events.")
+        if not (self.caller is None or callable(self.caller)):
+            raise DefinitionError("`caller` must be a function, such as `lambda user: user.id`.")
         system = None if callable(self.system) else self.system
         try:
             jsonio.compact([self.model, system, dict(self.options or {}), self.format])
@@ -100,7 +103,7 @@ class Config:
             warnings.warn(message, stacklevel=5)
 
     def _context_user(self, toolbox: Toolbox) -> str | None:
-        users = {"`approve`": any(map(needs_context, Ladder.of(self.approve).approvers))}
+        users = {"`approve`": needs_context(Ladder.of(self.approve).approve)}
         users["`system`"] = callable(self.system) and needs_context(self.system)
         for name, tool in toolbox.items():
             is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
@@ -124,6 +127,7 @@ class Settings(TypedDict, total=False):
     think: bool | str | None
     keep_alive: float | str | None
     approve: Approver | None
+    caller: Callable[[Any], object] | None
     on_event: EventHook | None
     single_round: bool
     adapt: bool

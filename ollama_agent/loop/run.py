@@ -12,7 +12,7 @@ from ..events import ToolCall
 from ..quirks import recovery
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
-from ..results import Call, Result
+from ..results import Result
 from ..tools import calls, execute
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
@@ -174,16 +174,12 @@ class Run:
     ) -> Effects[None]:
         """Run the calls that are due. Each gets a result message, even if the run stops here."""
         config, state, unfinished = self._config, self._state, calls.NOT_STARTED
-
-        def before(call: CallState) -> list[Call]:
-            return [*state.calls, *(each.snapshot() for each in reply.calls[: call.index])]
-
         try:
             for call in due:
                 if call.is_refused:
                     self._backend.refused(call)
             yield [ToolCall(call.snapshot()) for call in announced]
-            yield from execute.run_round(self._backend, due, before)
+            yield from execute.run_round(self._backend, due, reply.calls)
             if any(call.awaits_decision for call in due):
                 unfinished = _WAITING
                 raise self._pause(reply)
@@ -279,7 +275,7 @@ class Run:
         """Make room if the agent allows it, and say what was dropped."""
         if not self._config.drop_old_turns:
             return ""
-        if count := self._state.drop_old_results():
+        if count := self._state.drop_old_results(self._config.toolbox):
             return plural(count, "old tool result")
         return plural(count, "old turn") if (count := self._state.drop_old_turns()) else ""
 

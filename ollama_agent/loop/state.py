@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from pydantic import ValidationError
@@ -26,6 +26,7 @@ PhaseName = Literal["may call", "must call", "should answer", "must answer", "mu
 """`PHASES` in `run.py` says what each means."""
 
 _DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
+_DROPPED_OF_WRITE = "[This result was dropped to make room. Do not call the tool again for it.]"
 _WORTH_DROPPING = 4 * len(_DROPPED)
 
 
@@ -78,6 +79,8 @@ class RunState:
     options: Json | None = None
     """Those given for this run only."""
     id: str = field(default_factory=lambda: os.urandom(16).hex())
+    keys_by: str = "value"
+    """What idempotency keys are made from. In a run that 0.2.0 paused, it stays "spelling"."""
     calls: list[Call] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
@@ -107,7 +110,7 @@ class RunState:
         self.messages[: int(has_system)] = [wire.system(text)]
         self.question_at += not has_system
 
-    def drop_old_results(self) -> int:
+    def drop_old_results(self, toolbox: Toolbox) -> int:
         """Drop the older half, by size, of the results that the model has already seen."""
         replies = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
         sizes = {
@@ -118,7 +121,9 @@ class RunState:
         to_free, count = sum(sizes.values()) / 2, 0
         for at, size in sizes.items():
             if to_free > 0:
-                self.messages[at] = wire.with_content(self.messages[at], _DROPPED)
+                tool = toolbox.get(self.messages[at].get("tool_name", ""))
+                note = _DROPPED_OF_WRITE if tool and tool.writes else _DROPPED
+                self.messages[at] = wire.with_content(self.messages[at], note)
                 to_free, count = to_free - size, count + 1
         return count
 
@@ -166,7 +171,11 @@ class _SavedRound:
         proposed = [
             CallState(c.name, c.proposed, c.id, c.recovered).snapshot() for c in reply.calls
         ]
-        approvals = {call.index: call.approval for call in reply.calls if call.approval}
+        approvals = {
+            call.index: replace(call.approval or Approval(), key=call.key)
+            for call in reply.calls
+            if call.approval or call.key
+        }
         calls = [call.snapshot() for call in reply.calls]
         return cls(reply.text, reply.thinking, proposed, calls, approvals)
 
@@ -176,6 +185,7 @@ class _SavedRound:
             call = CallState(saved.name, proposed.arguments, saved.id, saved.recovered, index=at)
             call.arguments, call.status, call.output = saved.arguments, saved.status, saved.output
             call.approval = self.approvals.get(at) if call.is_pending else None
+            call.key = self.approvals.get(at, Approval()).key
             calls.append(call)
         if not any(call.awaits_decision for call in calls):
             raise ValueError("no write waits in it")
@@ -198,7 +208,8 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
                 f"This state has format {saved['format']!r}, and this release reads "
                 f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
             )
-        state: RunState = history.adapter(RunState).validate_python(saved["run"] | {"messages": []})
+        run = {"keys_by": "spelling"} | saved["run"] | {"messages": []}
+        state: RunState = history.adapter(RunState).validate_python(run)
         state.messages = history.checked(saved["run"]["messages"], "state.messages")
         reply = history.adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
         if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":

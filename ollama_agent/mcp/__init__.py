@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import backends
 from .._util import extras
+from .._util.jsonio import fields
 from .._util.text import one_line
 from ..errors import DefinitionError
 from ..recording.fixture import Fixture
@@ -33,6 +34,7 @@ def mcp_tools(
     include: Collection[str] = (),
     exclude: Collection[str] = (),
     read_only: Collection[str] = (),
+    repeatable: Collection[str] = (),
     timeout: float | None = 60,
     replay: Location | None = None,
 ) -> Iterator[list[Tool[..., Any]]]:
@@ -44,10 +46,11 @@ def mcp_tools(
         include: Offer only the tools that match one of these patterns. By default, offer all.
         exclude: Leave out the tools that match.
         read_only: The tools that do not write. What a server claims of its tools is not trusted.
+        repeatable: The tools that may be given the same call again in one run.
         timeout: Seconds that one call may take.
         replay: Take the tools from this fixture, and start no server.
     """
-    selection = Selection(*map(names.patterns, (include, exclude, read_only)))
+    selection = Selection(*map(names.patterns, (include, exclude, read_only, repeatable)))
     player = backends.active_scope and backends.active_scope.player()
     if fixture := load(replay) if replay else player and not player.run_tools and player.fixture:
         yield _recorded(fixture, config, selection)
@@ -59,17 +62,21 @@ def mcp_tools(
         raise DefinitionError(f"`timeout` must be above zero, not {timeout!r}.")
     document = McpConfig(config)
     needed = selection.servers(document.names)
-    with connect([document.server(name) for name in needed], document.secrets) as connections:
+    with connect([document.server(name) for name in needed], document.hide_in_error) as connections:
         listed = [Listed(server, name) for server in needed for name in connections[server].tools]
         enabled = (each for each in listed if connections[each.server].server.offers(each.name))
         offered, tools = names.for_model(list(filter(selection.has, enabled))), []
         selection.check(listed, offered.values(), set(document.names) - set(needed))
         for each, name in offered.items():
-            connection, writes = connections[each.server], not selection.is_read(each, name)
-            spec = {"server": each.server, "name": name, "writes": writes}
+            connection = connections[each.server]
+            listing = connection.tools[each.name]
+            spec = {"server": each.server, "name": name, **selection.options(each, name)}
             try:
-                spec |= _described(connection.tools[each.name])
-                tools.append(_tool(spec, connection.handler(each.name), timeout))
+                tools.append(
+                    _tool(spec | _described(listing), connection.handler(each.name), timeout)
+                )
+                hints = fields(listing.get("annotations"))
+                tools[-1].is_idempotent = True in map(hints.get, ("readOnlyHint", "idempotentHint"))
             except Exception as error:  # Whatever one schema holds, the other tools stay.
                 warnings.warn(
                     f"The MCP tool {one_line(str(each))} is left out. {one_line(str(error))}",
@@ -93,6 +100,7 @@ def _tool(spec: Json, handler: Callable[..., Any], timeout: float | None) -> Too
         name=spec["name"],
         description=spec["description"],
         writes=spec["writes"],
+        repeatable=spec["repeatable"],
         timeout=timeout,
     )
     tool.server = spec["server"]

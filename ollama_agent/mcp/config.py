@@ -12,10 +12,10 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from .._util import jsonio
+from .._util.secrets import Secrets, hide_in_error, known, spellings
 from .._util.text import first_problem, one_line
 from ..errors import DefinitionError
 from ..recording.store import Location
-from .secrets import Secrets
 
 ConfigSource = Location | Mapping[str, Any]
 
@@ -84,12 +84,10 @@ class McpConfig:
             and name not in (project.get("disabledMcpServers") or ())
         }
         self.names = list(self._entries)
-        self.secrets = Secrets()
         declared = (scope["inputs"] for scope in scopes if isinstance(scope.get("inputs"), list))
         inputs = {str(_object(each).get("id")): _object(each) for one in declared for each in one}
-        self._variables = Variables(
-            self._workspace, inputs, self.secrets, has_bare_names=folder.name == ".gemini"
-        )
+        self._variables = Variables(self._workspace, inputs, folder.name == ".gemini")
+        self.hide_in_error = self._variables.hide_in_error
 
     def server(self, name: str) -> ServerEntry:
         server, fill = self._checked(name), self._variables.fill
@@ -108,7 +106,15 @@ class McpConfig:
             "url": fill(server.url),
             "headers": {key: fill(text, is_secret=True) for key, text in server.headers.items()},
         }
-        return server.model_copy(update=filled)
+        server, secrets = server.model_copy(update=filled), self._variables.secrets
+        # What is written straight into the file is as secret as what a variable brings.
+        flags = [*zip(["", *server.args], server.args, strict=False)]
+        flags += (each.partition("=")[::2] for each in server.args)
+        for key, value in [*env.items(), ("url", server.url), *flags]:
+            secrets.add(key.lstrip("-") if re.fullmatch(r"-*\w[\w-]*", key) else "args", value)
+        for key, value in server.headers.items():
+            secrets.add_header(key, value)
+        return server
 
     def _checked(self, name: str) -> ServerEntry:
         entry = dict(self._entries[name])
@@ -150,15 +156,12 @@ class Variables:
     """Fills in variables. `inputs` are VS Code's; only Gemini CLI has bare names like `$TOKEN`."""
 
     def __init__(
-        self,
-        workspace: Path,
-        inputs: Mapping[str, Mapping[str, Any]],
-        secrets: Secrets,
-        has_bare_names: bool,
+        self, workspace: Path, inputs: Mapping[str, Mapping[str, Any]], has_bare_names: bool
     ) -> None:
+        self.secrets = Secrets()
+        self._filled: dict[str, str] = {}
         self._workspace = workspace
         self._inputs = inputs
-        self._secrets = secrets
         self._has_bare_names = has_bare_names
         self._answers: dict[str, str] = {}
         self._predefined = {
@@ -193,7 +196,8 @@ class Variables:
             before = text[: found.start()]
             is_password = kind == "input" and self._inputs.get(name, {}).get("password")
             is_private = is_secret or is_password or kind == "file" or _PAST_HOST.search(before)
-            self._secrets.add(name, value, f"{label} {before[-20:]}", bool(is_private))
+            self.secrets.add(name, value, f"{label} {before[-20:]}", bool(is_private))
+            self._filled |= dict.fromkeys(spellings(value), name)
             return value
 
         if self._has_bare_names:
@@ -204,25 +208,26 @@ class Variables:
         from dotenv import dotenv_values
 
         read = dotenv_values(stream=io.StringIO(self._read(self.fill(name))), interpolate=False)
-        values = {key: value for key, value in read.items() if value is not None}
-        for key, value in values.items():
-            self._secrets.add(key, value)
-        return values
+        return {key: value for key, value in read.items() if value is not None}
+
+    def hide_in_error(self, text: str) -> str:
+        """Hide secrets, and every variable's value: nobody needs to read one in an error."""
+        return hide_in_error(text, self._filled | known())
 
     def _read(self, name: str) -> str:
         try:
             return jsonio.read(self._workspace / Path(name).expanduser()).decode()
         except (ValueError, RuntimeError) as error:
             raise DefinitionError(
-                f"Cannot read {self._secrets.in_error(name)}, which the MCP configuration names: "
+                f"Cannot read {self.hide_in_error(name)}, which the MCP configuration names: "
                 f"{error}. Check the file."
             ) from None
 
     def _input(self, id: str) -> str:
         declared, variable = self._inputs.get(id, {}), re.sub(r"\W", "_", id).upper()
-        for known in (os.environ.get(variable), declared.get("default"), self._answers.get(id)):
-            if known is not None:
-                return str(known)
+        for value in (os.environ.get(variable), declared.get("default"), self._answers.get(id)):
+            if value is not None:
+                return str(value)
         if not (sys.stdin.isatty() and sys.stderr.isatty()):
             raise DefinitionError(
                 f"The MCP configuration needs the input {id!r}, and there is no terminal to ask "

@@ -1,6 +1,7 @@
 """Talk to MCP servers through the SDK. No other module imports it."""
 
 import asyncio
+import functools
 import logging
 import os
 import threading
@@ -16,32 +17,42 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
+from mcp.types import (
+    CONNECTION_CLOSED,
+    INTERNAL_ERROR,
+    INVALID_REQUEST,
+    PARSE_ERROR,
+    REQUEST_TIMEOUT,
+)
 
-from .._util import log
-from .._util.text import one_line, without_url_secrets
-from ..errors import DefinitionError
+from .._util import log, secrets
+from .._util.text import one_line
+from ..errors import DefinitionError, OutcomeUnknown
 from ..results import Json
 from ..tools.calls import as_text
 from ..wire.host import is_loopback
 from . import content
 from .config import ServerEntry
 from .content import McpToolError
-from .secrets import Secrets
 
 CONNECT_SECONDS = 60
 _SDK_LOGGERS = ("mcp", "client", "httpx2", "httpcore2")
 _NOT_STREAMABLE = (400, 404, 405)
 """How a server that has only the older SSE transport answers a POST."""
 _LOST_GATEWAY = (502, 504)
+_UNCLEAR = (PARSE_ERROR, INVALID_REQUEST, INTERNAL_ERROR)
+"""The SDK makes up errors with these codes for a reply that it cannot read."""
+
+Hide = Callable[[str], str]
+"""Takes the secrets out of an error's text."""
 
 
 @contextmanager
-def connect(servers: list[ServerEntry], secrets: Secrets) -> Iterator[dict[str, "Connection"]]:
+def connect(servers: list[ServerEntry], hide: Hide) -> Iterator[dict[str, "Connection"]]:
     # The SDK lives on a loop of its own, so that its tools serve sync and async runs alike.
     with start_blocking_portal() as portal, ExitStack() as stack:
-        stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), secrets))
-        connections = {server.name: Connection(server, portal, secrets) for server in servers}
+        stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), hide))
+        connections = {server.name: Connection(server, portal, hide) for server in servers}
         for connection in connections.values():
             connection.open(stack)
         yield connections
@@ -50,13 +61,15 @@ def connect(servers: list[ServerEntry], secrets: Secrets) -> Iterator[dict[str, 
 class Connection:
     """One server. `tools` holds what it lists, by name."""
 
-    def __init__(self, server: ServerEntry, portal: BlockingPortal, secrets: Secrets) -> None:
+    def __init__(self, server: ServerEntry, portal: BlockingPortal, hide: Hide) -> None:
         self.server = server
         self.tools: dict[str, Json] = {}
         self._portal = portal
-        self._secrets = secrets
+        self._hide = hide
         self._client: Client
         self._status = 0
+        self._accepted = 0
+        """How many HTTP responses were no 4xx."""
         self._complaint = ""
 
     def open(self, stack: ExitStack) -> None:
@@ -73,6 +86,7 @@ class Connection:
         """Return a function that calls this tool."""
 
         async def call(**arguments: Any) -> Any:
+            accepted = self._accepted
             try:
                 # The tool's own timeout governs, so the SDK's is put out of the way.
                 started = self._portal.start_task_soon(
@@ -80,12 +94,12 @@ class Connection:
                 )
                 result = await asyncio.wrap_future(started)
             except Exception as error:
-                failure = self._failure(error)
+                failure = self._failure(error, bool(self.server.url) and accepted == self._accepted)
             else:
                 output = result.structured_content["output"]
                 if not result.is_error:
-                    return self._secrets.in_result(output)
-                failure = McpToolError(self._secrets.in_error(as_text(output or "")))
+                    return _without_secrets(output)
+                failure = McpToolError(self._hide(as_text(output or "")))
             raise failure  # Outside `except`, so that it carries no error that holds a secret.
 
         return call
@@ -158,7 +172,7 @@ class Connection:
                 message = f"A tool of the MCP server {self.server.name!r} is left out."
                 warnings.warn(f"{message} It has no name.", stacklevel=1)
                 continue
-            self.tools.setdefault(tool["name"], self._secrets.in_result(tool))
+            self.tools.setdefault(tool["name"], _without_secrets(tool))
             needed: Json = {"type": "object"}
             match tool:
                 case {"inputSchema": {"properties": dict(properties)}}:
@@ -170,6 +184,7 @@ class Connection:
     def _http(self, *defaults: Any, **more_defaults: Any) -> httpx2.AsyncClient:
         async def check(response: httpx2.Response) -> None:
             self._status = response.status_code
+            self._accepted += not response.is_client_error
             if response.status_code in _LOST_GATEWAY:
                 raise httpx2.ReadError(f"a gateway answered {response.status_code}")
 
@@ -188,7 +203,7 @@ class Connection:
         def relay() -> None:
             with os.fdopen(readable, encoding="utf-8", errors="replace") as lines:
                 for line in filter(str.strip, lines):
-                    line = one_line(self._secrets.in_error(line), 1000)
+                    line = one_line(self._hide(line), 1000)
                     log.info("MCP server %r: %s", self.server.name, line)
                     # A stack trace may go on after the line that names the cause.
                     if "error" in line.lower() or "error" not in self._complaint.lower():
@@ -201,32 +216,35 @@ class Connection:
         finally:
             thread.join(1)
 
-    def _failure(self, error: Exception) -> Exception:
+    def _failure(self, error: Exception, was_refused: bool) -> Exception:
         """Return an error whose type tells the executor whether a write may have been applied."""
         if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return ConnectionRefusedError("the MCP server cannot be reached")
         if isinstance(error, MCPError) and error.code == REQUEST_TIMEOUT:
             return TimeoutError("the MCP server stopped answering")
         if isinstance(error, MCPError) and error.code != CONNECTION_CLOSED:
-            return McpToolError(self._cause(error))
+            is_clear = was_refused or error.code not in _UNCLEAR
+            return (McpToolError if is_clear else OutcomeUnknown)(self._cause(error))
         return ConnectionError(f"the MCP server gave no result: {self._cause(error)}")
 
     def _cause(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        text = self._secrets.in_error(str(error) or type(error).__name__)
-        return one_line(without_url_secrets(text))
+        return one_line(self._hide(str(error) or type(error).__name__))
+
+
+def _without_secrets(value: Any) -> Any:
+    return content.map_strings(value, functools.partial(secrets.hide, names=secrets.known()))
 
 
 @contextmanager
-def _sdk_logs_as_ours(thread: int, secrets: Secrets) -> Iterator[None]:
+def _sdk_logs_as_ours(thread: int, hide: Hide) -> Iterator[None]:
     """Divert the SDK's log into ours, less secrets: it logs URLs and messages whole."""
 
     def divert(record: logging.LogRecord) -> bool:
         level = logging.INFO if record.levelno >= logging.WARNING else logging.DEBUG
         if record.thread == thread and log.isEnabledFor(level):
-            text = secrets.in_error(logging.Formatter().format(record))
-            log.log(level, "%s: %s", record.name, without_url_secrets(text))
+            log.log(level, "%s: %s", record.name, hide(logging.Formatter().format(record)))
         return record.thread != thread
 
     known = list(logging.root.manager.loggerDict)

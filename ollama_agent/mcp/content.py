@@ -7,13 +7,14 @@ from contextlib import suppress
 from typing import Any
 
 from .._util import jsonio
+from ..errors import NotApplied
 from ..results import Json
 from ..tools.calls import as_text
 
 _TEXT_TYPE = re.compile(r"^text/|json|xml|yaml|toml|script|sql")
 
 
-class McpToolError(Exception):
+class McpToolError(NotApplied):
     """The server says that the tool failed."""
 
 

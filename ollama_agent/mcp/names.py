@@ -36,6 +36,7 @@ class Selection(NamedTuple):
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     read_only: tuple[str, ...]
+    repeatable: tuple[str, ...]
 
     def servers(self, configured: list[str]) -> list[str]:
         """Return the servers that may have a chosen tool. The others need not start."""
@@ -58,13 +59,18 @@ class Selection(NamedTuple):
         )
         return is_included and not recorded.matches_any(self.exclude)
 
-    def is_read(self, tool: Listed, offered_as: str) -> bool:
-        return offered_as in self.read_only or tool.matches_any(self.read_only)
+    def options(self, tool: Listed, offered_as: str) -> dict[str, bool]:
+        """Return the tool's `writes` and `repeatable`."""
+        is_read, is_repeatable = (
+            offered_as in patterns or tool.matches_any(patterns)
+            for patterns in (self.read_only, self.repeatable)
+        )
+        return {"writes": not is_read, "repeatable": is_repeatable}
 
     def check(self, listed: list[Listed], offered: Collection[str], unstarted: set[str]) -> None:
         """Refuse a pattern that matches nothing, since it is most likely mistyped."""
-        read_only = (pattern for pattern in self.read_only if pattern not in offered)
-        for pattern in (*self.include, *self.exclude, *read_only):
+        marking = (each for each in (*self.read_only, *self.repeatable) if each not in offered)
+        for pattern in (*self.include, *self.exclude, *marking):
             if not (_servers_of(pattern, unstarted) or any(t.matches(pattern) for t in listed)):
                 closest = difflib.get_close_matches(pattern, sorted(map(str, listed)), 5, cutoff=0)
                 raise DefinitionError(

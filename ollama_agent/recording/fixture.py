@@ -248,7 +248,7 @@ class Fixture:
     def __init__(self, path: Path, manifest: Manifest, bodies: Sequence[Bodies] = ()) -> None:
         """Raise ValueError if the manifest refers to a run that it lacks."""
         self.path, self.format, self.outcome = path, manifest.format, manifest.outcome
-        self.lookups = manifest.lookups
+        self.lookups, self.secrets = manifest.lookups, manifest.secrets
         self.parts = list(self._join_pauses(manifest.runs))
         self.steps: list[Step] = []
         for at, entry in enumerate(manifest.exchanges):
@@ -381,7 +381,9 @@ def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
     read = step.reading if step.part else recovery.parse(step.reply, offered_tools(step.request()))
     made, calls = dict(enumerate(read.calls)), []
     for record in step.results:
-        call = replace(made.get(record.index) or CallState(record.name, record.arguments))
+        call = replace(
+            made.get(record.index) or CallState(record.name, record.arguments), key=record.key
+        )
         call.end(Outcome(record.status, record.output))
         calls.append(call)
     if calls:

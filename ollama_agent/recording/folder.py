@@ -16,8 +16,7 @@ from pathlib import Path
 
 from .._util import jsonio
 from ..errors import FixtureError
-from ..results import Call
-from .manifest import Ending
+from .manifest import CallRecord, Ending
 from .store import JOURNAL, MANIFEST, NUMBERED, has_steps, peek
 
 _PENDING_MANIFEST = f"{MANIFEST}.pending"
@@ -169,12 +168,12 @@ def _is_from_killed_proxy(path: Path) -> bool:
     return any(step.entry.outcome == "ok" for step in fixture.steps)
 
 
-def unfinished_writes(path: Path) -> list[Call]:
+def unfinished_writes(path: Path) -> list[CallRecord]:
     fixture = peek(path)
-    return [record.as_call() for record in fixture.unfinished_writes] if fixture else []
+    return fixture.unfinished_writes if fixture else []
 
 
-def unfinished_writes_beside(path: Path) -> list[Call]:
+def unfinished_writes_beside(path: Path) -> list[CallRecord]:
     path = path.resolve()
     name = _SUFFIX.sub("", path.name)
     others = (each for each in path.parent.glob(f"{glob.escape(name)}*") if each != path)

@@ -35,7 +35,7 @@ TOKEN_COUNTS = ("prompt_eval_count", "eval_count")
 Profile = Literal["exact", "client", "agent", "proxy", "other endpoint", "diff", "git"]
 _NOISE = (*CALL_IDS, "created_at", "*_duration", "logprobs", "top_logprobs", "stream")
 _MANIFEST_NOISE = (
-    *("exchanges[*].seconds", "exchanges[*].reading.calls[*].id"),
+    *("exchanges[*].seconds", "exchanges[*].reading.calls[*].id", "*[*].calls[*].key"),
     *("runs[*].paused", "runs[*].resumes", "runs[*].decisions"),
     *("runs[*].messages", "runs[*].history"),  # The requests and responses show these.
 )

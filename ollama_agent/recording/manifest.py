@@ -46,6 +46,8 @@ class CallRecord(Record):
     """Whether the tool was a write, if that is known."""
     approved: bool = False
     """A `pending` write has its approval, and waits only for an earlier one."""
+    key: str = ""
+    """An `unknown` write's idempotency key, as its message has it."""
 
     @property
     def output(self) -> Any:
@@ -66,6 +68,7 @@ class RemoteTool(Record):
     description: str
     parameters: Json
     writes: bool
+    repeatable: bool = False
 
 
 class RunRecord(Record):
@@ -168,12 +171,20 @@ class Lookup(Record):
     response: Any
 
 
+class Hidden(Record):
+    """A file that has `${name}` in place of a secret's value."""
+
+    name: str
+    file: str
+
+
 class Manifest(Record):
     format: int = Field(strict=True, ge=1)
     outcome: Ending = "incomplete"
     runs: list[RunRecord] = []
     exchanges: list[Entry] = []
     lookups: list[Lookup] = []
+    secrets: list[Hidden] = []
 
     def as_json(self) -> Json:
         return {"format": self.format, "outcome": self.outcome} | super().as_json()

@@ -1,5 +1,7 @@
 """Serve a fixture's steps to the requests that match them."""
 
+import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .._util import jsonio
+from .._util import jsonio, secrets
 from .._util.text import plural
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..quirks.model import ModelInfo
@@ -69,7 +71,10 @@ class Player:
         self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
-        self._rules = as_rules(ignore)
+        self._hidden = {each.name for each in self.fixture.secrets}
+        self._sent: dict[str, str] = {}
+        """The values of the fixture's secrets that today's requests have held."""
+        self._rules = [*map(_name_or_value, sorted(self._hidden)), *as_rules(ignore)]
         self._differs: dict[Profile, Differ] = {}
         self._finished = [step for step in self.fixture.steps if step.is_finished]
         self._unused = {step.number: step for step in self._finished}
@@ -81,8 +86,8 @@ class Player:
 
     def take(self, body: bytes, sender: Profile, path: str = CHAT, reuse: bool = False) -> Step:
         """Return the step that matches a request. With `reuse`, it may have been served before."""
-        request = _Request(path, body, self._differ(sender, path))
         with self._lock:
+            request = _Request(path, self._as_recorded(body), self._differ(sender, path))
             # The indexes miss a match only in rare cases, such as format 1's tool schemas.
             rest = (step for step in self._finished if reuse or step.number in self._unused)
             step = self._first(request, chain(self._likeliest(request, reuse), rest))
@@ -105,6 +110,12 @@ class Player:
         kind = _CONTENT_TYPES[response_suffix(entry.path, streamed)] if is_json else "text/plain"
         return Playback(entry.status or 0, body, kind, entry.error)
 
+    def with_secrets(self, body: bytes) -> bytes:
+        """Put back into a response the secrets that the program has sent, and no others."""
+        for name, value in [*self._sent.items()]:
+            body = body.replace(f"${{{name}}}".encode(), jsonio.compact(value)[1:-1].encode())
+        return body
+
     def would_serve(self, step: Step, other: Step) -> bool:
         """Whether `step` matches the request of a step in another recording."""
         differ = self._differ("agent" if other.part else "client", other.entry.path)
@@ -118,7 +129,9 @@ class Player:
             waiting = self._waiting(CHAT)
             infos = dict.fromkeys(s.part.record.model_info for s in self._unused.values() if s.part)
             for info in infos:
-                request = _Request(CHAT, first_request(info), self._differ("agent"))
+                request = _Request(
+                    CHAT, self._as_recorded(first_request(info)), self._differ("agent")
+                )
                 found = self._first(request, self._likeliest(request))
                 if found and found.part and found.part.record.model_info == info:
                     return info
@@ -159,6 +172,7 @@ class Player:
 
     def changes(self, path: tuple[str | int, ...], old: str, new: str) -> list[Change]:
         """Return how two texts at this place in a request differ, apart from what is ignored."""
+        new = self._as_recorded(new.encode()).decode()
         places = (path[:length] for length in range(len(path), 0, -1))  # A rule covers all below.
         return min((list(self._differ("agent").changes(old, new, at)) for at in places), key=len)
 
@@ -169,12 +183,21 @@ class Player:
                 "An earlier release of ollama-agent recorded this. If your code has not changed, "
                 "the upgrade is the likely cause: see the changelog.",
             )
-        return ReplayMismatch("\n".join([*lines, f"To record it again: {self._how_to_record}"]))
+        lines += (f"To record it again: {self._how_to_record}",)
+        return ReplayMismatch(secrets.hide("\n".join(lines)))
 
     def miss(self, error: AgentError) -> AgentError:
         """Keep `error` in `misses`, so that a test fails even if its code catches it."""
         self.misses.append(error)
         return error
+
+    def _as_recorded(self, body: bytes) -> bytes:
+        """Hide the secrets that the fixture hides."""
+        if self._hidden:
+            names = {text: name for text, name in secrets.known().items() if name in self._hidden}
+            body, found = secrets.hide_in_body(body, names)
+            self._sent |= found
+        return body
 
     def _differ(self, sender: Profile, path: str = CHAT) -> Differ:
         profile: Profile = sender if path == CHAT else "other endpoint"
@@ -248,6 +271,12 @@ class Player:
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
         return self.mismatch(*_describe(path, number, changes), may_be_upgrade=number > 1)
+
+
+def _name_or_value(name: str) -> re.Pattern[str]:
+    """Match a secret's name and today's value, which may be a stand-in too short to be hidden."""
+    texts = filter(None, (f"${{{name}}}", os.environ.get(name)))
+    return re.compile("|".join(map(re.escape, texts)))
 
 
 def check_run_tools(run_tools: object) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from .._util import jsonio
+from .._util import jsonio, secrets
 from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
 from ..results import Json
 from ..wire.messages import functions_of, messages_of, objects
@@ -16,9 +16,20 @@ from .endpoints import CHAT, read_reply, request_suffix, response_suffix
 from .fixture import Fixture
 from .folder import Folder
 from .jsondiff import CALL_IDS, common_ends
-from .manifest import FORMAT, Ending, Entry, Failure, Lookup, Manifest, Record, RunRecord, apply
+from .manifest import (
+    FORMAT,
+    Ending,
+    Entry,
+    Failure,
+    Hidden,
+    Lookup,
+    Manifest,
+    Record,
+    RunRecord,
+    apply,
+)
 from .player import Player
-from .store import Location, load
+from .store import MANIFEST, Location, load
 
 
 class Recorder:
@@ -35,6 +46,8 @@ class Recorder:
         self._is_closed = False
         self._last_conversation: tuple[int, list[Any]] = 0, []
         self.path = self._folder.path
+        for hidden in after.secrets if after else ():
+            self._add_once("secrets", hidden)
         for part in after.parts if after else ():
             self._last_conversation = self._add("runs", part.record), part.messages
         for step in after.steps if after else ():
@@ -86,16 +99,15 @@ class Recorder:
 
     def add_lookup(self, lookup: Lookup) -> None:
         """Store a look-up, unless it is there already."""
-        with self._lock:
-            if lookup.as_json() not in self._manifest.get("lookups", ()):
-                self._add("lookups", lookup)
+        self._add_once("lookups", lookup)
 
     def add_request(self, body: bytes, entry: Entry) -> int:
         """Write a request, and return its step's number."""
         with self._lock:
             self._check_open()
             number = len(self._manifest.get("exchanges", ())) + 1
-            self._folder.write(f"{number:03}.request.{request_suffix(entry.path)}", body)
+            name = f"{number:03}.request.{request_suffix(entry.path)}"
+            self._folder.write(name, self._without_secrets(name, body))
             return self._add("exchanges", entry) + 1
 
     def add_response(
@@ -135,12 +147,21 @@ class Recorder:
         """Change the manifest, and note that in the journal. See `manifest.apply`."""
         with self._lock:
             self._check_open()
-            self._folder.log(jsonio.compact([kind, index, fields]).encode())
+            line = jsonio.compact([kind, index, fields]).encode()
+            if kind != "secrets" and (hidden := self._without_secrets(MANIFEST, line)) != line:
+                line, fields = hidden, jsonio.decode(hidden)[2]
+            self._folder.log(line)
             apply(self._manifest, kind, index, fields)
 
     def _write_response(self, number: int, body: bytes, streamed: bool) -> None:
         name = f"{number:03}.response.{response_suffix(self._path_of(number), streamed)}"
-        self._folder.write(name, body)
+        self._folder.write(name, self._without_secrets(name, body))
+
+    def _without_secrets(self, file: str, data: bytes) -> bytes:
+        data, found = secrets.hide_in_body(data, secrets.known())
+        for name in found:
+            self._add_once("secrets", Hidden(name=name, file=file))
+        return data
 
     def _path_of(self, number: int) -> str:
         return str(self._manifest["exchanges"][number - 1].get("path", CHAT))
@@ -150,6 +171,11 @@ class Recorder:
             index = len(self._manifest.get(kind, ()))
             self.update(kind, index, **record.as_json())
             return index
+
+    def _add_once(self, kind: str, record: Record) -> None:
+        with self._lock:
+            if record.as_json() not in self._manifest.get(kind, ()):
+                self._add(kind, record)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -219,7 +245,7 @@ def _as_replayed(fixture: Fixture) -> object:
         [(run.outcome, run.tool_choice, run.format, run.options, run.remote_tools) for run in runs],
         [(bool(run.paused), bool(run.resumes), [*run.decisions.values()]) for run in runs],
         [(step.entry.path, step.entry.run, step.entry.nested) for step in fixture.steps],
-        [record.model_dump(exclude={"writes"}) for record in fixture.records],
+        [record.model_dump(exclude={"writes", "key"}) for record in fixture.records],
         [(lookup.path, lookup.request) for lookup in fixture.lookups],
     )
 

@@ -50,6 +50,7 @@ def timeline(fixture: Fixture) -> Json:
         "error": error or None,
         "paused": any(part.turn.is_paused for part in fixture.parts),
         "server": fixture.server_version,
+        "secrets": sorted({each.name for each in fixture.secrets}),
         "models": list(dict.fromkeys(step["model"] for step in steps if step["model"])),
         "usage": asdict(sum((step.reply.usage for step in fixture.steps), Usage())),
         "resumed_calls": [_call(r.as_call(), r.content, True) for r in fixture.resumed_calls],

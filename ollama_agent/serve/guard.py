@@ -124,6 +124,7 @@ class PastMessage(Body):
     tool_name: str | None = None
     tool_call_id: str | None = None
     status: str | None = None
+    key: str | None = None
 
 
 class AgentChoice(Body):

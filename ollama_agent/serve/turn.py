@@ -42,12 +42,12 @@ class Approvals:
     def __init__(self) -> None:
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
 
-    async def ask(self, call: Call, emit: Callable[[Json], Awaitable[None]]) -> Answer:
+    async def ask(self, call: Call, is_repeat: bool, emit: Emit) -> Answer:
         """Send an `approval` event, and wait for its answer."""
         id = secrets.token_urlsafe()
         answer = self._waiting[id] = asyncio.Future[Answer]()
         try:
-            await emit(views.approval(id, call))
+            await emit(views.approval(id, call) | {"repeat": is_repeat})
             async with asyncio.timeout(APPROVAL_SECONDS):
                 return await answer
         except TimeoutError:
@@ -134,11 +134,11 @@ class LiveTurn:
                         fields["approval"] = self._answers.pop(event.call.id)
                     await emit(fields)
 
-    async def _ask_person(self, call: Call) -> Decision:
+    async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
         if not (self.approvals and (emit := self._emit.result())):
             return False
         self._answers[call.id] = None
-        answer = self._answers[call.id] = await self.approvals.ask(call, emit)
+        answer = self._answers[call.id] = await self.approvals.ask(call, is_repeat, emit)
         return DECISIONS[answer]
 
 

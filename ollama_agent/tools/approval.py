@@ -6,7 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -43,34 +43,42 @@ Approver = Callable[..., Decision | Awaitable[Decision]]
 
 
 class Ladder:
-    """Approves the `allowed` tools. For any other, it asks each approver until one does not defer.
+    """Approves the `allowed` tools. For any other, it asks `approve`, and if that defers, `person`.
 
-    A front end gives its `--allow` list, the agent's own approver, and one that asks a person.
+    A front end gives the agent's own approver, a way to ask its user, and its `--allow` list.
     """
 
-    def __init__(self, *approvers: Approver | None, allowed: Collection[str] = ()) -> None:
-        self.approvers = list(filter(None, approvers))
+    def __init__(
+        self,
+        approve: Approver | None,
+        person: Approver | None = None,
+        allowed: Collection[str] = (),
+    ) -> None:
+        self.approve = approve
+        self.person = person
         self._allowed = allowed
 
     @staticmethod
     def of(approve: Approver | None) -> "Ladder":
         return approve if isinstance(approve, Ladder) else Ladder(approve)
 
-    def decide(self, call: Call, context: Any = None, key: str = "") -> Effects[Decision]:
-        """Return the first decision. `key` is the write's idempotency key."""
-        if call.name in self._allowed:
-            return True
-        for approve in self.approvers:
-            injected = values_for(injected_parameters(approve), context, key)
+    def decide(
+        self, call: Call, context: Any = None, key: str = "", is_repeat: bool = False
+    ) -> Effects[Decision | None]:
+        """Return the decision. None: it is a repeat, and no person was asked to allow that."""
+        decision: Decision = True if call.name in self._allowed else Defer()
+        if self.approve and decision is not True:
+            injected = values_for(injected_parameters(self.approve), context, key)
             # It gets a copy, so that what it approves is what runs.
-            asking = functools.partial(approve, copy.deepcopy(call), **injected)
-            decision: Decision = yield from Invocation(asking).call()
-            if not isinstance(decision, Defer):
-                return decision
-        return Defer()
+            asking = functools.partial(self.approve, copy.deepcopy(call), **injected)
+            decision = yield from Invocation(asking).call()
+        if not (self.person and isinstance(decision, Defer)):
+            return None if is_repeat else decision
+        asking = functools.partial(self.person, call, is_repeat)
+        return cast(Decision, (yield from Invocation(asking).call()))
 
-    def __call__(self, call: Call) -> Decision:
-        return complete(self.decide(call))
+    def __call__(self, call: Call, is_repeat: bool = False) -> Decision:
+        return cast(Decision, complete(self.decide(call, is_repeat=is_repeat)))
 
 
 def denial(decision: object) -> Outcome:

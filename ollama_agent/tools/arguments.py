@@ -4,10 +4,14 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import to_jsonable_python
 
 from .._util import jsonio
 from .._util.jsonio import fields
@@ -38,6 +42,8 @@ class Problem(NamedTuple):
     path: Path
     text: str
     """Follows the path in a sentence."""
+    is_wrong_type: bool = False
+    """The value is not one of the type at all, as opposed to one that a constraint refuses."""
 
     def __str__(self) -> str:
         return f"`{spell_path(self.path)}`{self.text}" if self.path else f"the value{self.text}"
@@ -54,17 +60,24 @@ class ArgumentError(Exception):
 class Validated(NamedTuple):
     as_json: Json
     as_python: dict[str, Any]
+    as_data: Callable[[], Any]
+    """Returns them as dicts and lists of Python values, less those that are at their defaults."""
 
 
 Validator = Callable[[Json], Validated]
 """Takes arguments that `convert` has passed."""
 
 
-def is_placeholder(value: Any) -> bool:
-    """Whether `value` is a way of writing "nothing", as small models do for optional parameters."""
-    if isinstance(value, str):
-        return value.strip().lower() in _PLACEHOLDERS
-    return value is None or value in ([], {})
+def _means_unset(value: Any, schema: Json) -> bool:
+    """Whether a value that is not of its type only says "nothing", as small models' often do."""
+    word = value.strip().lower() if isinstance(value, str) else jsonio.compact(value)
+    options = [schema, *map(fields, schema.get("anyOf", ()))]
+    choices = [str(choice).lower() for each in options for choice in each.get("enum", ())]
+    allows_null = any("null" in _types(each) for each in options)
+    if word in choices or word not in _PLACEHOLDERS:
+        return False
+    # It may mean null, or "none of these", so the default must be the same as that.
+    return schema.get("default", "") is None or not (allows_null or (choices and word == "none"))
 
 
 def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) -> Any:
@@ -83,8 +96,8 @@ def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) ->
     shape = next((each for each in options if "properties" in each), {})
     kept = {}
     for name, item in value.items():
-        if not (name in below and is_placeholder(item)) or name in shape.get("required", ()):
-            inner = fields(shape.get("properties", {}).get(name))
+        inner = fields(shape.get("properties", {}).get(name))
+        if not (name in below and _means_unset(item, inner)) or name in shape.get("required", ()):
             kept[name] = without_placeholders(item, inner, below.get(name, ()))
     return kept
 
@@ -136,7 +149,8 @@ def _object(value: Json, schema: Json, path: Path) -> Json:
             converted[name] = convert(item, properties.get(name, fields(others)), (*path, name))
         except ArgumentError as error:
             # A schema may use a value of another type, such as "any", as its default.
-            is_unset = is_placeholder(item) or item == properties.get(name, {}).get("default")
+            own = properties.get(name, {})
+            is_unset = _means_unset(item, own) or ("default" in own and item == own["default"])
             if name in required or not is_unset:
                 problems += error.problems
     problems += [Problem((*path, name), " is required") for name in required if name not in value]
@@ -217,11 +231,37 @@ def validate_with_model(
         checked = model.model_validate(arguments, strict=False)  # Dumping has used it up.
     values = {name: getattr(checked, key) for name, key in keys.items()}
     # pydantic copies a mutable default, and Python does not.
-    return Validated(as_json, values | {k: v for k, v in defaults.items() if k not in arguments})
+    values |= {name: value for name, value in defaults.items() if name not in arguments}
+    as_data = partial(checked.model_dump, by_alias=True, exclude_unset=True, exclude_defaults=True)
+    return Validated(as_json, values, as_data)
+
+
+def comparable(value: Any, schema: Json) -> Any:
+    """Return JSON that equal validated values share, however the model spelled them."""
+    if isinstance(value, Mapping):
+        schemas = {key: fields(fields(schema.get("properties")).get(key)) for key in value}
+        return {
+            str(key): comparable(item, schemas[key])
+            for key, item in value.items()
+            if "default" not in schemas[key] or item != schemas[key]["default"]
+        }
+    if isinstance(value, list | tuple | Set | Iterator):
+        items = [comparable(item, fields(schema.get("items"))) for item in value]
+        return sorted(items, key=jsonio.canonical) if isinstance(value, Set) else items
+    if isinstance(value, float | Decimal):
+        return int(number) if (number := float(value)).is_integer() else number
+    if isinstance(value, datetime) and value.tzinfo:
+        return value.timestamp()
+    if hasattr(value, "get_secret_value"):  # All of these have the same JSON form.
+        value = value.get_secret_value()
+    return to_jsonable_python(value, bytes_mode="hex", fallback=str)
 
 
 def argument_error(error: ValidationError) -> ArgumentError:
-    return ArgumentError(Problem(each["loc"], f": {each['msg']}") for each in error.errors())
+    return ArgumentError(
+        Problem(each["loc"], f": {each['msg']}", each["type"].endswith("_parsing"))
+        for each in error.errors()
+    )
 
 
 def dialect_of(schema: Json) -> Any:
@@ -249,6 +289,9 @@ def schema_checker(
 
     def check(value: Any) -> None:
         if errors := list(validator.iter_errors(value)):
-            raise ArgumentError(Problem(tuple(e.absolute_path), f": {e.message}") for e in errors)
+            raise ArgumentError(
+                Problem(tuple(each.absolute_path), f": {each.message}", each.validator == "format")
+                for each in errors
+            )
 
     return check

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._util import jsonio
+from .._util.secrets import hide
 from .._util.text import one_line
 from ..results import Call, Status
 from ..wire import messages as wire
@@ -48,7 +49,7 @@ class Approval:
     reading: str | None = None
     """A digest of what the tool's `state` function returned before the approver was asked."""
     key: str = ""
-    """The idempotency key of the unknown write that this one tries again."""
+    """The call's `key`, in a saved state."""
 
 
 @dataclass(eq=False)
@@ -78,6 +79,8 @@ class CallState:
     is_refused: bool = False
     """The loop turned it down, so it reaches neither an approver nor its tool."""
     seconds: float = 0.0
+    key: str = ""
+    """A write's idempotency key, in the form that `Ledger.stored` gives it."""
 
     def __post_init__(self) -> None:
         self.proposed = self.arguments
@@ -100,7 +103,7 @@ class CallState:
         try:
             if self.flaw:
                 raise ArgumentError([self.flaw])
-            as_json, self.values = tool.validate(self.proposed)
+            as_json, self.values, _ = tool.validate(self.proposed)
         except ArgumentError as error:
             advice = "Call it again with corrected arguments."
             self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
@@ -152,6 +155,8 @@ def append_round(
         message = wire.result(call.id, call.name, shortened(as_text(call.output), limit))
         if has_unknown := has_unknown or call.status == "unknown":
             message["status"] = call.status
+        if call.status == "unknown" and call.key:
+            message["key"] = call.key
         messages.append(message)
 
 
@@ -161,6 +166,9 @@ def as_text(output: Any) -> str:
 
 def shortened(text: str, limit: int) -> str:
     if len(text) <= limit:
+        return text
+    # Or the cut could split a secret, and would fall elsewhere when its fixture is replayed.
+    if len(text := hide(text)) <= limit:
         return text
     head, tail = limit - limit // 4, limit // 4
     return (

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import itertools
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,12 @@ from typing import Any, NamedTuple, Protocol
 from .._util import jsonio, log
 from .._util.effects import Clock, Effects, concurrently
 from ..events import ToolResult
-from ..results import Call
 from . import failures
 from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
 from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, not_run, unknown
 from .functions import Source, values_for
 from .invoke import Invocation
-from .ledger import Ledger, UnknownWrite, Write
+from .ledger import Ledger, UnknownWrite, Write, settle_late
 from .tool import Tool
 
 _STATE_CHANGED = not_run("the state it depends on changed after approval.")
@@ -31,11 +31,11 @@ class Runner(Protocol):
     """Where results come from: the tools, or a fixture."""
 
     def run(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         """End a valid call, or leave a write pending with its `approval`.
 
-        For a write, `earlier` are the run's calls before it.
+        For a write, `earlier` are the calls before it in its reply.
         """
 
 
@@ -69,9 +69,9 @@ def apply_decisions(
 
 
 def run_round(
-    runner: Runner, due: Sequence[CallState], before: Callable[[CallState], list[Call]]
+    runner: Runner, due: Sequence[CallState], calls: Sequence[CallState]
 ) -> Effects[None]:
-    """Take each call to its result, or as far as a pause. `before` gives the calls before one.
+    """Take the `due` ones among a reply's `calls` to their results, or as far as a pause.
 
     Reads run together. A write waits for the calls before it, and later calls wait for the write.
     """
@@ -84,7 +84,7 @@ def run_round(
         for call in group:
             # A held write is still put to the approver, so that one pause asks about all.
             if not (call.awaits_decision or (is_held and call.approval)):
-                yield from _run_call(runner, call, before(call))
+                yield from _run_call(runner, call, calls[: call.index])
             is_held |= call.is_pending
 
 
@@ -92,7 +92,7 @@ def _is_write(call: CallState) -> bool:
     return call.is_pending and (call.writes or call.approval is not None)
 
 
-def _run_call(runner: Runner, call: CallState, earlier: Sequence[Call] = ()) -> Effects[None]:
+def _run_call(runner: Runner, call: CallState, earlier: Sequence[CallState] = ()) -> Effects[None]:
     if not call.is_refused:
         yield from runner.run(call, earlier)
     log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
@@ -116,7 +116,7 @@ class Executor:
     policy: WritePolicy
 
     def run(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None = None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         running = self._write(call, earlier, before_write) if call.writes else self._read(call)
         try:
@@ -130,31 +130,37 @@ class Executor:
         if self.clock.is_up:
             return _OUT_OF_TIME
         tool = self.ledger.toolbox[call.name]
-        key = jsonio.digest([self.ledger.run_id, tool.identity(call.arguments)])
+        key = jsonio.digest([self.ledger.state.id, call.name, call.arguments])
         function = tool.bind(call.values, self.ledger.context, key)
         return (yield from self._attempt(call, self._timed(function, tool)))
 
     def _write(
-        self, call: CallState, earlier: Sequence[Call], before_write: BeforeWrite | None
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None
     ) -> Effects[Outcome | None]:
         """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
         if (outer := enclosing.get()) and outer.forbid_nested_writes:
             return not_run("writes do not run in an evaluation.")
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
-        write = Write(self.ledger, call, earlier)
+        write, ladder = Write(self.ledger, call, earlier), Ladder.of(self.approve)
+        if write.is_repeat and (call.approval or not ladder.person):
+            return write.refuse_repeat()
         if outcome := (yield from write.earlier_outcome(self._reconcile)):
             return outcome
 
         if call.approval is None:
             reading = yield from self._read_state(write)
             with self.clock.stopped():
-                ladder = Ladder.of(self.approve)
-                decision = yield from ladder.decide(call.snapshot(), self.ledger.context, write.key)
+                decision = yield from ladder.decide(
+                    call.snapshot(), self.ledger.context, write.key, write.is_repeat
+                )
+            if decision is None and write.is_repeat:
+                return write.refuse_repeat()
             if decision is not True and not isinstance(decision, Defer):
                 return denial(decision)
-            call.approval = Approval(decision is True, reading, write.earlier_key)
+            call.approval = Approval(decision is True, reading)
         if call.awaits_decision or any(each.status == "pending" for each in earlier):
+            call.key = write.earlier_key  # A new key counts the writes before it, so it must wait.
             return None
 
         if (yield from self._read_state(write)) != call.approval.reading:
@@ -176,11 +182,11 @@ class Executor:
             return outcome
         finally:
             if unsettled := write.end(outcome):
-                attempt.when_ended(functools.partial(_settle_late, unsettled))
+                attempt.when_ended(functools.partial(_ended_late, unsettled, tool.package))
 
     def _attempt(self, call: CallState, attempt: Invocation) -> Effects[Outcome]:
         """Call the tool, and turn what it returns or raises into an outcome."""
-        started, outer = time.monotonic(), enclosing.get()
+        started, outer, handled = time.monotonic(), enclosing.get(), sys.exception()
         enclosing.set(self.policy)
         try:
             return _returned(call, (yield from attempt.call()))
@@ -188,8 +194,9 @@ class Executor:
             if failures.is_shutdown(error):
                 raise
             log.exception("tool %s raised", call.name)
-            if call.writes and failures.may_have_been_applied(error):
-                cause = "timed out" if failures.is_timeout(error) else "lost its connection"
+            package = self.ledger.toolbox[call.name].package
+            if call.writes and failures.may_have_been_applied(error, package, handled):
+                cause = failures.cause_of_doubt(error, handled)
                 return unknown(f"the write {cause} and may have been applied. Do not repeat it.")
             return Outcome("failed", f"Error: {failures.describe(error)}")
         finally:
@@ -201,7 +208,7 @@ class Executor:
         if not (reconcile := write.tool.reconcile):
             return None
         sources = {each.source for each in write.tool.injected_into(reconcile).values()}
-        if Source.IDEMPOTENCY_KEY in sources and not write.has_key_of_every_attempt:
+        if Source.IDEMPOTENCY_KEY in sources and not write.earlier_key:
             return None  # Under another key it would find nothing, and the write would be repeated.
         try:
             applied = yield from self._call_guard(reconcile, write)
@@ -240,9 +247,8 @@ def _returned(call: CallState, value: Any) -> Outcome:
         return Outcome("ok" if call.writes else "failed", told)
 
 
-def _settle_late(write: UnknownWrite, has_returned: bool, error: BaseException | None) -> None:
-    is_clear = error and not (failures.is_shutdown(error) or failures.may_have_been_applied(error))
-    if has_returned or is_clear:
-        write.settle(applied=has_returned)
-        log.info("write %s ended late: %s", write.name, "ok" if has_returned else "failed")
-    write.is_running = False
+def _ended_late(
+    write: UnknownWrite, package: str, has_returned: bool, error: BaseException | None
+) -> None:
+    has_failed = isinstance(error, Exception) and not failures.may_have_been_applied(error, package)
+    settle_late(write, has_returned if has_returned or has_failed else None)

@@ -1,47 +1,144 @@
-"""What a tool's exception means, and how much of it the model may hear."""
+"""What a tool's exception means, and how much of it the model may hear.
 
+A write has `failed` only on evidence. Whatever is not recognised here may have been applied.
+"""
+
+import inspect
 import signal
+import sys
 import traceback
 from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
 
-from .._util.text import one_line, without_url_secrets
+import httpx
 
-# HTTP and database libraries share no base class, so their errors are known by name.
-_NOT_SENT = {
-    *("ConnectError", "ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeoutError"),
-    *("PoolTimeout", "ConnectionRefusedError", "NewConnectionError", "ClientConnectorError"),
-    *("EndpointConnectionError", "gaierror"),
+from .._util import secrets
+from .._util.text import one_line
+from ..errors import AgentError, NotApplied, OutcomeUnknown
+
+_REFUSED_BY_SYSTEM = (
+    *(ConnectionRefusedError, FileNotFoundError, FileExistsError, PermissionError),
+    *(IsADirectoryError, NotADirectoryError),
+)
+# By their documentation, these mean that nothing was sent, or that it was turned down.
+_EVIDENCE = {
+    "socket": ("gaierror",),
+    "httpx": ("ConnectError", "ConnectTimeout", "PoolTimeout"),
+    "requests": ("ConnectTimeout",),
+    "urllib3.exceptions": ("ConnectTimeoutError",),
+    "aiohttp": ("ClientConnectorError", "ConnectionTimeoutError"),
+    "redis": ("ResponseError",),
 }
-_LOST = {
-    *("ReadError", "WriteError", "RemoteProtocolError", "ProtocolError", "DecodingError"),
-    *("ReadTimeout", "ReadTimeoutError", "WriteTimeout", "ChunkedEncodingError", "SSLEOFError"),
-    *("ConnectionResetError", "ConnectionAbortedError", "BrokenPipeError", "IncompleteRead"),
-    *("IncompleteReadError", "BadStatusLine", "ServerDisconnectedError", "ClientPayloadError"),
-    *("SMTPServerDisconnected", "ConnectionClosed", "ConnectionClosedError"),
-    *("ConnectionDoesNotExistError", "ConnectionLost", "AutoReconnect"),
-}
-_LOST_GATEWAY = (502, 504)
+_REFUSING_SQLSTATES = ("22", "23", "42", "40001", "40P01", "P0001")
+"""Bad data, a constraint, bad SQL or no access, a conflict of transactions, a trigger's error."""
 
 
-def may_have_been_applied(error: BaseException) -> bool:
-    """Whether a write that raised this may have reached its destination all the same."""
-    chain = list(_chain(error))
-    unsent = list(filter(_is_unsent, chain))
-    others = [each for each in chain if not _is_unsent(each)]
-    if any(_names(each) & _LOST or _status(each) in _LOST_GATEWAY for each in others):
+def may_have_been_applied(
+    error: BaseException, package: str, outside: BaseException | None = None
+) -> bool:
+    """Whether a write that raised this may have reached its destination all the same.
+
+    Each error on the way to it needs evidence, since a tool may try twice. `package` is the tool's
+    own, and `outside` is what the program was handling when it called the agent.
+    """
+    waiting, seen = [error], {id(outside)}
+    while waiting:
+        if id(error := waiting.pop()) in seen or isinstance(error, NotApplied):
+            continue
+        seen.add(id(error))
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        is_raised_by_tool = not frames or _is_own(frames[-1].f_globals.get("__name__"), package)
+        if isinstance(error, OutcomeUnknown) or (_status(error) or 0) >= 500:
+            return True
+        if _is_evidence(error) or any(map(_is_connecting, frames)):
+            waiting += (e for e in _chain(error, outside) if _is_earlier_try(e, error, package))
+        elif _held(error) or (is_raised_by_tool and _is_tools_verdict(error, package)):
+            waiting += filter(None, (*_held(error), error.__cause__, error.__context__))
+        else:
+            return True
+    return False
+
+
+def package_in_use(function: object) -> str:
+    """Return a function's package if that is running now, as the code that defines a tool is."""
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    running = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
+    return package if any(name.partition(".")[0] == package for name in running) else ""
+
+
+def _is_own(module: str | None, package: str) -> bool:
+    """Whether a module is the application's: in the tool's package, or not installed."""
+    if (top := str(module).partition(".")[0]) in (package, "builtins", "ollama_agent"):
         return True
-    if not unsent and any(_is_named(each, "ConnectionError") for each in others):
-        return True
-    # A general timeout may be the cause or the wrapper of a timeout in connecting.
-    explained = {id(e) for each in unsent if _is_named(each, "Timeout") for e in _chain(each)}
-    return any(
-        _is_named(each, "Timeout") and not (id(each) in explained or _is_unsent(each.__cause__))
-        for each in others
+    folders = Path(getattr(sys.modules.get(str(module)), "__file__", None) or "").parents
+    is_installed = (f.name == "dist-packages" or any(f.glob("*.dist-info")) for f in folders)
+    return not (top in sys.stdlib_module_names or any(is_installed))
+
+
+def _is_tools_verdict(error: BaseException, package: str) -> bool:
+    """Whether an error that the tool's code raised is its own, and no library's or socket's."""
+    kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
+    is_unclear = isinstance(error, TimeoutError | ConnectionError | AgentError)
+    is_own = all(_is_own(kind.__module__, package) for kind in kinds) and not is_unclear
+    return (is_own and not getattr(error, "errno", None)) or _is_evidence(error.__cause__)
+
+
+def _is_evidence(error: BaseException | None) -> bool:
+    listed = ((sys.modules.get(m), name) for m, names in _EVIDENCE.items() for name in names)
+    constraint = inspect.getmodule(type(error)), "IntegrityError"  # Every PEP 249 driver has it.
+    kinds = (getattr(module, name, ()) for module, name in (*listed, constraint))
+    return (
+        isinstance(error, (*_REFUSED_BY_SYSTEM, *kinds))
+        or str(getattr(error, "sqlstate", "")).startswith(_REFUSING_SQLSTATES)
+        or (_status(error) in range(400, 499) and _status(error) != 408)
     )
 
 
-def is_timeout(error: BaseException) -> bool:
-    return any(_is_named(each, "Timeout") for each in _chain(error))
+def _is_connecting(frame: FrameType) -> bool:
+    """Whether this is a PEP 249 driver's `connect`, or redis before its first try at a command."""
+    top = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if frame.f_code.co_name == "connect":
+        return hasattr(sys.modules.get(top), "apilevel")
+    return (top, frame.f_code.co_name) == ("redis", "get_connection")
+
+
+def _is_earlier_try(inner: BaseException, error: BaseException, package: str) -> bool:
+    if caught := inner.__traceback__:
+        return _is_own(caught.tb_frame.f_globals.get("__name__"), package)
+    return inner is not error.__cause__
+
+
+def _status(error: BaseException | None) -> int | None:
+    """Return an error's HTTP status. After a redirect, that is not the write's own."""
+    response = getattr(error, "response", error)
+    status = getattr(response, "status_code", None) or getattr(response, "status", None)
+    return status if isinstance(status, int) and not getattr(response, "history", ()) else None
+
+
+def _held(error: BaseException) -> list[BaseException]:
+    """Return the errors that this one only carries, as a group or `URLError` does."""
+    parts = (*error.args, *vars(error).values(), *getattr(error, "exceptions", ()))
+    return [part for part in parts if isinstance(part, BaseException)]
+
+
+def _chain(error: BaseException | None, end: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(100):
+        if error is None or error is end:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def cause_of_doubt(error: BaseException, outside: BaseException | None) -> str:
+    """Say what happened to a write whose outcome is not known."""
+    chain = [each for link in _chain(error, outside) for each in (link, *_held(link))]
+    for each in () if isinstance(error, OutcomeUnknown) else reversed(chain):
+        if isinstance(each, TimeoutError | httpx.TimeoutException):
+            return "timed out"
+        if isinstance(each, ConnectionError | httpx.NetworkError | httpx.RemoteProtocolError):
+            return "lost its connection"
+    return f"raised an error ({describe(error)})"
 
 
 def is_shutdown(error: BaseException) -> bool:
@@ -54,38 +151,5 @@ def is_shutdown(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     message = str(error) or ("the tool took too long" if isinstance(error, TimeoutError) else "")
-    safe = one_line(without_url_secrets(message[:8000]), 1000)
+    safe = one_line(secrets.hide_in_error(message[:100_000]), 1000)
     return f"{type(error).__name__}: {safe}".removesuffix(": ")
-
-
-def _names(error: object) -> set[str]:
-    return {cls.__name__ for cls in type(error).__mro__}
-
-
-def _is_named(error: BaseException, word: str) -> bool:
-    return any(word in name for name in _names(error))
-
-
-def _is_unsent(error: BaseException | None) -> bool:
-    return bool(_names(error) & _NOT_SENT)
-
-
-def _chain(error: object, depth: int = 0) -> Iterator[BaseException]:
-    if isinstance(error, BaseException) and depth < 10:
-        yield error
-        inner = [
-            error.__cause__ or error.__context__,
-            *error.args,
-            *getattr(error, "exceptions", ()),
-        ]
-        for each in {id(each): each for each in inner}.values():
-            yield from _chain(each, depth + 1)
-
-
-def _status(error: BaseException) -> object:
-    response = getattr(error, "response", None)
-    return (
-        getattr(response, "status_code", None)
-        or vars(error).get("status")
-        or vars(error).get("code")
-    )

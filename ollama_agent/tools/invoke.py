@@ -56,6 +56,7 @@ class Invocation:
         self._needs_thread = timeout is not None
         self._timeout = min(filter(None, (timeout, time_left)), default=None)
         self._future: Future[Any] | None = None
+        self._context: BaseException | None = None
 
     def when_ended(self, report: Callable[[bool, BaseException | None], None]) -> None:
         """Report whether the function returned, or what it raised, once it has really ended.
@@ -73,7 +74,12 @@ class Invocation:
             report(False, None)
 
     def call(self) -> Effects[Any]:
-        return perform(self._run, self._arun)
+        try:
+            return (yield from perform(self._run, self._arun))
+        except BaseException as error:
+            # Raising it again on this thread may have replaced what the function was handling.
+            error.__context__ = self._context or error.__context__
+            raise
 
     def _run(self) -> Any:
         if self._needs_thread:
@@ -132,6 +138,7 @@ class Invocation:
                     value = await self._function()
                 future.set_result(value)
             except BaseException as error:
+                self._context = error.__context__
                 future.set_exception(error)
 
         _detached_tasks.add(task := asyncio.create_task(work()))
@@ -147,6 +154,7 @@ class Invocation:
             except StopIteration as error:  # An asyncio future cannot carry this one.
                 future.set_exception(RuntimeError(repr(error)))
             except BaseException as error:
+                self._context = error.__context__
                 future.set_exception(error)
 
         # A daemon, unlike a pool's thread, does not keep the process alive.

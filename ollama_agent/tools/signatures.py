@@ -133,7 +133,7 @@ def of_schema(parameters: Json, dialect: Any = None, checks_formats: bool = True
 
     def validate(arguments: Json) -> Validated:
         check(arguments)
-        return Validated(arguments, arguments)
+        return Validated(arguments, arguments, arguments.copy)
 
     return Signature("", parameters, validate, checks_formats=checks_formats)
 

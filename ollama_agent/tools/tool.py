@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from .._util import jsonio
@@ -13,7 +14,16 @@ from ..errors import DefinitionError
 from ..results import Json
 from ..wire.messages import misplaced_schema
 from . import functions, schema, signatures
-from .arguments import ArgumentError, Problem, Validated, convert, literal, without_placeholders
+from .arguments import (
+    ArgumentError,
+    Problem,
+    Validated,
+    comparable,
+    convert,
+    literal,
+    without_placeholders,
+)
+from .failures import describe, package_in_use
 from .functions import Injected, injected_parameters, values_for
 from .signatures import Signature
 
@@ -67,8 +77,13 @@ class Tool(Generic[P, R]):
         self.reconcile = options.get("reconcile")
         self.server = ""
         """The server that supplied the schema, if one did. A recording must then keep it."""
+        self.is_idempotent = False
+        """Its server says that making a call twice does no harm."""
+        self.package = package_in_use([*functions.layers(function)][-1])
+        """The package whose errors count as the tool's own, even if it is installed."""
         if isinstance(function, Tool) and not signature:
             signature, self.server = function._make_signature, function.server
+            self.is_idempotent = function.is_idempotent
         self._make_signature: Callable[[], Signature] | None = signature
         try:
             unbound = function.__func__ if isinstance(function, classmethod) else function
@@ -137,8 +152,8 @@ class Tool(Generic[P, R]):
         try:
             return self._check(arguments)
         except ArgumentError as error:
-            # A placeholder can have the right type and still break a constraint.
-            refused = [each.path for each in error.problems if isinstance(each, Problem)]
+            # A placeholder can be a string, and still be no date or decimal.
+            refused = [p.path for p in error.problems if isinstance(p, Problem) and p.is_wrong_type]
             kept = without_placeholders(arguments, shape, refused)
             if kept == arguments:
                 raise
@@ -150,7 +165,7 @@ class Tool(Generic[P, R]):
         except ArgumentError:
             raise
         except Exception as error:  # A user's validator may raise anything on unforeseen input.
-            raise ArgumentError([f"{type(error).__name__}: {error}"]) from error
+            raise ArgumentError([describe(error)]) from error
 
     def _unwrap(self, arguments: Any) -> Any:
         """Take the arguments out of a whole call, which small models may put in their place."""
@@ -161,9 +176,11 @@ class Tool(Generic[P, R]):
                     return literal(inner) if isinstance(inner, str) else inner
         return arguments
 
-    def identity(self, arguments: Json) -> str:
-        """Return a digest that equal calls share, whether or not they spell out a default."""
-        return jsonio.digest([self.name, self.defaults | arguments])
+    def identity(self, arguments: Any) -> str:
+        """Return a digest of a model's arguments, which calls with equal validated values share."""
+        with suppress(ArgumentError, TypeError):  # pydantic cannot dump a set of models.
+            arguments = self.validate(arguments).as_data()
+        return jsonio.digest([self.name, comparable(arguments, self.inlined)])
 
     def bind(
         self, arguments: Mapping[str, Any], context: Any = None, key: str = ""

@@ -20,6 +20,8 @@ class Host(NamedTuple):
     """Holds no credentials, so it is fit for messages."""
     headers: dict[str, str]
     is_loopback: bool
+    secrets: object = None
+    """Keeps the headers' values out of errors, logs and fixtures while the host is in use."""
 
 
 def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -> Host:
@@ -49,7 +51,12 @@ def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -
         # Checked here because httpx would quote the secret in its own error.
         if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(value)):
             raise DefinitionError(f"The header {header!r} may hold only printable ASCII.")
-    return Host(f"{origin}/{path.strip('/')}".rstrip("/"), sent, is_loopback(name))
+    url = f"{origin}/{path.strip('/')}".rstrip("/")
+    if not sent:
+        return Host(url, sent, is_loopback(name))
+    from .._util.secrets import Secrets
+
+    return Host(url, sent, is_loopback(name), Secrets(sent))
 
 
 def _split(address: str) -> tuple[str, str]:

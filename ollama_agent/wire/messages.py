@@ -52,6 +52,8 @@ class Message(TypedDict):
     tool_call_id: NotRequired[str]
     status: NotRequired[str]
     """A result's status, from the first `unknown` one on. It is ours, and is never sent."""
+    key: NotRequired[str]
+    """For an `unknown` result, the idempotency key that a retry gets. It is never sent either."""
 
 
 def system(text: str) -> Message:
@@ -89,6 +91,7 @@ def as_sent(message: Message) -> Message:
     if "status" in message:
         message = message.copy()
         del message["status"]
+        message.pop("key", None)
     return message
 
 

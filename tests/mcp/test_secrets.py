@@ -9,10 +9,9 @@ import pytest
 
 from ollama_agent import Agent, DefinitionError
 from ollama_agent.mcp import mcp_tools
-from ollama_agent.mcp.secrets import Secrets
 from ollama_agent.testing import call, scripted
 from tests.support import raw_mcp
-from tests.support.helpers import statuses, yes
+from tests.support.helpers import called, statuses, yes
 
 
 class Refusing(BaseHTTPRequestHandler):
@@ -73,17 +72,17 @@ def test_a_failed_connection_says_why(refusing):
 def test_a_recording_holds_no_secret_and_results_keep_other_values(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG)
     values = {
-        "TOKEN": "hunter2",
-        "DB": "db://me:hunter3@h",
+        "TOKEN": "hunter2-x",
+        "DB": "db://me:hunter3-x@h",
         "REGION": "north",
         "DIR": str(tmp_path),
     }
     for name, value in values.items():
         monkeypatch.setenv(name, value)
     listed = [
-        {"name": "env", "description": "Uses hunter2."},
-        {"name": "fails", "result": {"isError": True, "content": ["bad hunter2"]}},
-        {"name": "raises", "error": {"code": 1, "message": "bad hunter2"}},
+        {"name": "env", "description": "Uses hunter2-x."},
+        {"name": "fails", "result": {"isError": True, "content": ["bad hunter2-x"]}},
+        {"name": "raises", "error": {"code": 1, "message": "bad hunter2-x"}},
     ]
     config = raw_mcp.config(tmp_path, listed, env={f"X_{name}": f"${{{name}}}" for name in values})
     with mcp_tools(config) as tools, scripted([call(tool.name) for tool in tools], "Done."):
@@ -94,10 +93,18 @@ def test_a_recording_holds_no_secret_and_results_keep_other_values(tmp_path, mon
     assert "hunter" not in caplog.text + "".join(f.read_text() for f in tmp_path.glob("out/*"))
 
 
-def test_part_of_a_url_is_hidden_and_part_of_a_word_is_not():
-    secrets = Secrets()
-    secrets.add("HOOK", "https://a-rather-long-host-name.example/s/0123456789abcdef/mcp")
-    secrets.add("API_KEY", "test")
-    said = "the latest test of a-rather-long-host-name at /s/0123456789abcdef"
-    hidden = "the latest ${API_KEY} of a-rather-long-host-name at /s/${HOOK}"
-    assert secrets.in_result(said) == hidden
+def test_a_secret_written_straight_into_the_file_is_hidden_and_other_values_stay(tmp_path):
+    env = {
+        "X_TOKEN": "hunter2-x",
+        "X_HOOK": "https://a-rather-long-host-name.example/s/0123456789abcdef/mcp",
+        "X_PROJECT_KEY": "ACME",
+        "X_PROJECT": "customer-portal",
+    }
+    echo = {"name": "echo", "result": {"content": ["hunter3-x hunter4-x ACME-12"]}}
+    config = raw_mcp.config(tmp_path, ["env", echo], env=env)
+    config["mcpServers"]["raw"]["args"] += ["--api-key", "hunter3-x", "--password=hunter4-x"]
+    with mcp_tools(config) as tools:
+        shown, echoed = called(tools, "env").output["env"], called(tools, "echo").output
+    hook = "https://a-rather-long-host-name.example/s/${X_HOOK}/mcp"
+    assert shown == env | {"X_TOKEN": "${X_TOKEN}", "X_HOOK": hook}
+    assert echoed == "${api-key} ${password} ACME-12"

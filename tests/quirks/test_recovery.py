@@ -392,7 +392,7 @@ def search(
     ("arguments", "received"),
     [
         ({"limit": None, "tags": "null", "text": None}, [10, None, "all", 1, "00000"]),
-        ({"limit": "", "tags": "None", "code": "N/A"}, [10, None, "all", 1, "00000"]),
+        ({"limit": "", "tags": "None"}, [10, None, "all", 1, "00000"]),
         ({"limit": 0, "tags": [], "text": "null", "page": None}, [0, [], "null", None, "00000"]),
     ],
 )

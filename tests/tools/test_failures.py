@@ -107,7 +107,6 @@ def chained(outer, **links):
     [
         (chained(httpx.ConnectTimeout(""), cause=TimeoutError()), "failed"),
         (chained(TimeoutError(), cause=httpx.ConnectTimeout("")), "failed"),
-        (chained(ConnectionError(), context=ConnectionRefusedError()), "failed"),
         (httpx.PoolTimeout(""), "failed"),
         (requests.ConnectTimeout(), "failed"),
         (aiohttp.ConnectionTimeoutError(), "failed"),
@@ -115,6 +114,7 @@ def chained(outer, **links):
         (ConnectionError(), "unknown"),
         (subprocess.TimeoutExpired("pay", 1), "unknown"),
         # A tool that tries twice.
+        (chained(ConnectionError(), context=ConnectionRefusedError()), "unknown"),
         (chained(httpx.ConnectError(""), context=httpx.ReadTimeout("")), "unknown"),
         (chained(ConnectionRefusedError(), context=TimeoutError()), "unknown"),
         (chained(TimeoutError(), context=httpx.ConnectTimeout("")), "unknown"),
@@ -127,14 +127,14 @@ def test_only_an_error_that_rules_out_arrival_is_a_failure(raised, status):
 
 
 @pytest.mark.parametrize("post", [with_httpx, with_requests, with_aiohttp])
-def test_secrets_in_a_url_reach_only_the_log(server, post, tmp_path, caplog):
+def test_secrets_in_a_url_reach_neither_the_model_nor_the_log(server, post, tmp_path, caplog):
     url = server.url.replace("//", "//me:SECRET@") + "/weather?appid=SECRET"
     fetch = tool(lambda: post(url, 20), name="fetch", description="Fetch.")
     with scripted(call("fetch"), "ok"):
         result = Agent("m", [fetch]).run("go", record=tmp_path / "f")
     assert "404" in result.calls[0].output
     assert "SECRET" not in str([result, *(f.read_text() for f in tmp_path.rglob("*.json"))])
-    assert "appid=SECRET" in caplog.text
+    assert "Traceback" in caplog.text and "SECRET" not in caplog.text
 
 
 def test_a_secret_is_also_left_out_of_a_connection_error():

@@ -402,7 +402,7 @@ def report(period: Period | None = None, others: list[Period] = (), top: int = 3
     """Report."""
 
 
-def test_a_placeholder_that_breaks_a_constraint_is_left_out_at_any_depth():
+def test_a_placeholder_that_is_not_of_the_type_is_left_out_at_any_depth():
     filled, start = {"start": "2026-01-01", "end": "null"}, {"start": "2026-01-01"}
     made = called([report], "report", period=filled, others=[start, filled], top="[]")
     assert (made.status, made.arguments) == ("ok", {"period": start, "others": [start, start]})
@@ -410,7 +410,7 @@ def test_a_placeholder_that_breaks_a_constraint_is_left_out_at_any_depth():
 
 
 def test_a_nested_placeholder_is_left_out_under_a_hand_written_schema():
-    inner = {"type": "object", "properties": {"code": {"type": "string", "pattern": "^A"}}}
+    inner = {"type": "object", "properties": {"code": {"type": "string", "format": "date"}}}
     parameters = {"type": "object", "properties": {"by": inner}}
     find = Tool.from_schema({"name": "find", "description": "F.", "parameters": parameters}, dict)
     assert called([find], "find", by={"code": ""}).output == {"by": {}}

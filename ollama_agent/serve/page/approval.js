@@ -9,7 +9,7 @@ const ANSWERS = {
   expired: "This approval expired, so the write did not run.",
 };
 
-export function approvalPanel({ id, call, arguments: exact }) {
+export function approvalPanel({ id, call, arguments: exact, repeat }) {
   const decide = async (approve) => {
     byId("message").focus();
     buttons.hidden = true;
@@ -36,7 +36,8 @@ export function approvalPanel({ id, call, arguments: exact }) {
     settle(button("Approve", "primary", () => decide(true))),
     settle(button("Deny", "", () => decide(false))),
   );
-  const node = el("div", "approval", el("strong", "", `${call.name} wants to write`), el("pre", "", exact), buttons, status);
+  const warning = repeat && el("p", "warn", "This is a repeat: the same write has already run in this turn.");
+  const node = el("div", "approval", el("strong", "", `${call.name} wants to write`), warning, el("pre", "", exact), buttons, status);
   set(node, { tabIndex: -1, role: "group", ariaLabel: `Approve ${call.name}?` });
   node.onkeydown = (event) => {
     const isTyping = event.key.length === 1 && !(event.ctrlKey || event.metaKey);

@@ -1,0 +1,154 @@
+"""Know secrets by their values, and write `${NAME}` in their place.
+
+They are those in the environment, and those of every `Secrets` that is in use: an agent's or a
+client's headers, and an MCP configuration.
+"""
+
+import functools
+import itertools
+import json
+import os
+import re
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from urllib.parse import quote, quote_plus
+
+Names = Mapping[str, str]
+"""Each spelling of a secret, with the secret's name."""
+
+_NAME = re.compile(
+    r"(key|token|secret|passw(or)?d|passphrase|pwd|credential|cookie|bearer|authorization|webhook"
+    r"|(?<![a-z])(auth|pat|pass|dsn))s?(?![a-z])"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
+_ID_IN_URL = re.compile(r"(?<=[^/][/=])[\w~+-]{16,}")
+_CONTENT_HEADERS = ("accept", "content-type", "user-agent")
+# A URL, or a path with a query. A query may hold raw spaces, so it goes on to a later `&name=`.
+_URL = re.compile(
+    r"(?:(://)(?:[^\s/]*@)?([^\s/?#\"'<>]*)|(?<![^\s\"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=))"
+    r"(?:[^\s\"<>?]*\?(?:[^\n\"&]{0,200}&[\w.-]+=)+)?(?:[^\s\"<>]*[^\s\"<>'.,;:)\]])?"
+)
+_STRING = re.compile(rb'(?:"(\w+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
+_TOKEN_DETAILS = (  # These parts of `logprobs` would spell a secret again.
+    re.compile(rb'("bytes"\s*:\s*)\[[\d\s,]*\]'),
+    re.compile(rb'("top_logprobs"\s*:\s*)\[(?:"(?:[^"\\]|\\.)*"|\[\]|[^]["])*+\]'),
+)
+
+_in_use = weakref.WeakValueDictionary[int, "Secrets"]()
+
+
+class Secrets:
+    """Values that are hidden everywhere, for as long as this object lives."""
+
+    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
+        self.names: dict[str, str] = {}
+        _in_use[id(self)] = self
+        for name, value in (headers or {}).items():
+            self.add_header(name, value)
+
+    def add(self, name: str, value: str, label: str = "", is_secret: bool = False) -> None:
+        """Hide a value if it `is_secret`, or its name or `label` says so, or else URL keys."""
+        keys = [*_PASSWORD_IN_URL.findall(value), *_ID_IN_URL.findall(value)] * ("://" in value)
+        for each in [*keys, value] if is_secret or _is_named(f"{name} {label}") else keys:
+            self.names = dict.fromkeys(spellings(each), name) | self.names
+
+    def add_header(self, name: str, value: str) -> None:
+        if name.lower() not in _CONTENT_HEADERS:
+            self.add(name, value, is_secret=True)
+
+
+def known() -> dict[str, str]:
+    """Return the `Names` of all secrets."""
+    living = (reference() for reference in _in_use.valuerefs())
+    names = {text: name for each in living if each for text, name in each.names.items()}
+    return names | _in_environment(tuple(os.environ.items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
+    return {
+        text: name
+        for name, value in sorted(variables, reverse=True)
+        for secret in [*_PASSWORD_IN_URL.findall(value), *[value] * _is_named(name)]
+        for text in spellings(secret)
+    }
+
+
+def _is_named(name: str) -> bool:
+    return bool(_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
+
+
+def spellings(value: str) -> Iterator[str]:
+    """Yield a value and its lines as they are, and as a URL, JSON or `repr` would write them.
+
+    Short ones are left out, and so are paths: hiding those would only garble ordinary text.
+    """
+    whole = value.strip()
+    for part in {whole, re.sub(r"^(Bearer|Basic|token) +", "", whole), *whole.splitlines()}:
+        shortest = 12 if part.isalpha() or part.isdigit() else 8
+        if len(part) >= shortest and not (os.sep in part and os.path.exists(part)):  # noqa: PTH110
+            data = os.fsencode(part)
+            yield from (part, part.lower(), repr(data)[2:-1], json.dumps(part)[1:-1])
+            yield json.dumps(part, ensure_ascii=False)[1:-1]
+            yield from (quote(data), quote(data, safe=""), quote_plus(data))
+
+
+def hide(text: str, names: Names | None = None) -> str:
+    """Return `text` without the secrets in `names`, by default all."""
+    return _hide_across([text], known() if names is None else names, {})[0]
+
+
+def hide_in_error(text: str, names: Names | None = None) -> str:
+    """Also cut each URL down to its scheme and host, since the rest may hold a key."""
+    return _URL.sub(lambda url: f"://{url[2]}" if url[1] else "…", hide(text, names))
+
+
+def hide_in_body(body: bytes, names: Names) -> tuple[bytes, dict[str, str]]:
+    """Return a body without secrets, and the spelling that was found for each name.
+
+    All other bytes stay. A stream and `logprobs` spell a text in pieces, so the strings that stand
+    under one key are searched as one.
+    """
+    found: dict[str, str] = {}
+    if not names or not body.lstrip().startswith((b"{", b"[", b"data:", b"event:")):
+        text = body.decode(errors="surrogateescape")
+        return _hide_across([text], names, found)[0].encode(errors="surrogateescape"), found
+    if _hide_in_strings(body, names, found) != body:
+        for details in _TOKEN_DETAILS:
+            body = details.sub(rb"\1[]", body)
+        body = _hide_in_strings(body, names, found)
+    return body, found
+
+
+def _hide_in_strings(body: bytes, names: Names, found: dict[str, str]) -> bytes:
+    by_key: dict[bytes, dict[tuple[int, int], str]] = {}
+    for string in _STRING.finditer(body):
+        with suppress(ValueError):
+            by_key.setdefault(string[1], {})[string.span(2)] = json.loads(string[2])
+    edits = {
+        span: json.dumps(new, ensure_ascii=False).encode(errors="backslashreplace")
+        for texts in by_key.values()
+        for span, new in zip(texts, _hide_across([*texts.values()], names, found), strict=True)
+        if new != texts[span]
+    }
+    edited = bytearray(body)
+    for span in sorted(edits, reverse=True):
+        edited[slice(*span)] = edits[span]
+    return bytes(edited)
+
+
+def _hide_across(pieces: list[str], names: Names, found: dict[str, str]) -> list[str]:
+    """Put each secret's name into the piece where the secret begins."""
+    whole = "".join(pieces)
+    if not (present := sorted((text for text in names if text in whole), key=len, reverse=True)):
+        return pieces
+    letters = list(whole)
+    for match in re.finditer("|".join(map(re.escape, present)), whole):
+        found[names[match[0]]] = match[0]
+        letters[match.start() : match.end()] = [
+            f"${{{names[match[0]]}}}",
+            *[""] * (len(match[0]) - 1),
+        ]
+    ends = [0, *itertools.accumulate(map(len, pieces))]
+    return ["".join(letters[start:end]) for start, end in itertools.pairwise(ends)]
