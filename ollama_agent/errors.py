@@ -1,6 +1,6 @@
 """Every way in which a run can end without an answer, and what a write may raise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .results import Call, Result
 
@@ -103,3 +103,12 @@ class NotApplied(Exception):
 
 class OutcomeUnknown(Exception):
     """Raise it in a write that may have been applied. The call is `unknown`, and not repeated."""
+
+
+def chain_of(error: BaseException | None, end: object = None) -> Iterator[BaseException]:
+    """Yield an error and those that led to it, up to but without `end`."""
+    for _ in range(100):
+        if error is None or error is end:
+            return
+        yield error
+        error = error.__cause__ or error.__context__

@@ -14,6 +14,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from urllib.parse import quote, quote_plus
 
+from ..errors import chain_of
+
 Names = Mapping[str, str]
 """Each spelling of a secret, with the secret's name."""
 
@@ -99,9 +101,12 @@ def hide(text: str, names: Names | None = None) -> str:
     return _hide_across([text], known() if names is None else names, {})[0]
 
 
-def hide_in_error(text: str, names: Names | None = None) -> str:
+def hide_in_error(text: str, error: BaseException | None = None) -> str:
     """Also cut each URL down to its scheme and host, since the rest may hold a key."""
-    return _URL.sub(lambda url: f"://{url[2]}" if url[1] else "…", hide(text, names))
+    for path in (vars(each).get("url") for each in chain_of(error)):
+        if isinstance(path, str) and path.startswith("/"):  # urllib3 prints it apart from its host.
+            text = text.replace(f" {path} ", " … ")
+    return _URL.sub(lambda url: f"://{url[2]}" if url[1] else "…", hide(text))
 
 
 def hide_in_body(body: bytes, names: Names) -> tuple[bytes, dict[str, str]]:

@@ -70,7 +70,7 @@ class _Commands(click.Group):
             raise
         except Exception as error:  # Say from the user's approver or `system` function.
             log.exception("the command failed")
-            cause = one_line(hide_in_error(f"{type(error).__name__}: {error}"), 1000)
+            cause = one_line(hide_in_error(f"{type(error).__name__}: {error}", error), 1000)
             note(f"error: {cause}\nAdd --verbose to see where it was raised.", "red")
             ctx.exit(1)
 

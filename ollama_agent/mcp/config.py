@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from .._util import jsonio
-from .._util.secrets import Secrets, hide_in_error, known, spellings
+from .._util.secrets import Secrets, hide, hide_in_error, known, spellings
 from .._util.text import first_problem, one_line
 from ..errors import DefinitionError
 from ..recording.store import Location
@@ -212,7 +212,7 @@ class Variables:
 
     def hide_in_error(self, text: str) -> str:
         """Hide secrets, and every variable's value: nobody needs to read one in an error."""
-        return hide_in_error(text, self._filled | known())
+        return hide_in_error(hide(text, self._filled | known()))
 
     def _read(self, name: str) -> str:
         try:

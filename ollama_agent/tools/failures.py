@@ -7,7 +7,6 @@ import inspect
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -15,7 +14,7 @@ import httpx
 
 from .._util import secrets
 from .._util.text import one_line
-from ..errors import AgentError, NotApplied, OutcomeUnknown
+from ..errors import AgentError, NotApplied, OutcomeUnknown, chain_of
 
 _REFUSED_BY_SYSTEM = (
     *(ConnectionRefusedError, FileNotFoundError, FileExistsError, PermissionError),
@@ -52,7 +51,7 @@ def may_have_been_applied(
         if isinstance(error, OutcomeUnknown) or (_status(error) or 0) >= 500:
             return True
         if _is_evidence(error) or any(map(_is_connecting, frames)):
-            waiting += (e for e in _chain(error, outside) if _is_earlier_try(e, error, package))
+            waiting += (e for e in chain_of(error, outside) if _is_earlier_try(e, error, package))
         elif _held(error) or (is_raised_by_tool and _is_tools_verdict(error, package)):
             waiting += filter(None, (*_held(error), error.__cause__, error.__context__))
         else:
@@ -122,17 +121,9 @@ def _held(error: BaseException) -> list[BaseException]:
     return [part for part in parts if isinstance(part, BaseException)]
 
 
-def _chain(error: BaseException | None, end: BaseException | None) -> Iterator[BaseException]:
-    for _ in range(100):
-        if error is None or error is end:
-            return
-        yield error
-        error = error.__cause__ or error.__context__
-
-
 def cause_of_doubt(error: BaseException, outside: BaseException | None) -> str:
     """Say what happened to a write whose outcome is not known."""
-    chain = [each for link in _chain(error, outside) for each in (link, *_held(link))]
+    chain = [each for link in chain_of(error, outside) for each in (link, *_held(link))]
     for each in () if isinstance(error, OutcomeUnknown) else reversed(chain):
         if isinstance(each, TimeoutError | httpx.TimeoutException):
             return "timed out"
@@ -151,5 +142,5 @@ def is_shutdown(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> str:
     message = str(error) or ("the tool took too long" if isinstance(error, TimeoutError) else "")
-    safe = one_line(secrets.hide_in_error(message[:100_000]), 1000)
+    safe = one_line(secrets.hide_in_error(message[:100_000], error), 1000)
     return f"{type(error).__name__}: {safe}".removesuffix(": ")

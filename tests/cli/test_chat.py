@@ -203,6 +203,24 @@ def test_refusing_with_a_reason_and_always_allowing(server, terminal):
     assert ("keep it" in first, second, third, "never" in last) == (True, "erased", "erased", True)
 
 
+def test_a_repeat_is_asked_about_even_after_always(server, terminal):
+    server.script(*[call("erase", name=name) for name in "abaa"], "Done")
+    chat = terminal(*CHAT)
+    assert "repeat" not in chat.enter("go\r")
+    chat.enter("a\r")
+    chat.expect("This is a repeat", "")
+    chat.enter("y\r")
+    chat.enter("n\r")
+    assert chat.end() == 0
+    assert [told[:7] for told in said(server)[-1][2::2]] == [*["erased"] * 3, "Not run"]
+
+
+def test_allow_lets_no_repeat_run(server, cli):
+    server.script(*[call("erase", name="a")] * 2, "Done")
+    cli("run", "go", "--agent", "mine.py", "--allow", "erase")
+    assert "already done" in said(server)[-1][-1]
+
+
 def test_text_typed_ahead_or_pasted_answers_no_approval(server, terminal):
     typed = threading.Event()
     slow = Raw([text_line("Sure. "), lambda _: typed.wait(60)])

@@ -41,6 +41,13 @@ def test_old_results_are_dropped_before_any_instruction(run):
     assert "old tool result" in next(each.reason for each in events if isinstance(each, Retry))
 
 
+def test_the_model_is_not_told_to_repeat_a_write_whose_result_was_dropped():
+    agent = reader(drop_old_turns=True, approve=lambda call: True)
+    with scripted(reading_twelve_files) as model:
+        agent.replace(tools=[tool(read, writes=True)]).run("go")
+    assert "Do not call the tool again" in model.requests[-1]["messages"][2]["content"]
+
+
 def test_nothing_is_dropped_without_the_setting(run):
     with scripted(reading_twelve_files), pytest.raises(ContextOverflow):
         run(reader())

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from ollama_agent import (
 )
 from ollama_agent.events import ToolResult
 from ollama_agent.testing import call, error, scripted
+from ollama_agent.tools import ledger
 from ollama_agent.tools.calls import CallState, identify
 from tests.support.helpers import Bank, approve_all, defer, fail, pause, plus, statuses, yes
 
@@ -372,3 +374,34 @@ def test_a_made_up_id_never_equals_the_servers():
     made = [CallState("pay", {}, "call_1_1"), CallState("pay", {})]
     identify(made, 1)
     assert len({each.id for each in made}) == 2
+
+
+@pytest.mark.parametrize("ending", [bool, fail(TimeoutError())])
+def test_a_write_that_one_resume_has_made_cannot_be_denied_in_another(run, ending):
+    agent = Agent("m", [Bank([ending]).tool], approve=defer)
+    with scripted(call("pay", amount=5), "Not paid.", "Paid."):
+        paused = pause(run, agent)
+        denial = dict.fromkeys(approve_all(paused), False)
+        assert statuses(run.resume(agent, paused.state, denial)) == ["denied"]
+        run.resume(agent, paused.state, approve_all(paused))
+        with pytest.raises(DefinitionError, match="earlier resume of this state has run pay"):
+            run.resume(agent, paused.state, denial)
+
+
+def test_old_resumes_lose_their_results_first_and_still_do_not_write_twice(monkeypatch):
+    for name, value in {"_resumed": OrderedDict(), "_with_results": deque()}.items():
+        monkeypatch.setattr(ledger, name, value)
+    monkeypatch.setattr(ledger, "MOST_RESULTS", 2)
+    monkeypatch.setattr(ledger, "MOST_RESUMED", 4)
+    agent, pauses = Agent("m", [(bank := Bank()).tool], approve=defer), []
+    for amount in range(6):
+        with scripted(call("pay", amount=amount), "ok"):
+            pauses.append(paused := pause(agent.run, "go"))
+            agent.resume(paused.state, approve_all(paused))
+    with scripted(*["ok"] * 4):
+        again = [agent.resume(each.state, approve_all(each)).calls[0] for each in pauses[2:]]
+    assert [(each.status, each.output == "paid") for each in again] == [
+        *[("ok", False)] * 2,
+        *[("ok", True)] * 2,
+    ]
+    assert (bank.paid, len(ledger._resumed)) == ([*range(6)], 4)

@@ -290,6 +290,18 @@ def test_a_conversation_too_large_for_storage_keeps_all_but_its_json(server, ser
     expect(page.locator(".answer")).to_contain_text("One")
 
 
+def test_an_approval_says_that_it_is_a_repeat(server, serve, visit, make):
+    server.script(PAY, PAY, "Done")
+    page = visit(serve(make((bank := Bank()).tool)))
+    send(page, "Pay")
+    expect(page.locator(".approval")).not_to_contain_text("repeat")
+    press(page, "Approve")
+    expect(page.locator(".approval").nth(1)).to_contain_text("This is a repeat")
+    press(page, "Deny")
+    expect(page.locator(".answer")).to_be_visible()
+    assert bank.paid == [5]
+
+
 def test_an_approval_says_that_it_expired(server, serve, visit, make, monkeypatch):
     monkeypatch.setattr(turn, "APPROVAL_SECONDS", 0.1)
     server.script(PAY, "Never mind")

@@ -309,6 +309,15 @@ def test_stopping_ends_the_stream_with_the_history_and_voids_the_approval(server
     assert (again.status_code, len(server.bodies)) == (400, 1)
 
 
+@pytest.mark.parametrize(("approve", "paid"), [(True, [5, 5]), (False, [5])])
+def test_a_person_is_asked_about_a_repeat_and_told_so(server, serve, make, approve, paid):
+    server.script(PAY, PAY, "Done")
+    url = serve(make((bank := Bank()).tool))
+    events = converse(url, lambda event: approve or not event["repeat"])
+    assert [event["repeat"] for event in events if event["type"] == "approval"] == [False, True]
+    assert bank.paid == paid
+
+
 def test_only_a_few_turns_are_kept(server, serve, monkeypatch):
     monkeypatch.setattr("ollama_agent.serve.turn.MOST_KEPT", 1)
     server.respond, url = lambda request: Say("ok"), serve()

@@ -3,6 +3,8 @@
 import argparse
 import asyncio
 import copy
+import importlib
+import json
 import multiprocessing
 import pickle
 import signal
@@ -10,6 +12,7 @@ import sqlite3
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import aiohttp
 import httpx
@@ -17,11 +20,11 @@ import pytest
 import requests
 import trio
 
-from ollama_agent import Agent, DefinitionError, tool
+from ollama_agent import Agent, DefinitionError, NotApplied, OutcomeUnknown, Tool, tool
 from ollama_agent.examples import health
 from ollama_agent.testing import call, scripted
 from tests.support.fake import DROP, Raw, error, free_port, until_hang_up
-from tests.support.helpers import Bank, fail, plus, statuses, yes
+from tests.support.helpers import Bank, called, fail, plus, statuses, yes
 
 PAY = call("pay", amount=5)
 
@@ -70,6 +73,7 @@ def with_a_wrapper(url, timeout):
         ("dropped in the reply", "unknown"),
         ("silent", "unknown"),
         ("gateway timeout", "unknown"),
+        ("server error", "unknown"),
         ("declined", "failed"),
         ("not listening", "failed"),
     ],
@@ -80,6 +84,7 @@ def test_a_write_is_unknown_if_it_may_have_arrived(server, post, trouble, status
         "dropped in the reply": Raw([b"{"], drop=True),
         "silent": Raw([until_hang_up(server)]),
         "gateway timeout": error(504, "slow"),
+        "server error": error(500, "oops"),
         "declined": error(402, "no funds"),
     }[trouble]
     url = f"http://127.0.0.1:{free_port()}" if trouble == "not listening" else server.url
@@ -111,6 +116,11 @@ def chained(outer, **links):
         (requests.ConnectTimeout(), "failed"),
         (aiohttp.ConnectionTimeoutError(), "failed"),
         (sqlite3.IntegrityError(), "failed"),
+        (NotApplied(), "failed"),
+        (chained(NotApplied(), context=TimeoutError()), "failed"),
+        (OutcomeUnknown(), "unknown"),
+        (chained(ValueError(), cause=OutcomeUnknown()), "unknown"),
+        (subprocess.CalledProcessError(1, "pay"), "unknown"),
         (ConnectionError(), "unknown"),
         (subprocess.TimeoutExpired("pay", 1), "unknown"),
         # A tool that tries twice.
@@ -124,6 +134,67 @@ def chained(outer, **links):
 def test_only_an_error_that_rules_out_arrival_is_a_failure(raised, status):
     with scripted(PAY, "ok"):
         assert statuses(Agent("m", [Bank([fail(raised)]).tool], approve=yes).run("go")) == [status]
+
+
+class PaymentTimeout(Exception):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("trouble", "status"),
+    [
+        (fail(PaymentTimeout()), "failed"),
+        (lambda: {}["order"], "failed"),
+        (lambda: Path("/absent/file").write_text(""), "failed"),
+        (lambda: json.loads("<html>"), "unknown"),
+    ],
+)
+def test_an_error_is_judged_by_whose_code_raised_it(run, trouble, status):
+    with scripted(PAY, "ok"):
+        (made,) = run(Agent("m", [Bank([trouble]).tool], approve=yes)).calls
+    assert (made.status, "Error" in made.output) == (status, True)
+
+
+INSTALLED = """
+from ollama_agent import tool
+
+def pay(amount: int):
+    "Pay."
+    raise ValueError("no funds")
+
+write = tool(pay, writes=True)
+"""
+
+
+def test_an_installed_package_is_a_library_unless_it_defines_the_tool(tmp_path, monkeypatch):
+    (tmp_path / "installed_shop-1.0.dist-info").mkdir()
+    (tmp_path / "installed_shop.py").write_text(INSTALLED)
+    monkeypatch.syspath_prepend(tmp_path)
+    shop = importlib.import_module("installed_shop")
+    writes = [shop.write, Tool(shop.pay, writes=True), Bank([lambda: shop.pay(5)]).tool]
+    assert [called([each], "pay", amount=5).status for each in writes] == [
+        *("failed", "unknown", "unknown")
+    ]
+
+
+def wrapping_a_timeout():
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        raise ValueError("It did not go through.") from None
+
+
+@pytest.mark.parametrize("timeout", [None, 20])
+@pytest.mark.parametrize(
+    ("trouble", "status"), [(lambda: int("x"), "failed"), (wrapping_a_timeout, "unknown")]
+)
+def test_what_the_program_was_handling_does_not_count(run, timeout, trouble, status):
+    agent = Agent("m", [Bank([trouble], timeout=timeout).tool], approve=yes)
+    try:
+        raise httpx.ReadTimeout("an earlier request")
+    except httpx.ReadTimeout:
+        with scripted(PAY, "ok"):
+            assert statuses(run(agent)) == [status]
 
 
 @pytest.mark.parametrize("post", [with_httpx, with_requests, with_aiohttp])

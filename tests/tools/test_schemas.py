@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import datetime
+import decimal
 import enum
 import functools
 import json
@@ -15,10 +16,11 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, Tool, tool
+from ollama_agent.testing import call, scripted
 from ollama_agent.tools.arguments import ArgumentError
 from ollama_agent.tools.schema import as_served
 from ollama_agent.tools.signatures import parse_docstring
-from tests.support.helpers import JSON, called
+from tests.support.helpers import JSON, called, statuses, yes
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -414,3 +416,40 @@ def test_a_nested_placeholder_is_left_out_under_a_hand_written_schema():
     parameters = {"type": "object", "properties": {"by": inner}}
     find = Tool.from_schema({"name": "find", "description": "F.", "parameters": parameters}, dict)
     assert called([find], "find", by={"code": ""}).output == {"by": {}}
+
+
+def purge(
+    ids: Annotated[list[int], Field(min_length=1)] | None = None,
+    packing: Literal["None", "Gzip"] = "Gzip",
+    cache: Literal["off", "on"] = "on",
+    days: int | None = 30,
+    prefix: Annotated[str, Field(min_length=1)] = "*",
+    fee: decimal.Decimal | None = None,
+    unit: Literal["c", "f"] | None = None,
+) -> str:
+    """Purge."""
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        *({"ids": each} for each in ([], "[]")),
+        *({name: "none"} for name in ("packing", "cache", "days")),
+        *({"days": each} for each in ("null", "")),
+        {"prefix": ""},
+    ],
+)
+def test_a_value_is_not_swapped_for_a_default_that_may_be_its_opposite(run, given):
+    with scripted(call("purge", **given), "ok"):
+        assert statuses(run(Agent("m", [Tool(purge, writes=True)], approve=yes))) == ["invalid"]
+
+
+def test_a_constraint_of_a_hand_written_schema_is_not_dodged():
+    made = schema_tool({"properties": {"ids": {"type": "array", "minItems": 1}}})
+    with pytest.raises(ArgumentError, match="non-empty"):
+        invoke(made, {"ids": []})
+
+
+def test_a_placeholder_that_can_be_no_value_is_left_out():
+    made = called([purge], "purge", ids="null", packing="", cache="N/A", fee="null", unit="none")
+    assert (made.status, made.arguments) == ("ok", {})

@@ -1,10 +1,14 @@
 import asyncio
 import functools
 import threading
+import uuid
+from datetime import datetime
+from decimal import Decimal
 from urllib.error import URLError
 
 import httpx
 import pytest
+from pydantic import BaseModel, Field, SecretStr
 
 from ollama_agent import IncompleteReply, Tool, tool
 from ollama_agent.examples import health
@@ -310,3 +314,60 @@ def test_what_a_wrapped_partial_has_fixed_stays_hidden(server, make, wrap):
     server.script(call(agent.tools[0].name, query="q"), "ok")
     assert agent.run("go").calls[0].output == 6
     assert b"SECRET" not in server.bodies[0] and b"api_key" not in server.bodies[0]
+
+
+class Address(BaseModel):
+    city: str
+    floor: int = 0
+    request: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+
+def spend(
+    amount: Decimal,
+    tip: float = 0,
+    tags: frozenset[str] = frozenset(),
+    to: Address | None = None,
+    at: datetime | None = None,
+    pin: SecretStr | None = None,
+):
+    """Spend."""
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_same"),
+    [
+        ({}, {"tip": 0}, True),
+        ({}, {"amount": "5.00", "tip": "0.0", "to": None, "tags": []}, True),
+        ({"tags": ["a", "b"]}, {"tags": ["b", "a", "a"]}, True),
+        ({"to": {"city": "Pune"}}, {"to": {"floor": "0", "city": "Pune"}}, True),
+        ({"at": "2027-01-01T12:00:00Z"}, {"at": "2027-01-01T13:00:00+01:00"}, True),
+        ({}, {"amount": "5.01"}, False),
+        ({"pin": "1234"}, {"pin": "4321"}, False),
+    ],
+)
+@pytest.mark.parametrize("ending", [bool, fail(TimeoutError())])
+def test_writes_are_compared_by_validated_value(server, make, run, first, second, is_same, ending):
+    made = []
+    write = functools.wraps(spend)(lambda **values: made.append(values) or ending())
+    server.script(*(call("spend", **{"amount": 5} | each) for each in (first, second)), "ok")
+    run(make(Tool(write, writes=True), approve=yes))
+    assert len(made) == (1 if is_same else 2)
+
+
+def test_writes_under_a_hand_written_schema_are_compared_by_value(server, make):
+    inner = {"type": "object", "properties": {"fast": {"type": "boolean", "default": False}}}
+    parameters = {"type": "object", "properties": {"amount": {"type": "number"}, "how": inner}}
+    pay = Tool.from_schema(
+        {"name": "pay", "description": "Pay.", "parameters": parameters}, dict, writes=True
+    )
+    server.script(call("pay", amount=5, how={}), call("pay", amount=5.0, how={"fast": False}), "ok")
+    assert statuses(make(pay, approve=yes).run("go")) == ["ok", "denied"]
+
+
+@pytest.mark.parametrize("fix", [bool, fail(ValueError()), fail(TimeoutError())])
+def test_a_repeat_after_another_write_gets_no_old_result(server, make, run, caplog, fix):
+    shell = returning("1 failed", writes=True)
+    server.script(call("get"), PAY, call("get"), "ok")
+    repeat = run(make(shell, Bank([fix]).tool, approve=yes)).calls[-1]
+    assert (repeat.status, repeat.output[:8]) == ("denied", "Not run:")
+    assert "1 failed" not in repeat.output and "repeatable=True" in caplog.text
