@@ -1,19 +1,26 @@
-"""1,002 seeded conversations with random faults, pauses and several callers, over real sockets."""
+"""1,002 seeded conversations with random faults, pauses, restarts and callers, on real sockets."""
 
+import itertools
+import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from ollama_agent import AgentError, Context, Defer, Deny, Paused, tool
+import pytest
+import redis
+
+from ollama_agent import AgentError, Context, Defer, DefinitionError, Deny, Paused, tool
+from tests.support.droppers import Redis
 from tests.support.fake import DROP, ENGINES, Overflow, Raw, Say, call, capture, line, tagged_calls
-from tests.support.helpers import Mode
+from tests.support.helpers import Mode, statuses
 
 FAULT_RATE = 0.3
 CONVERSATIONS = 334
 """For each engine."""
 CALLERS = ("ann", "bob", "cy")
+REQUESTS = itertools.count()
 
 
 def faults(good, request):
@@ -50,34 +57,65 @@ def payment(number):
     return account, CALLERS[caller]
 
 
-def test_every_conversation_ends_right_or_in_a_named_error(server, make, no_backoff, engine):
+def spellings(account):
+    notes = {}, {"note": ""}
+    return [call("pay", account=kind(account), **n) for kind in (int, str, float) for n in notes]
+
+
+def context_of(number):
+    return {"name": payment(number)[1], "request": next(REQUESTS)}
+
+
+@pytest.fixture
+def lose_connection():
+    def write():
+        with redis.Redis("127.0.0.1", database.port, retry=None) as client:
+            client.incr("paid")
+
+    with Redis("dropped") as database:
+        yield write
+
+
+def test_every_conversation_ends_right_or_in_a_named_error(
+    server, make, no_backoff, engine, lose_connection
+):
     first_seed = ENGINES.index(engine) * CONVERSATIONS
     dice = [random.Random(first_seed + number) for number in range(CONVERSATIONS)]
     numbers = {payment(number): number for number in range(CONVERSATIONS)}
-    paid, approved, denied, resumes = [], set(), set(), []
+    paid, approved, denied, seen = [], set(), set(), []
 
     @tool(writes=True)
-    def pay(account: int, caller: Context[str]) -> str:
+    def pay(account: int, user: Context[dict], note: str = "") -> str:
         """Pay."""
-        paid.append((account, caller))
-        if dice[numbers[account, caller]].random() < 0.1:
+        paid.append(key := (account, user["name"]))
+        if (luck := dice[numbers[key]].random()) < 0.07:
+            seen.append("timed out")
             raise TimeoutError
+        if luck < 0.14:
+            seen.append("lost its connection")
+            lose_connection()
         return "paid"
 
-    def approve(call, caller: Context[str]):
-        key = call.arguments["account"], caller
+    def approve(call, user: Context[dict]):
+        key = call.arguments["account"], user["name"]
         if dice[numbers[key]].random() < 0.4:
             return Defer()
         approved.add(key)
         return True
 
+    def start():
+        return make(pay, approve=approve, caller=lambda user: user["name"])
+
     def respond(request):
-        # The model asks until the payment is made or refused, or has twice had no known outcome.
+        # The model asks until the payment is made or refused, or is unknown once more than the
+        # user has asked for it.
         number = int(request["messages"][0]["content"])
         told = [message["content"] for message in request["messages"] if message["role"] == "tool"]
         unknown = sum(text.startswith("Outcome unknown") for text in told)
-        is_done = "paid" in told or unknown == 2 or any("Too much" in text for text in told)
-        good = Say(f"Finished {number}") if is_done else call("pay", account=payment(number)[0])
+        asked = sum(message["content"] == str(number) for message in request["messages"])
+        is_done = "paid" in told or unknown > asked or any("Too much" in text for text in told)
+        asking = dice[number].choice(spellings(payment(number)[0]))
+        good = Say(f"Finished {number}") if is_done else asking
         is_faulty = dice[number].random() < FAULT_RATE
         return dice[number].choice(faults(good, request)) if is_faulty else good
 
@@ -85,23 +123,43 @@ def test_every_conversation_ends_right_or_in_a_named_error(server, make, no_back
         key, luck = payment(number), dice[number].random()
         decision = Deny("Too much.") if luck < 0.15 else True
         (approved if decision else denied).add(key)
-        decisions = {each.id: decision for each in paused.calls}
+        state = json.dumps(json.loads(paused.state))
+
+        def decide(decision):
+            decisions = {each.id: decision for each in paused.calls}
+            return mode.resume(agent, state, decisions, context=context_of(number))
+
         if luck > 0.6:  # A second click, or a job that is delivered twice.
-            resumes.append("twice")
+            seen.append("resumed twice")
             with suppress(AgentError):
-                mode.resume(agent, paused.state, decisions, context=key[1])
-        resumes.append("once")
-        return mode.resume(agent, paused.state, decisions, context=key[1])
+                decide(True)
+        if luck > 0.8:
+            seen.append("denied too late")
+            with pytest.raises(DefinitionError, match="cannot be denied"):
+                decide(False)
+        return decide(decision)
+
+    def maybe_restarted(agent, number, when):
+        if dice[number].random() < 0.4:
+            seen.append(f"restarted {when}")
+            return start()
+        return agent
 
     def converse(number):
         mode, key = Mode(["run", "arun", "stream", "astream"][number % 4]), payment(number)
-        agent = agents[key[0]]
-        attempt = partial(mode, agent, str(number), context=key[1])
+        agent, history = agents[key[0]], None
+        attempt = partial(mode, agent, str(number), context=context_of(number))
         while True:
             try:
                 result = attempt()
-                break
+                if history or "unknown" not in statuses(result):
+                    break
+                agent = maybe_restarted(agent, number, "before a retry")
+                history = json.loads(json.dumps(result.messages))
+                options = {"context": context_of(number), "history": history}
+                attempt = partial(mode, agent, str(number), **options)
             except Paused as paused:
+                agent = maybe_restarted(agent, number, "in a pause")
                 attempt = partial(resume, agent, mode, number, paused)
             except AgentError as error:
                 return type(error).__name__
@@ -111,7 +169,7 @@ def test_every_conversation_ends_right_or_in_a_named_error(server, make, no_back
         return "answer"
 
     # The callers of one account share an agent, and so its unknown writes.
-    agents = {account: make(pay, approve=approve, caller=str) for account, _ in numbers}
+    agents = {account: start() for account, _ in numbers}
     server.respond = respond
     with ThreadPoolExecutor(4) as pool:
         endings = Counter(pool.map(converse, range(CONVERSATIONS)))
@@ -119,4 +177,6 @@ def test_every_conversation_ends_right_or_in_a_named_error(server, make, no_back
     assert set(paid) <= approved - denied
     assert endings["answer"] > 0.65 * CONVERSATIONS
     assert {"OllamaError", "IncompleteReply"} <= endings.keys()
-    assert min(len(denied), resumes.count("twice")) > 5
+    assert "DefinitionError" not in endings
+    assert len(set(seen)) == 6
+    assert min(len(denied), *Counter(seen).values()) > 5
