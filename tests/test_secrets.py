@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shlex
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ from ollama_agent._util import secrets
 from ollama_agent.evals import Case, evaluate
 from ollama_agent.testing import call, scripted
 from tests.support import fake
-from tests.support.helpers import called, fail, files_of, returning, statuses
+from tests.support.helpers import Bank, called, fail, files_of, returning, statuses, yes
 
 KEY = 'sk-live/4f9a"&é-77c1'
 NAME = "${SHOP_API_KEY}"
@@ -62,6 +63,11 @@ def test_ordinary_text_is_left_whole(message, monkeypatch):
         ("See https://me:pw@h.example:8443/a?b=c#d.", "See https://h.example:8443."),
         ("(redis://:p@ss@[::1]:6379/0) is down", "(redis://[::1]:6379) is down"),
         ("bad http://h/a?q=New York&appid=xyz here", "bad http://h here"),
+        ("http://h/po?id=7 was refused: R&D=500 is over", "http://h was refused: R&D=500 is over"),
+        (
+            "url=https://h/po,status=402 请求https://h/po失败",
+            "url=https://h,status=402 请求https://h失败",
+        ),
         ("with url: /weather?appid=xyz (Caused by", "with url: … (Caused by"),
     ],
 )
@@ -137,15 +143,41 @@ def test_a_fixture_has_the_name_says_so_and_replays(
     with pytest.raises(ReplayMismatch) as caught:
         run(make(look_up), f"Lose {today}.", replay=tmp_path)
     assert "4f9a" not in str(caught.value)
-    if today != "dummy":
-        assert ask(run, make(look_up), replay=tmp_path, run_tools=True).text == f"I used {today}."
+    assert ask(run, make(look_up), replay=tmp_path, run_tools=True).text == f"I used {today}."
 
 
-def test_a_replay_gives_out_no_secret_that_the_program_did_not_send(tmp_path, cli):
+def test_only_a_program_that_replays_gets_the_value(tmp_path, cli, monkeypatch):
     with scripted(f"It is {KEY}."):
         Agent("m").run("go", record=tmp_path)
-    assert Agent("m").run("go", replay=tmp_path).text == f"It is {NAME}."
     assert cli("replay", tmp_path).stdout == f"It is {NAME}.\n"
+    assert Agent("m").run("go", replay=tmp_path).text == f"It is {KEY}."
+    monkeypatch.delenv("SHOP_API_KEY")
+    assert Agent("m").run("go", replay=tmp_path).text == f"It is {NAME}."
+
+
+def test_a_fork_gives_tools_the_value_and_knows_an_unknown_write_that_held_it(tmp_path):
+    bank = Bank([fail(KeyboardInterrupt())])
+    agent, pay = Agent("m", [look_up, bank.tool], approve=yes), call("pay", amount=5, note=KEY)
+    with scripted(call("look_up", key=KEY), pay), pytest.raises(KeyboardInterrupt):
+        agent.run(KEY, record=tmp_path)
+    with scripted(pay, "ok"):
+        result = Agent("m", agent.tools, approve=yes).run(KEY, fork=tmp_path, run_tools=True)
+    assert (statuses(result), bank.paid) == (["ok", "unknown", "unknown"], [5])
+    assert result.calls[0].output["is_valid"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        ("DATABASE_URL", "postgres://app:p%40ss-xyz-9@db/app", "p@ss-xyz-9"),
+        ("CHAT_WEBHOOK_URL", "https://h.example/T0/xyz0123456789abcd", "/T0/xyz0123456789abcd"),
+        ("DB_PASSWORD", "it's-a-xyz-1", shlex.quote("it's-a-xyz-1")),
+        ("DB_PASSWORD", "ab'cd\"éxyz-1", repr("ab'cd\"éxyz-1")),
+    ],
+)
+def test_a_secret_is_found_in_its_other_spellings(monkeypatch, name, value, said):
+    monkeypatch.setenv(name, value)
+    assert "xyz" not in told(ValueError(said))
 
 
 def test_a_long_result_is_cut_after_its_secret_is_hidden(tmp_path, monkeypatch):
@@ -162,7 +194,8 @@ def test_a_result_that_is_itself_the_secret_is_recorded(tmp_path, monkeypatch):
     agent = Agent("m", [returning(value)])
     with scripted(call("get"), "ok"):
         agent.run("go", record=tmp_path)
-    assert agent.run("go", replay=tmp_path).calls[0].output == "${GCP_CREDENTIALS}"
+    assert "hunter" not in stored(tmp_path)
+    assert agent.run("go", replay=tmp_path).calls[0].output == json.dumps(value)
 
 
 def test_logprobs_do_not_spell_a_secret(server, tmp_path):
@@ -174,7 +207,7 @@ def test_logprobs_do_not_spell_a_secret(server, tmp_path):
     server.script(fake.Raw([fake.line(reply)]))
     payload = {"model": "m", "messages": [], "stream": False}
     Client(server.url).chat(payload, record=tmp_path)
-    kept = Client().chat(payload, replay=tmp_path)["logprobs"]
+    kept = json.loads((tmp_path / "001.response.json").read_text())["logprobs"]
     assert "".join(each["token"] for each in kept) == NAME
     assert not any(each["bytes"] or each["top_logprobs"] for each in kept)
 
@@ -187,15 +220,11 @@ def test_an_evaluation_holds_no_secret(tmp_path):
 
 @given(st.text(), st.text(), st.lists(st.integers(0, 60)), st.booleans())
 def test_a_secret_is_found_wherever_a_stream_cuts_it(before, after, cuts, is_ascii):
-    text, names = f"{before}{KEY}{after}", {KEY: "K"}
+    text = f"{before}{KEY}{after}"
     ends = [0, *sorted(cuts), None]
     chunks = [{"n": 1, "content": text[ends[at] : ends[at + 1]]} for at in range(len(ends) - 1)]
     body = "\n".join(json.dumps(each, ensure_ascii=is_ascii) for each in chunks).encode()
-    hidden, found = secrets.hide_in_body(body, names)
+    hidden, found = secrets.hide_in_body(body)
     pieces = [json.loads(line)["content"] for line in hidden.split(b"\n")]
-    assert ("".join(pieces), len(pieces), found) == (
-        before + "${K}" + after,
-        len(chunks),
-        {"K": KEY},
-    )
-    assert secrets.hide_in_body(body, {"something else": "K"}) == (body, {})
+    assert ("".join(pieces), len(pieces)) == (before + NAME + after, len(chunks))
+    assert (found, secrets.hide_in_body(hidden)) == ({"SHOP_API_KEY"}, (hidden, set()))

@@ -12,7 +12,7 @@ import re
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote, quote_plus, unquote
 
 from ..errors import chain_of
 
@@ -24,14 +24,16 @@ _NAME = re.compile(
     r"|(?<![a-z])(auth|pat|pass|dsn))s?(?![a-z])"
 )
 _PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_ID_IN_URL = re.compile(r"(?<=[^/][/=])[\w~+-]{16,}")
+_ID_IN_URL = re.compile(r"(?<=[^/][/=])(?=[\w~+-]*\d)[\w~+-]{16,}")
 _CONTENT_HEADERS = ("accept", "content-type", "user-agent")
-# A URL, or a path with a query. A query may hold raw spaces, so it goes on to a later `&name=`.
 _URL = re.compile(
-    r"(?:(://)(?:[^\s/]*@)?([^\s/?#\"'<>]*)|(?<![^\s\"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=))"
-    r"(?:[^\s\"<>?]*\?(?:[^\n\"&]{0,200}&[\w.-]+=)+)?(?:[^\s\"<>]*[^\s\"<>'.,;:)\]])?"
+    r"""(?: ://(?:[^\s/]*@)?(?P<host>[\w.:%\[\]-]+)  # A URL up to its host,
+          | (?<![^\s"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=) )  # or the start of a path with a query.
+        (?: [/?\#] (?: (?![,"<>])[!-~] | ,(?=[\w%+.,-]*&) | (?:\ \w+){1,3}(?=&[\w.-]+=) )*
+            (?<!['.;:)\]]) )?  # A query may hold a few raw spaces. Punctuation ends a sentence.""",
+    re.ASCII | re.VERBOSE,
 )
-_STRING = re.compile(rb'(?:"(\w+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
+_STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _TOKEN_DETAILS = (  # These parts of `logprobs` would spell a secret again.
     re.compile(rb'("bytes"\s*:\s*)\[[\d\s,]*\]'),
     re.compile(rb'("top_logprobs"\s*:\s*)\[(?:"(?:[^"\\]|\\.)*"|\[\]|[^]["])*+\]'),
@@ -51,9 +53,8 @@ class Secrets:
 
     def add(self, name: str, value: str, label: str = "", is_secret: bool = False) -> None:
         """Hide a value if it `is_secret`, or its name or `label` says so, or else URL keys."""
-        keys = [*_PASSWORD_IN_URL.findall(value), *_ID_IN_URL.findall(value)] * ("://" in value)
-        for each in [*keys, value] if is_secret or _is_named(f"{name} {label}") else keys:
-            self.names = dict.fromkeys(spellings(each), name) | self.names
+        is_secret = is_secret or _is_named(f"{name} {label}")
+        self.names = _names_in(name, value, is_secret, with_ids=True) | self.names
 
     def add_header(self, name: str, value: str) -> None:
         if name.lower() not in _CONTENT_HEADERS:
@@ -69,12 +70,26 @@ def known() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
-    return {
-        text: name
-        for name, value in sorted(variables, reverse=True)
-        for secret in [*_PASSWORD_IN_URL.findall(value), *[value] * _is_named(name)]
-        for text in spellings(secret)
-    }
+    names: dict[str, str] = {}
+    for name, value in sorted(variables, reverse=True):
+        names |= _names_in(name, value, is_secret := _is_named(name), with_ids=is_secret)
+    return names
+
+
+def _names_in(name: str, value: str, is_secret: bool, with_ids: bool) -> dict[str, str]:
+    """Return the `Names` of a value if it is a secret, and of the keys in it if it is a URL."""
+    found = [value] if is_secret else []
+    if "://" in value:
+        passwords = _PASSWORD_IN_URL.findall(value)
+        found += [*passwords, *map(unquote, passwords), *_ID_IN_URL.findall(value) * with_ids]
+    return {text: name for secret in found for text in spellings(secret)}
+
+
+def value_of(name: str) -> str | None:
+    """Return today's value of a secret, even one too short to be hidden, as a dummy may be."""
+    if _is_named(name) and name in os.environ:
+        return os.environ[name].strip()
+    return next((text for text, each in known().items() if each == name), None)
 
 
 def _is_named(name: str) -> bool:
@@ -82,23 +97,24 @@ def _is_named(name: str) -> bool:
 
 
 def spellings(value: str) -> Iterator[str]:
-    """Yield a value and its lines as they are, and as a URL, JSON or `repr` would write them.
+    """Yield a value and its lines as they are, and as URLs, JSON, `repr` and shells write them.
 
     Short ones are left out, and so are paths: hiding those would only garble ordinary text.
     """
     whole = value.strip()
-    for part in {whole, re.sub(r"^(Bearer|Basic|token) +", "", whole), *whole.splitlines()}:
-        shortest = 12 if part.isalpha() or part.isdigit() else 8
+    for part in (whole, re.sub(r"^(Bearer|Basic|token) +", "", whole), *whole.splitlines()):
+        shortest = 12 if re.fullmatch(r"[A-Za-z_]+|\d+", part) else 8
         if len(part) >= shortest and not (os.sep in part and os.path.exists(part)):  # noqa: PTH110
-            data = os.fsencode(part)
-            yield from (part, part.lower(), repr(data)[2:-1], json.dumps(part)[1:-1])
-            yield json.dumps(part, ensure_ascii=False)[1:-1]
+            data, as_json = os.fsencode(part), json.dumps(part, ensure_ascii=False)[1:-1]
+            yield from (part, part.lower(), repr(part)[1:-1], repr(data)[2:-1])
+            yield from (as_json, json.dumps(part)[1:-1], as_json.replace("&", "\\u0026"))
             yield from (quote(data), quote(data, safe=""), quote_plus(data))
+            yield part.replace("'", "'\"'\"'")
 
 
 def hide(text: str, names: Names | None = None) -> str:
     """Return `text` without the secrets in `names`, by default all."""
-    return _hide_across([text], known() if names is None else names, {})[0]
+    return _hide_across([text], known() if names is None else names, set())[0]
 
 
 def hide_in_error(text: str, error: BaseException | None = None) -> str:
@@ -106,16 +122,16 @@ def hide_in_error(text: str, error: BaseException | None = None) -> str:
     for path in (vars(each).get("url") for each in chain_of(error)):
         if isinstance(path, str) and path.startswith("/"):  # urllib3 prints it apart from its host.
             text = text.replace(f" {path} ", " … ")
-    return _URL.sub(lambda url: f"://{url[2]}" if url[1] else "…", hide(text))
+    return _URL.sub(lambda url: f"://{url[1]}" if url[1] else "…", hide(text))
 
 
-def hide_in_body(body: bytes, names: Names) -> tuple[bytes, dict[str, str]]:
-    """Return a body without secrets, and the spelling that was found for each name.
+def hide_in_body(body: bytes) -> tuple[bytes, set[str]]:
+    """Return a body without secrets, and the names of those that it had.
 
     All other bytes stay. A stream and `logprobs` spell a text in pieces, so the strings that stand
     under one key are searched as one.
     """
-    found: dict[str, str] = {}
+    names, found = known(), set[str]()
     if not names or not body.lstrip().startswith((b"{", b"[", b"data:", b"event:")):
         text = body.decode(errors="surrogateescape")
         return _hide_across([text], names, found)[0].encode(errors="surrogateescape"), found
@@ -126,7 +142,7 @@ def hide_in_body(body: bytes, names: Names) -> tuple[bytes, dict[str, str]]:
     return body, found
 
 
-def _hide_in_strings(body: bytes, names: Names, found: dict[str, str]) -> bytes:
+def _hide_in_strings(body: bytes, names: Names, found: set[str]) -> bytes:
     by_key: dict[bytes, dict[tuple[int, int], str]] = {}
     for string in _STRING.finditer(body):
         with suppress(ValueError):
@@ -137,20 +153,23 @@ def _hide_in_strings(body: bytes, names: Names, found: dict[str, str]) -> bytes:
         for span, new in zip(texts, _hide_across([*texts.values()], names, found), strict=True)
         if new != texts[span]
     }
-    edited = bytearray(body)
-    for span in sorted(edits, reverse=True):
-        edited[slice(*span)] = edits[span]
-    return bytes(edited)
+    return (
+        _STRING.sub(
+            lambda each: body[each.start() : each.start(2)] + edits.get(each.span(2), each[2]), body
+        )
+        if edits
+        else body
+    )
 
 
-def _hide_across(pieces: list[str], names: Names, found: dict[str, str]) -> list[str]:
+def _hide_across(pieces: list[str], names: Names, found: set[str]) -> list[str]:
     """Put each secret's name into the piece where the secret begins."""
     whole = "".join(pieces)
     if not (present := sorted((text for text in names if text in whole), key=len, reverse=True)):
         return pieces
     letters = list(whole)
     for match in re.finditer("|".join(map(re.escape, present)), whole):
-        found[names[match[0]]] = match[0]
+        found.add(names[match[0]])
         letters[match.start() : match.end()] = [
             f"${{{names[match[0]]}}}",
             *[""] * (len(match[0]) - 1),

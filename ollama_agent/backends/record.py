@@ -185,7 +185,7 @@ class RecordingBackend(RecordingSender):
             recovered=call.recovered,
             refused=call.is_refused,
             writes=None if call.is_refused else call.writes,
-            key=call.key if status == "unknown" else "",
+            key=call.key,
             approved=status == "pending" and not call.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.

@@ -77,7 +77,7 @@ class ReplaySender:
         self._step, self._part = step, step.part
         status, body, _, failure = self._player.play(step)
         reply.status, reply.streamed, reply.is_replayed = status, step.streamed, True
-        yield request.relay(reply.feed(self._player.with_secrets(body)))
+        yield request.relay(reply.feed(body))
         if failure is None:
             return reply.end()
         if failure.is_interruption:

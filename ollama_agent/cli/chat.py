@@ -64,7 +64,7 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
     agent, fixture = with_terminal_approval(build_agent(flags), flags), None
     if earlier:
         check_is_latest(earlier)
-        fixture = load(earlier)
+        fixture = load(earlier, with_secrets=True)
         if fixture.chats and not (flags["model"] or flags["agent"]):
             agent = agent.replace(model=str(fixture.chats[-1].request().get("model")))
     _converse(agent, record or earlier, fixture)

@@ -93,7 +93,7 @@ def fork(
     **flags: Unpack[AgentFlags],
 ) -> None:
     """Replay up to a step, then go on live; or resume a killed run."""
-    recorded = load(fixture)
+    recorded = load(fixture, with_secrets=True)
     recorded.check_has_chat()
     if not options.names_an_agent(flags) and any(s.request().get("tools") for s in recorded.steps):
         raise DefinitionError("A fixture holds no code. Name the agent to go on with: --agent SPEC")

@@ -149,7 +149,7 @@ def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
 def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
     pending = folder / f"{EVALUATION}.pending"
     try:
-        pending.write_bytes(secrets.hide_in_body(jsonio.encode(evaluation), secrets.known())[0])
+        pending.write_bytes(secrets.hide_in_body(jsonio.encode(evaluation))[0])
         pending.replace(folder / EVALUATION)
     except OSError as error:
         raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None

@@ -109,7 +109,7 @@ class McpConfig:
         server, secrets = server.model_copy(update=filled), self._variables.secrets
         # What is written straight into the file is as secret as what a variable brings.
         flags = [*zip(["", *server.args], server.args, strict=False)]
-        flags += (each.partition("=")[::2] for each in server.args)
+        flags += (re.sub(": ", "=", each).partition("=")[::2] for each in server.args)
         for key, value in [*env.items(), ("url", server.url), *flags]:
             secrets.add(key.lstrip("-") if re.fullmatch(r"-*\w[\w-]*", key) else "args", value)
         for key, value in server.headers.items():

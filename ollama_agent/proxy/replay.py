@@ -15,12 +15,15 @@ from ..errors import AgentError
 from ..recording import endpoints
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
+from ..recording.store import load
 from ..results import Json
 from . import lookups
 
 
 def replaying(fixture: Path, ignore: Iterable[Rule]) -> ASGIApp:
-    player = Player(fixture, ignore=ignore, how_to_record=f"ollama-agent proxy --record {fixture}")
+    how_to_record = f"ollama-agent proxy --record {fixture}"
+    # Loaded without the values of its secrets, which are not for whoever connects.
+    player = Player(load(fixture), ignore=ignore, how_to_record=how_to_record)
     # The guard in front has already refused foreign origins.
     return CORSMiddleware(
         _ReplayingProxy(player), allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]

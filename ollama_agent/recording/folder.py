@@ -169,7 +169,7 @@ def _is_from_killed_proxy(path: Path) -> bool:
 
 
 def unfinished_writes(path: Path) -> list[CallRecord]:
-    fixture = peek(path)
+    fixture = peek(path, with_secrets=True)
     return fixture.unfinished_writes if fixture else []
 
 

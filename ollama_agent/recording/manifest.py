@@ -47,7 +47,7 @@ class CallRecord(Record):
     approved: bool = False
     """A `pending` write has its approval, and waits only for an earlier one."""
     key: str = ""
-    """An `unknown` write's idempotency key, as its message has it."""
+    """A write's idempotency key, if its message has one."""
 
     @property
     def output(self) -> Any:

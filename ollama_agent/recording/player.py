@@ -1,6 +1,5 @@
 """Serve a fixture's steps to the requests that match them."""
 
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +18,7 @@ from ..wire.messages import is_streamed
 from . import format1
 from .endpoints import CHAT, decode_request, response_suffix
 from .fixture import Fixture, Part, Step
-from .jsondiff import Change, Differ, Profile, Rules, as_rules
+from .jsondiff import ABSENT, Change, Differ, Profile, Rules, as_rules
 from .manifest import FORMAT, Failure
 from .store import Location, load
 
@@ -68,13 +67,11 @@ class Player:
         how_to_record: str = "",
     ) -> None:
         check_run_tools(run_tools)
-        self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture)
+        self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture, with_secrets=True)
         self.run_tools = run_tools
         self.misses: list[AgentError] = []
-        self._hidden = {each.name for each in self.fixture.secrets}
-        self._sent: dict[str, str] = {}
-        """The values of the fixture's secrets that today's requests have held."""
-        self._rules = [*map(_name_or_value, sorted(self._hidden)), *as_rules(ignore)]
+        hidden = sorted({each.name for each in self.fixture.secrets})
+        self._rules = [*map(_name_or_value, hidden), *as_rules(ignore)]
         self._differs: dict[Profile, Differ] = {}
         self._finished = [step for step in self.fixture.steps if step.is_finished]
         self._unused = {step.number: step for step in self._finished}
@@ -86,8 +83,8 @@ class Player:
 
     def take(self, body: bytes, sender: Profile, path: str = CHAT, reuse: bool = False) -> Step:
         """Return the step that matches a request. With `reuse`, it may have been served before."""
+        request = _Request(path, body, self._differ(sender, path))
         with self._lock:
-            request = _Request(path, self._as_recorded(body), self._differ(sender, path))
             # The indexes miss a match only in rare cases, such as format 1's tool schemas.
             rest = (step for step in self._finished if reuse or step.number in self._unused)
             step = self._first(request, chain(self._likeliest(request, reuse), rest))
@@ -110,12 +107,6 @@ class Player:
         kind = _CONTENT_TYPES[response_suffix(entry.path, streamed)] if is_json else "text/plain"
         return Playback(entry.status or 0, body, kind, entry.error)
 
-    def with_secrets(self, body: bytes) -> bytes:
-        """Put back into a response the secrets that the program has sent, and no others."""
-        for name, value in [*self._sent.items()]:
-            body = body.replace(f"${{{name}}}".encode(), jsonio.compact(value)[1:-1].encode())
-        return body
-
     def would_serve(self, step: Step, other: Step) -> bool:
         """Whether `step` matches the request of a step in another recording."""
         differ = self._differ("agent" if other.part else "client", other.entry.path)
@@ -129,9 +120,7 @@ class Player:
             waiting = self._waiting(CHAT)
             infos = dict.fromkeys(s.part.record.model_info for s in self._unused.values() if s.part)
             for info in infos:
-                request = _Request(
-                    CHAT, self._as_recorded(first_request(info)), self._differ("agent")
-                )
+                request = _Request(CHAT, first_request(info), self._differ("agent"))
                 found = self._first(request, self._likeliest(request))
                 if found and found.part and found.part.record.model_info == info:
                     return info
@@ -172,7 +161,7 @@ class Player:
 
     def changes(self, path: tuple[str | int, ...], old: str, new: str) -> list[Change]:
         """Return how two texts at this place in a request differ, apart from what is ignored."""
-        new = self._as_recorded(new.encode()).decode()
+        old, new = secrets.hide(old), secrets.hide(new)
         places = (path[:length] for length in range(len(path), 0, -1))  # A rule covers all below.
         return min((list(self._differ("agent").changes(old, new, at)) for at in places), key=len)
 
@@ -183,21 +172,12 @@ class Player:
                 "An earlier release of ollama-agent recorded this. If your code has not changed, "
                 "the upgrade is the likely cause: see the changelog.",
             )
-        lines += (f"To record it again: {self._how_to_record}",)
-        return ReplayMismatch(secrets.hide("\n".join(lines)))
+        return ReplayMismatch("\n".join([*lines, f"To record it again: {self._how_to_record}"]))
 
     def miss(self, error: AgentError) -> AgentError:
         """Keep `error` in `misses`, so that a test fails even if its code catches it."""
         self.misses.append(error)
         return error
-
-    def _as_recorded(self, body: bytes) -> bytes:
-        """Hide the secrets that the fixture hides."""
-        if self._hidden:
-            names = {text: name for text, name in secrets.known().items() if name in self._hidden}
-            body, found = secrets.hide_in_body(body, names)
-            self._sent |= found
-        return body
 
     def _differ(self, sender: Profile, path: str = CHAT) -> Differ:
         profile: Profile = sender if path == CHAT else "other endpoint"
@@ -274,9 +254,19 @@ class Player:
 
 
 def _name_or_value(name: str) -> re.Pattern[str]:
-    """Match a secret's name and today's value, which may be a stand-in too short to be hidden."""
-    texts = filter(None, (f"${{{name}}}", os.environ.get(name)))
-    return re.compile("|".join(map(re.escape, texts)))
+    """Match a secret's name, and today's value however it is spelled."""
+    spelled = (text for text, each in secrets.known().items() if each == name)
+    texts = filter(None, (f"${{{name}}}", secrets.value_of(name), *spelled))
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
+
+
+def _without_secrets(value: object) -> object:
+    """Hide them before a change is trimmed for showing, which could leave part of one."""
+    return (
+        value
+        if value is ABSENT
+        else jsonio.decode(secrets.hide_in_body(jsonio.encode([value]))[0])[0]
+    )
 
 
 def check_run_tools(run_tools: object) -> None:
@@ -292,7 +282,10 @@ def incomplete(path: Path, steps: int) -> FixtureError:
 
 
 def _describe(path: Path, number: int, changes: list[Change]) -> list[str]:
-    shown = changes[:_CHANGES_SHOWN]
-    more = f", {len(shown)} of {len(changes)} changes shown" if shown != changes else ""
+    shown = [
+        c._replace(old=_without_secrets(c.old), new=_without_secrets(c.new))
+        for c in changes[:_CHANGES_SHOWN]
+    ]
+    more = f", {len(shown)} of {len(changes)} changes shown" if len(shown) < len(changes) else ""
     title = f"Replay of {path} differs at step {number} (- recorded, + now{more}):"
     return [title, *(line for change in shown for line in change.lines())]

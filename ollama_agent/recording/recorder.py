@@ -158,8 +158,8 @@ class Recorder:
         self._folder.write(name, self._without_secrets(name, body))
 
     def _without_secrets(self, file: str, data: bytes) -> bytes:
-        data, found = secrets.hide_in_body(data, secrets.known())
-        for name in found:
+        data, found = secrets.hide_in_body(data)
+        for name in sorted(found):
             self._add_once("secrets", Hidden(name=name, file=file))
         return data
 

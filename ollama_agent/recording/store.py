@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .._util import jsonio
+from .._util import jsonio, secrets
 from .._util.text import first_problem, one_line
 from ..errors import FixtureError
 from . import endpoints, format1
@@ -49,15 +49,18 @@ def fixtures_in(root: Path) -> dict[str, Path]:
     }
 
 
-def peek(path: Path) -> Fixture | None:
+def peek(path: Path, with_secrets: bool = False) -> Fixture | None:
     """Read only the manifest, which may hold a write's intent even if another file is damaged."""
     with suppress(FixtureError, ValueError):
-        return Fixture(path, _read_manifest(path))
+        return Fixture(path, _read_manifest(path, with_secrets))
     return None
 
 
-def load(location: Location) -> Fixture:
-    """Read and check a whole fixture, or raise `FixtureError`."""
+def load(location: Location, with_secrets: bool = False) -> Fixture:
+    """Read and check a whole fixture, or raise `FixtureError`.
+
+    `with_secrets` puts today's values in place of their names, for a program that goes on from it.
+    """
     path = Path(location)
     try:
         names = sorted(child.name for child in path.iterdir())
@@ -69,7 +72,7 @@ def load(location: Location) -> Fixture:
     files = {(int(m[1]), m[2]): path / m[0] for m in map(NUMBERED.fullmatch, names) if m}
     numbers = {number for number, _ in files}
     if MANIFEST in names:
-        manifest = _read_manifest(path)
+        manifest = _read_manifest(path, with_secrets)
         # A recorder that was killed may have begun a file that it never listed.
         if manifest.outcome != "incomplete":
             manifest.exchanges += [
@@ -81,9 +84,12 @@ def load(location: Location) -> Fixture:
         )
     else:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
-    entries = enumerate(manifest.exchanges, start=1)
     try:
-        return Fixture(path, manifest, [_bodies(path, files, *entry) for entry in entries])
+        bodies = [_bodies(path, files, *entry) for entry in enumerate(manifest.exchanges, start=1)]
+        for name, value in _secrets_of(manifest) if with_secrets else ():
+            swap = name.encode(), jsonio.compact(value)[1:-1].encode()
+            bodies = [Bodies(b[0].replace(*swap), b[1].replace(*swap), b.streamed) for b in bodies]
+        return Fixture(path, manifest, bodies)
     except ValueError as error:
         raise FixtureError(f"{path / MANIFEST} is damaged: {error}. {_RESTORE}") from None
 
@@ -133,7 +139,7 @@ def _read_response(file: Path, entry: Entry) -> bytes:
     return body
 
 
-def _read_manifest(path: Path) -> Manifest:
+def _read_manifest(path: Path, with_secrets: bool) -> Manifest:
     file = path / MANIFEST
     data = _parse(file, _read(file))
     try:
@@ -151,12 +157,33 @@ def _read_manifest(path: Path) -> Manifest:
             for line in _read(file).split(b"\n")[:-1]:
                 apply(data, *_parse(file, line))
         format1.upgrade(data)
-        return Manifest.model_validate(data)
+        manifest = Manifest.model_validate(data)
+        for name, value in _secrets_of(manifest) if with_secrets else ():
+            manifest = Manifest.model_validate(data := _replaced(data, name, value))
+        return manifest
     except ValidationError as error:
         where, problem = first_problem(error)
         raise FixtureError(f"{file} is damaged at {where}: {problem}. {_RESTORE}") from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise FixtureError(f"{file} is damaged: {one_line(str(error))}. {_RESTORE}") from None
+
+
+def _secrets_of(manifest: Manifest) -> list[tuple[str, str]]:
+    """Return what stands for each secret in a fixture, with today's value if it has one."""
+    values = {f"${{{each.name}}}": secrets.value_of(each.name) for each in manifest.secrets}
+    return [(name, value) for name, value in values.items() if value]
+
+
+def _replaced(value: Any, old: str, new: str) -> Any:
+    if isinstance(value, dict):
+        if value.get("is_json") and isinstance(
+            value.get("content"), str
+        ):  # A result, as JSON text.
+            value = value | {"content": value["content"].replace(old, jsonio.compact(new)[1:-1])}
+        return {key.replace(old, new): _replaced(item, old, new) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, old, new) for item in value]
+    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def _read(file: Path) -> bytes:

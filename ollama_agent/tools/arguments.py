@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from datetime import datetime
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "null": ("null", (type(None),)),
 }
 _NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_NOT_PARSED = re.compile(r"_parsing$|^ip_")
+"""pydantic's codes for a string that is no value of its type."""
 _TIMES = ("date", "date-time", "time", "duration")
 EXACT_INTEGERS = 2**53
 """Ollama passes numbers through a float, which rounds integers from here on."""
@@ -72,12 +74,13 @@ def _means_unset(value: Any, schema: Json) -> bool:
     """Whether a value that is not of its type only says "nothing", as small models' often do."""
     word = value.strip().lower() if isinstance(value, str) else jsonio.compact(value)
     options = [schema, *map(fields, schema.get("anyOf", ()))]
-    choices = [str(choice).lower() for each in options for choice in each.get("enum", ())]
-    allows_null = any("null" in _types(each) for each in options)
-    if word in choices or word not in _PLACEHOLDERS:
+    choices = {c.lower() for each in options for c in each.get("enum", ()) if isinstance(c, str)}
+    if word not in _PLACEHOLDERS or not choices.isdisjoint(_PLACEHOLDERS):
         return False
-    # It may mean null, or "none of these", so the default must be the same as that.
-    return schema.get("default", "") is None or not (allows_null or (choices and word == "none"))
+    # Where it may mean null, or none of something, the default must not mean anything else.
+    if any("null" in _types(each) for each in options):
+        return schema.get("default", "") is None
+    return word != "none" or not schema.get("default")
 
 
 def without_placeholders(value: Any, schema: Json, refused: Collection[Path]) -> Any:
@@ -248,8 +251,9 @@ def comparable(value: Any, schema: Json) -> Any:
     if isinstance(value, list | tuple | Set | Iterator):
         items = [comparable(item, fields(schema.get("items"))) for item in value]
         return sorted(items, key=jsonio.canonical) if isinstance(value, Set) else items
-    if isinstance(value, float | Decimal):
-        return int(number) if (number := float(value)).is_integer() else number
+    if type(value) in (int, float, Decimal):
+        number = Decimal(repr(value) if isinstance(value, float) else value)
+        return {"number": str(Context(prec=1000, traps=[]).normalize(number) or 0)}
     if isinstance(value, datetime) and value.tzinfo:
         return value.timestamp()
     if hasattr(value, "get_secret_value"):  # All of these have the same JSON form.
@@ -259,7 +263,7 @@ def comparable(value: Any, schema: Json) -> Any:
 
 def argument_error(error: ValidationError) -> ArgumentError:
     return ArgumentError(
-        Problem(each["loc"], f": {each['msg']}", each["type"].endswith("_parsing"))
+        Problem(each["loc"], f": {each['msg']}", bool(_NOT_PARSED.search(each["type"])))
         for each in error.errors()
     )
 

@@ -80,7 +80,7 @@ class CallState:
     """The loop turned it down, so it reaches neither an approver nor its tool."""
     seconds: float = 0.0
     key: str = ""
-    """A write's idempotency key, in the form that `Ledger.stored` gives it."""
+    """A write's idempotency key, as `Write.stored_key` gives it."""
 
     def __post_init__(self) -> None:
         self.proposed = self.arguments
@@ -155,7 +155,7 @@ def append_round(
         message = wire.result(call.id, call.name, shortened(as_text(call.output), limit))
         if has_unknown := has_unknown or call.status == "unknown":
             message["status"] = call.status
-        if call.status == "unknown" and call.key:
+        if call.key:
             message["key"] = call.key
         messages.append(message)
 

@@ -142,7 +142,16 @@ class Executor:
             return not_run("writes do not run in an evaluation.")
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
-        write, ladder = Write(self.ledger, call, earlier), Ladder.of(self.approve)
+        write = Write(self.ledger, call, earlier)
+        call.key = write.stored_key(INTERRUPTED)
+        outcome = yield from self._guarded(write, earlier, before_write)
+        call.key = write.stored_key(outcome)
+        return outcome
+
+    def _guarded(
+        self, write: Write, earlier: Sequence[CallState], before_write: BeforeWrite | None
+    ) -> Effects[Outcome | None]:
+        call, ladder = write.call, Ladder.of(self.approve)
         if write.is_repeat and (call.approval or not ladder.person):
             return write.refuse_repeat()
         if outcome := (yield from write.earlier_outcome(self._reconcile)):
@@ -160,7 +169,6 @@ class Executor:
                 return denial(decision)
             call.approval = Approval(decision is True, reading)
         if call.awaits_decision or any(each.status == "pending" for each in earlier):
-            call.key = write.earlier_key  # A new key counts the writes before it, so it must wait.
             return None
 
         if (yield from self._read_state(write)) != call.approval.reading:

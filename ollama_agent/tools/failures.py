@@ -90,6 +90,7 @@ def _is_evidence(error: BaseException | None) -> bool:
     return (
         isinstance(error, (*_REFUSED_BY_SYSTEM, *kinds))
         or str(getattr(error, "sqlstate", "")).startswith(_REFUSING_SQLSTATES)
+        or getattr(error, "sqlite_errorname", "") in ("SQLITE_ERROR", "SQLITE_BUSY")
         or (_status(error) in range(400, 499) and _status(error) != 408)
     )
 
@@ -117,7 +118,11 @@ def _status(error: BaseException | None) -> int | None:
 
 def _held(error: BaseException) -> list[BaseException]:
     """Return the errors that this one only carries, as a group or `URLError` does."""
-    parts = (*error.args, *vars(error).values(), *getattr(error, "exceptions", ()))
+    parts = (
+        *error.args,
+        *vars(error).values(),
+        *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
+    )
     return [part for part in parts if isinstance(part, BaseException)]
 
 

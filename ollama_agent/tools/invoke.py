@@ -78,7 +78,7 @@ class Invocation:
             return (yield from perform(self._run, self._arun))
         except BaseException as error:
             # Raising it again on this thread may have replaced what the function was handling.
-            error.__context__ = self._context or error.__context__
+            object.__setattr__(error, "__context__", self._context or error.__context__)
             raise
 
     def _run(self) -> Any:

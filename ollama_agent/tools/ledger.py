@@ -4,6 +4,7 @@ A write is known from its conversation, from the unknown writes of the agent's o
 from other resumes of the same paused state in this process.
 """
 
+import math
 import re
 import threading
 import time
@@ -11,7 +12,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 from .._util import jsonio, log
 from .._util.effects import Effects
@@ -31,18 +33,16 @@ Reconcile = Callable[["Write"], Effects[bool | None]]
 _APPLIED = Outcome("ok", "The earlier attempt was applied, so it was not repeated.")
 _STILL_UNKNOWN = unknown("an earlier attempt may have been applied. Not repeated.")
 _TAKEN = unknown("another run has just tried the same write.")
-_HELD = (
+_HELD = unknown(
     "an identical write may have been applied, perhaps for this user. This one waits until the "
     "application settles that, or tells its users apart with `caller`."
 )
 _NO_KEY = "-"
-"""In place of a key, for a write that was only held back by someone else's."""
-_STORED_KEY = re.compile(r"[0-9a-f]{32}(\.[0-9a-f]{32})?")
+"""Stored in place of a key, for a write that was only held back by someone else's."""
+_STORED_KEY = re.compile(r"([0-9a-f]{32})(\.[0-9a-f]{32})?")
+"""A key, and a mark of its caller if that was stated."""
 
 _lock = threading.RLock()
-_resumed = OrderedDict[str, tuple[int, Outcome | None]]()
-"""By a write's id: the number of a resumed run's latest attempt, and its outcome once it ends."""
-_with_results = deque[str]()
 
 
 @dataclass(eq=False)
@@ -59,18 +59,69 @@ class UnknownWrite:
     context: Any = field(repr=False)
     bound: dict[str, Any] = field(repr=False)
     key: str
-    _identity: str = field(repr=False)
-    _caller: str | None = field(repr=False)
-    _given: object = field(repr=False)
+    _write: "_Sameness" = field(repr=False)
     is_running: bool = False
     applied: bool | None = None
     _holds_others: bool = field(default=True, repr=False)
-    _expires: float = field(default=float("inf"), repr=False)
+    _is_from_history: bool = field(default=False, repr=False)
+    """A history may be forged, so this binds only the runs that have it."""
+    _expires: float = field(default=math.inf, repr=False)
 
     def settle(self, applied: bool) -> None:
         """Say what happened. A retry is then told that it was applied, or may run if it was not."""
         self._expires = time.monotonic() + SETTLED_SECONDS
         self.applied, self._holds_others = applied, False
+
+
+class _Sameness(NamedTuple):
+    """What tells one write from another, and its caller from others."""
+
+    identity: str
+    spelling: str
+    """A validator may make two values of one spelling, as with a time or a new id."""
+    caller: str | None
+    given: object
+
+    def is_of_caller(self, other: "_Sameness") -> bool | None:
+        """Whether both are for one caller, or None if nobody has said."""
+        if self.caller and other.caller:
+            return self.caller == other.caller
+        with suppress(Exception):  # An array's `==` has no truth value.
+            return self.given == other.given or None
+        return None
+
+
+class _Attempt(NamedTuple):
+    number: int
+    key: str
+    outcome: Outcome | None
+    """None until it ends."""
+
+
+class _Resumed:
+    """The latest attempt that a resumed run made at each write, by the write's id.
+
+    The oldest results are forgotten first, and much later the attempts themselves.
+    """
+
+    def __init__(self) -> None:
+        self.attempts = OrderedDict[str, _Attempt]()
+        self._with_results = deque[str]()
+
+    def note(self, id: str, attempt: _Attempt) -> None:
+        self.attempts[id] = attempt
+        if attempt.outcome:
+            self._with_results.append(id)
+        if len(self._with_results) > MOST_RESULTS:
+            old = self.attempts.get(oldest := self._with_results.popleft())
+            if old and old.outcome:
+                told = "An earlier resume of this run made this call. Its result is not kept."
+                self.attempts[oldest] = old._replace(outcome=Outcome(old.outcome.status, told))
+        if len(self.attempts) > MOST_RESUMED:
+            self.attempts.popitem(last=False)
+
+
+_resumed = _Resumed()
 
 
 def settle_late(write: UnknownWrite, applied: bool | None) -> None:
@@ -104,6 +155,12 @@ class Ledger:
     unknown_writes: list[UnknownWrite]
     """Shared with the agent's other runs, and with those of its copies."""
     is_resumed: bool
+    _identities: dict[str, str] = field(default_factory=dict)
+
+    def identity(self, call: CallState) -> str:
+        if (spelling := _spelling(call)) not in self._identities:
+            self._identities[spelling] = self.toolbox[call.name].identity(call.proposed)
+        return self._identities[spelling]
 
     def past_calls(self) -> tuple[list[CallState], list[CallState]]:
         """Return the calls of the history, and those of the run's finished rounds."""
@@ -121,14 +178,6 @@ class Ledger:
             call.status, call.output = ended.status, ended.output
         return past[:split], past[split:]
 
-    def stored(self, key: str) -> str:
-        """Return a key as a conversation keeps it: with a mark of its caller, if that is stated."""
-        return f"{key}.{jsonio.digest([key, self.caller])}" if self.caller else key
-
-    def is_anothers(self, stored_key: str) -> bool:
-        key, has_mark, _ = stored_key.partition(".")
-        return bool(has_mark and self.caller) and self.stored(key) != stored_key
-
 
 class Write:
     """A ledger's entry for one call. `in_round` are the calls before it in its reply."""
@@ -136,31 +185,45 @@ class Write:
     def __init__(self, ledger: Ledger, call: CallState, in_round: Sequence[CallState]) -> None:
         self._ledger, self.call = ledger, call
         self.tool = tool = ledger.toolbox[call.name]
-        self._identity = tool.identity(call.proposed)
         # With a copy of the context's fields, since a program may reuse one object for everyone.
         fields = dict(jsonio.fields(ledger.context) or getattr(ledger.context, "__dict__", {}))
         *_, function = layers(tool.function)
-        self._given = ledger.context, fields, function, bound_arguments(tool.function)
+        given = ledger.context, fields, function, bound_arguments(tool.function)
+        self._same = _Sameness(ledger.identity(call), _spelling(call), ledger.caller, given)
 
         history, run = ledger.past_calls()
         self._run = [*run, *in_round]
         self._tried = list(filter(self._is_attempt, self._run))
         self._done = [each for each in self._tried if each.status == "ok"]
-        self._id = jsonio.digest([ledger.state.id, self._identity, len(self._done)])
-        attempts = [*filter(self._is_attempt, history), *self._tried]
-        ended = [each for each in attempts if each.status in ("ok", "unknown")]
-        self._is_unknown_here = bool(ended) and ended[-1].status == "unknown"
-        is_stored = self._is_unknown_here and _STORED_KEY.fullmatch(ended[-1].key)
-        self._key_here = ended[-1].key[:32] if is_stored else ""
+        self._id = jsonio.digest([ledger.state.id, self._same.identity, len(self._done)])
+        self._key_here = _unknown_key([*filter(self._is_attempt, history), *self._tried])
         self._own, self._others = self._unknown_attempts()
 
+    @cached_property
+    def earlier_key(self) -> str:
+        """The idempotency key of the caller's unknown attempt, if any. A retry keeps it."""
+        if self._own:
+            return self._own[-1].key
         is_anothers = any(write.key == self._key_here for write in self._others)
-        keys = [*(w.key for w in self._own[-1:]), "" if is_anothers else self._key_here]
-        self.earlier_key = next(filter(None, [*keys, call.key.partition(".")[0]]), "")
-        """The idempotency key of an unknown attempt, even another run's. A retry keeps it."""
-        spelled = jsonio.digest([tool.name, tool.defaults | jsonio.fields(call.arguments)])
-        named_by = spelled if ledger.state.keys_by == "spelling" else self._identity
-        self.key = self.earlier_key or jsonio.digest([ledger.state.id, named_by, len(self._done)])
+        before_pause = _key_in(self.call.key) if self.call.approval else ""
+        return before_pause if is_anothers else self._key_here or before_pause
+
+    @cached_property
+    def key(self) -> str:
+        """The idempotency key that the tool gets."""
+        if self.earlier_key or self._ledger.state.keys_by == "value":
+            return self.earlier_key or self._id
+        spelled = jsonio.digest([self.tool.name, self.tool.defaults | self.call.arguments])
+        return jsonio.digest([self._ledger.state.id, spelled, len(self._done)])
+
+    def stored_key(self, outcome: Outcome | None) -> str:
+        """Return what the conversation keeps of the key: only an unknown write's, or a retry's."""
+        if outcome is _HELD and not self._own:
+            return _NO_KEY
+        if (other := _resumed.attempts.get(self._id)) and outcome and outcome is other.outcome:
+            return self._marked(other.key if outcome.status == "unknown" else self.earlier_key)
+        is_new = outcome and outcome.status == "unknown" and outcome is not _STILL_UNKNOWN
+        return self._marked(self.key if is_new else self.earlier_key)
 
     @property
     def is_repeat(self) -> bool:
@@ -181,31 +244,36 @@ class Write:
 
     def earlier_outcome(self, reconcile: Reconcile) -> Effects[Outcome | None]:
         """Return what stands for this write if another attempt has made it, or may have."""
-        self.call.key = self._ledger.stored(self.key)
         if outcome := self.outcome_of_other_resume():
             return outcome
         is_held = any(write._holds_others for write in self._others)
         applied = None if is_held and not self._own else (yield from self._was_applied(reconcile))
         if applied:
-            self._claim()
+            with _lock:
+                self._claim()
+                self._note_for_resumes(_APPLIED)
             return _APPLIED
         if is_held:
-            log.warning("%s was not run: %s", self.tool.name, _HELD)
-            self.call.key = self.call.key if self._own else _NO_KEY
-            return unknown(_HELD)
+            log.warning("%s was not run. %s", self.tool.name, _HELD.output)
+            return _HELD
         if applied is None:
-            self.call.key = self.call.key if self.earlier_key else ""
+            if not self._own:  # It is listed, so that the application can settle it.
+                listed = self.add_unknown(self.earlier_key)
+                listed._is_from_history, listed._expires = True, time.monotonic() + SETTLED_SECONDS
             return _STILL_UNKNOWN
-        if sum(write.applied is None for write in self._ledger.unknown_writes) >= MOST_UNSETTLED:
+        if (
+            sum(write._expires == math.inf for write in self._ledger.unknown_writes)
+            >= MOST_UNSETTLED
+        ):
             log.error("no write runs until some of `agent.unknown_writes` are settled")
             return not_run("too many earlier writes wait for the application to settle them.")
         return None
 
     def outcome_of_other_resume(self) -> Outcome | None:
         """Return what stands for this attempt if another resume is making it, or has made it."""
-        if (known := _resumed.get(self._id)) is None:
+        if (known := _resumed.attempts.get(self._id)) is None:
             return None
-        number, outcome = known
+        number, _, outcome = known
         if outcome is None:
             return _TAKEN
         return outcome if number >= len(self._tried) or outcome.status == "ok" else None
@@ -226,32 +294,44 @@ class Write:
 
     def add_unknown(self, key: str, is_running: bool = False) -> UnknownWrite:
         """Let the agent's later runs know that this write may have been applied."""
-        ledger, arguments, bound = self._ledger, self.call.snapshot().arguments, self._given[-1]
-        whose = self._identity, ledger.caller, self._given
+        ledger, arguments = self._ledger, self.call.snapshot().arguments
+        whose = ledger.context, bound_arguments(self.tool.function)
         write = UnknownWrite(
-            self.tool.name, arguments, ledger.context, bound, key[:32], *whose, is_running
+            self.tool.name, arguments, *whose, _key_in(key), self._same, is_running
         )
         with _lock:
             ledger.unknown_writes.append(write)
         return write
 
+    def _marked(self, key: str) -> str:
+        caller = self._ledger.caller
+        return f"{key}.{jsonio.digest([key, caller])}" if key and caller else key
+
     def _is_attempt(self, call: CallState) -> bool:
-        is_ours = call.name == self.tool.name and not self._ledger.is_anothers(call.key)
-        return is_ours and _has_run(call) and self.tool.identity(call.proposed) == self._identity
+        """Whether an earlier call of the conversation was this caller's try at this write."""
+        if call.name != self.tool.name or not _has_run(call):
+            return False
+        if self._ledger.caller and "." in call.key and call.key != self._marked(_key_in(call.key)):
+            return False
+        return self._ledger.identity(call) == self._same.identity
 
     def _unknown_attempts(self) -> tuple[list[UnknownWrite], list[UnknownWrite]]:
         """Return those of this caller, and those of whoever cannot be told from this caller."""
-        own, others = list[UnknownWrite](), list[UnknownWrite]()
-        now, caller = time.monotonic(), self._ledger.caller
+        own, others, now = list[UnknownWrite](), list[UnknownWrite](), time.monotonic()
         with _lock:
-            writes = self._ledger.unknown_writes
-            writes[:] = [write for write in writes if write._expires > now]
-            same = [write for write in writes if write._identity == self._identity]
-        for write in same:
-            if caller and write._caller:
-                own += [write] * (caller == write._caller)
-            else:
-                (own if _are_equal(write._given, self._given) else others).append(write)
+            writes = [write for write in self._ledger.unknown_writes if write._expires > now]
+            self._ledger.unknown_writes[:] = writes
+        for write in writes:
+            same = write._write
+            if same.identity != self._same.identity and same.spelling != self._same.spelling:
+                continue
+            is_own = same.is_of_caller(self._same)
+            if write._is_from_history:
+                is_own = write.key == self._key_here and bool(
+                    is_own or (write.key and is_own is None)
+                )
+            if is_own is not False:
+                (own if is_own else others).append(write)
         return own, others
 
     def _was_applied(self, reconcile: Reconcile) -> Effects[bool | None]:
@@ -259,7 +339,7 @@ class Write:
         attempts = [*self._own, *(w for w in self._others if w.key == self._key_here)]
         if any(write.applied for write in attempts):
             return True
-        if all(w.applied is False for w in attempts) and (attempts or not self._is_unknown_here):
+        if all(w.applied is False for w in attempts) and (attempts or self._key_here is None):
             return False
         if any(write.is_running for write in attempts):
             return None
@@ -275,25 +355,29 @@ class Write:
             return True
 
     def _note_for_resumes(self, outcome: Outcome | None) -> None:
-        """Remember an attempt. The oldest results go first, and much later the attempts."""
-        if not self._ledger.is_resumed:
-            return
-        _resumed[self._id] = len(self._tried), outcome
-        _with_results.extend([self._id] if outcome else [])
-        if len(_with_results) > MOST_RESULTS:
-            number, old = _resumed.get(oldest := _with_results.popleft(), (0, None))
-            if old:
-                told = "An earlier resume of this run made this call. Its result is not kept."
-                _resumed[oldest] = number, Outcome(old.status, told)
-        if len(_resumed) > MOST_RESUMED:
-            _resumed.popitem(last=False)
+        if self._ledger.is_resumed:
+            _resumed.note(self._id, _Attempt(len(self._tried), self.key, outcome))
 
 
 def _has_run(call: CallState) -> bool:
     return call.status in ("ok", "failed", "unknown") and call.key != _NO_KEY
 
 
-def _are_equal(a: object, b: object) -> bool:
-    with suppress(Exception):  # An array's `==` has no truth value.
-        return a == b
-    return False
+def _spelling(call: CallState) -> str:
+    return jsonio.digest([call.name, call.proposed])
+
+
+def _key_in(stored: str) -> str:
+    """Return a stored key without its mark. A history may be forged, so other text is no key."""
+    return found[1] if (found := _STORED_KEY.fullmatch(stored)) else ""
+
+
+def _unknown_key(attempts: Sequence[CallState]) -> str | None:
+    """Return the key of an attempt that no retry has cleared up: empty if lost, None if none is."""
+    key = None
+    for call in attempts:
+        if call.status == "unknown":
+            key = _key_in(call.key)
+        elif key in ("", _key_in(call.key)):
+            key = None
+    return key

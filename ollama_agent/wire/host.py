@@ -56,7 +56,9 @@ def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -
         return Host(url, sent, is_loopback(name))
     from .._util.secrets import Secrets
 
-    return Host(url, sent, is_loopback(name), Secrets(sent))
+    return Host(
+        url, sent, is_loopback(name), Secrets(sent | {"password": unquote(login.partition(":")[2])})
+    )
 
 
 def _split(address: str) -> tuple[str, str]:

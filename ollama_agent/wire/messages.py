@@ -53,7 +53,7 @@ class Message(TypedDict):
     status: NotRequired[str]
     """A result's status, from the first `unknown` one on. It is ours, and is never sent."""
     key: NotRequired[str]
-    """For an `unknown` result, the idempotency key that a retry gets. It is never sent either."""
+    """The idempotency key of an `unknown` write, and of its retries. It is never sent either."""
 
 
 def system(text: str) -> Message:
@@ -88,9 +88,9 @@ def with_content(message: Message, text: str) -> Message:
 
 
 def as_sent(message: Message) -> Message:
-    if "status" in message:
+    if "status" in message or "key" in message:
         message = message.copy()
-        del message["status"]
+        message.pop("status", None)
         message.pop("key", None)
     return message
 

@@ -4,7 +4,6 @@ import pickle
 import subprocess
 import sys
 import threading
-from collections import OrderedDict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -389,8 +388,7 @@ def test_a_write_that_one_resume_has_made_cannot_be_denied_in_another(run, endin
 
 
 def test_old_resumes_lose_their_results_first_and_still_do_not_write_twice(monkeypatch):
-    for name, value in {"_resumed": OrderedDict(), "_with_results": deque()}.items():
-        monkeypatch.setattr(ledger, name, value)
+    monkeypatch.setattr(ledger, "_resumed", ledger._Resumed())
     monkeypatch.setattr(ledger, "MOST_RESULTS", 2)
     monkeypatch.setattr(ledger, "MOST_RESUMED", 4)
     agent, pauses = Agent("m", [(bank := Bank()).tool], approve=defer), []
@@ -404,4 +402,4 @@ def test_old_resumes_lose_their_results_first_and_still_do_not_write_twice(monke
         *[("ok", False)] * 2,
         *[("ok", True)] * 2,
     ]
-    assert (bank.paid, len(ledger._resumed)) == ([*range(6)], 4)
+    assert (bank.paid, len(ledger._resumed.attempts)) == ([*range(6)], 4)

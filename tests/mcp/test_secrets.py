@@ -100,11 +100,16 @@ def test_a_secret_written_straight_into_the_file_is_hidden_and_other_values_stay
         "X_PROJECT_KEY": "ACME",
         "X_PROJECT": "customer-portal",
     }
-    echo = {"name": "echo", "result": {"content": ["hunter3-x hunter4-x ACME-12"]}}
+    echo = {"name": "echo", "result": {"content": ["hunter3-x hunter4-x hunter5-x ACME-12"]}}
     config = raw_mcp.config(tmp_path, ["env", echo], env=env)
-    config["mcpServers"]["raw"]["args"] += ["--api-key", "hunter3-x", "--password=hunter4-x"]
+    config["mcpServers"]["raw"]["args"] += [
+        "--api-key",
+        "hunter3-x",
+        "--password=hunter4-x",
+        "Authorization: Bearer hunter5-x",
+    ]
     with mcp_tools(config) as tools:
         shown, echoed = called(tools, "env").output["env"], called(tools, "echo").output
     hook = "https://a-rather-long-host-name.example/s/${X_HOOK}/mcp"
     assert shown == env | {"X_TOKEN": "${X_TOKEN}", "X_HOOK": hook}
-    assert echoed == "${api-key} ${password} ACME-12"
+    assert echoed == "${api-key} ${password} ${Authorization} ACME-12"

@@ -322,3 +322,14 @@ def test_settled_writes_are_forgotten_and_unsettled_ones_are_limited(monkeypatch
     agent.unknown_writes[0].settle(True)
     assert pay_once(agent, context=Opaque("c")) == "ok"
     assert len(agent._runtime.unknown_writes) == 1
+
+
+def test_a_write_known_only_from_a_history_can_be_settled_and_binds_nobody_else(keyed):
+    make, keys = keyed
+    with scripted(PAY, "ok"):
+        history = make(None).run("go").messages
+    restarted = make(None)
+    assert [pay_once(restarted, history=history), pay_once(restarted)] == ["unknown", "ok"]
+    (write,) = restarted.unknown_writes
+    write.settle(applied=False)
+    assert (pay_once(restarted, history=history), keys[2]) == ("ok", keys[0])

@@ -12,6 +12,8 @@ import sqlite3
 import subprocess
 import sys
 import urllib.request
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
@@ -137,7 +139,17 @@ def test_only_an_error_that_rules_out_arrival_is_a_failure(raised, status):
 
 
 class PaymentTimeout(Exception):
+    exceptions = None
+
+
+@dataclass(frozen=True)
+class FrozenError(Exception):
     pass
+
+
+def query_a_missing_table():
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("DELETE FROM absent")
 
 
 @pytest.mark.parametrize(
@@ -146,6 +158,8 @@ class PaymentTimeout(Exception):
         (fail(PaymentTimeout()), "failed"),
         (lambda: {}["order"], "failed"),
         (lambda: Path("/absent/file").write_text(""), "failed"),
+        (fail(FrozenError()), "failed"),
+        (query_a_missing_table, "failed"),
         (lambda: json.loads("<html>"), "unknown"),
     ],
 )

@@ -4,6 +4,7 @@ import datetime
 import decimal
 import enum
 import functools
+import ipaddress
 import json
 import sqlite3
 from collections.abc import Iterable
@@ -426,6 +427,8 @@ def purge(
     prefix: Annotated[str, Field(min_length=1)] = "*",
     fee: decimal.Decimal | None = None,
     unit: Literal["c", "f"] | None = None,
+    notify: bool = True,
+    host: ipaddress.IPv4Address | None = None,
 ) -> str:
     """Purge."""
 
@@ -434,7 +437,8 @@ def purge(
     "given",
     [
         *({"ids": each} for each in ([], "[]")),
-        *({name: "none"} for name in ("packing", "cache", "days")),
+        *({name: "none"} for name in ("packing", "cache", "days", "notify")),
+        {"packing": None},
         *({"days": each} for each in ("null", "")),
         {"prefix": ""},
     ],
@@ -451,5 +455,5 @@ def test_a_constraint_of_a_hand_written_schema_is_not_dodged():
 
 
 def test_a_placeholder_that_can_be_no_value_is_left_out():
-    made = called([purge], "purge", ids="null", packing="", cache="N/A", fee="null", unit="none")
+    made = called([purge], "purge", ids="null", host="", cache="N/A", fee="null", unit="none")
     assert (made.status, made.arguments) == ("ok", {})

@@ -2,6 +2,7 @@ import asyncio
 import functools
 import threading
 import uuid
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from urllib.error import URLError
@@ -341,7 +342,7 @@ def spend(
         ({"tags": ["a", "b"]}, {"tags": ["b", "a", "a"]}, True),
         ({"to": {"city": "Pune"}}, {"to": {"floor": "0", "city": "Pune"}}, True),
         ({"at": "2027-01-01T12:00:00Z"}, {"at": "2027-01-01T13:00:00+01:00"}, True),
-        ({}, {"amount": "5.01"}, False),
+        ({}, {"amount": "5.000000000000000000001"}, False),
         ({"pin": "1234"}, {"pin": "4321"}, False),
     ],
 )
@@ -371,3 +372,20 @@ def test_a_repeat_after_another_write_gets_no_old_result(server, make, run, capl
     repeat = run(make(shell, Bank([fix]).tool, approve=yes)).calls[-1]
     assert (repeat.status, repeat.output[:8]) == ("denied", "Not run:")
     assert "1 failed" not in repeat.output and "repeatable=True" in caplog.text
+
+
+@dataclass
+class Order:
+    item: str
+    id: uuid.UUID = field(default_factory=uuid.uuid4)
+
+
+def place(order: Order):
+    """Place an order."""
+    raise TimeoutError
+
+
+def test_one_spelling_is_one_write_even_if_validation_adds_a_new_id(server, make):
+    server.script(*[call("place", order={"item": "hat"}), "ok"] * 2)
+    agent = make(Tool(place, writes=True), approve=yes)
+    assert "Not repeated" in [agent.run("go") for _ in "ab"][1].calls[0].output
