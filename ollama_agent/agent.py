@@ -83,6 +83,8 @@ class Agent(Config):
         approve: Decides on each write: `True`, `False`, `Deny("why")` or `Defer()`.
         caller: Given a run's context, returns the id of whoever its writes are made for.
         on_event: Called with every event of every run.
+        calling: "native" sends a `tools` array. "json" lists the tools in the system text, and
+            allows only a call or the answer. "auto" takes that where the array cannot work.
         single_round: Allow one round of calls, and then ask for the answer.
         adapt: Work around chat-template bugs.
         drop_old_turns: When the window is full, drop old results and then old turns.

@@ -33,6 +33,10 @@ class LogprobsRefused(OllamaError):
     """The server does not allow `logprobs` in this request."""
 
 
+class RunnerCrashed(OllamaError):
+    """The process that runs the model has died. The server starts another for the next request."""
+
+
 class MalformedCall(OllamaError):
     """The server's parser rejected a call that the model wrote. An agent asks the model again."""
 

@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
+from ollama_agent.events import Text
 from ollama_agent.examples import shop
 from ollama_agent.quirks import recovery
 from tests.support.helpers import files_of
@@ -67,7 +68,7 @@ def test_the_parser_renames_a_call_and_the_raw_tokens_reveal_it():
         .finish()
     )
     assert [call["function"]["name"] for call in reply.calls] == ["delete_file"]
-    assert [each.name for each in recovery.parse(reply, {"delete_file": {}}).calls] == [
+    assert [each.name for each in recovery.parse(reply, recovery.Expected.of(payload)).calls] == [
         "delete_file_preview"
     ]
 
@@ -79,6 +80,17 @@ def test_a_required_call_and_a_typed_answer():
 
     result = SHOP.run("The hat, please.", tool_choice="get_price", output=Price)
     assert (result.calls[0].output, result.output.rupees) == ("399 rupees", 399)
+
+
+def test_json_calling_streams_an_answer_and_gives_a_typed_one():
+    class Price(BaseModel):
+        rupees: int
+
+    agent = SHOP.replace(calling="json")
+    with agent.stream(QUESTION) as events:
+        shown = "".join(event.text for event in events if isinstance(event, Text))
+    assert (shown, "799" in shown) == (events.result.text, True)
+    assert agent.run("How much is the hat?", output=Price).output.rupees == 399
 
 
 def test_a_cut_off_reply_is_not_an_answer():

@@ -44,7 +44,9 @@ class ModelCache:
         # If a look-up failed, `info` has gaps, which the next run must ask about again.
         if known := self._models.get(key):
             largest = self._windows[key] or None
-            self._models[key] = replace(info, num_ctx=largest, template=known.template)
+            self._models[key] = replace(
+                info, num_ctx=largest, template=known.template, loses_calling=known.loses_calling
+            )
 
     def get(self, server: Server, config: Config) -> Effects[ModelInfo]:
         """Ask the server what is not known yet. Runs that start together ask once."""
@@ -69,7 +71,7 @@ class ModelCache:
         if _lacks_template(config, info):
             base = {"model": config.model, **base_fields(config, info)}
             try:
-                info = replace(info, template=(yield from probe.template(base)))
+                info = yield from probe.with_template(info, base)
             except OllamaError:
                 info = replace(info, can_render=False)
         if not probe.may_know_more_later:

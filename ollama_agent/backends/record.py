@@ -27,7 +27,16 @@ from ..wire.reply import Reply
 from .live import LiveBackend
 
 _SETTINGS = (
-    *("model", "adapt", "single_round", "drop_old_turns", "retries", "max_steps", "max_repeats"),
+    *(
+        "model",
+        "calling",
+        "adapt",
+        "single_round",
+        "drop_old_turns",
+        "retries",
+        "max_steps",
+        "max_repeats",
+    ),
     *("max_total_tokens", "max_seconds", "max_context", "max_result"),
 )
 
@@ -201,8 +210,8 @@ def _stays_json(content: str) -> bool:
 def _reading(reply: Reply, parsed: ParsedReply) -> Reading:
     """Describe how a reply was read, less what the response itself says."""
     reading = Reading(kind="calls" if parsed.calls else "text")
-    if parsed.is_malformed or parsed.is_declined:
-        reading.kind = "malformed" if parsed.is_malformed else "declined"
+    if parsed.is_malformed:
+        reading.kind = "malformed"
     if parsed.text != reply.text:
         reading.text = parsed.text
     if parsed.thinking != reply.thinking:

@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import re
 import sys
 import warnings
 from typing import Any
@@ -48,7 +49,8 @@ class _Commands(click.Group):
         if name:
             module, _, attribute = COMMANDS[name][0].partition(":")
             command = getattr(importlib.import_module(f".{module}", __name__), attribute)
-        return name, command, rest
+        # With an optional value, click would take the prompt after a bare --think for that value.
+        return name, command, [re.sub(r"^--think=", "--think-level=", each) for each in rest]
 
     def invoke(self, ctx: click.Context) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal's encoding may lack a character.

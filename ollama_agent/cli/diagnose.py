@@ -17,14 +17,13 @@ from .._util.text import plural
 from ..agent import Agent
 from ..errors import DefinitionError, OllamaError
 from ..loop.config import Config
-from ..loop.request import base_fields
+from ..loop.request import base_fields, why_json
 from ..payloads import load_payload
 from ..quirks.model import (
     KEEPS_CONTEXT_SINCE,
     LOGPROBS_SINCE,
     RENDERS_SINCE,
     ModelInfo,
-    PromptPart,
     Template,
     as_shown,
     is_garbled,
@@ -100,17 +99,15 @@ def _examine(probe: Probe, config: Config) -> Effects[list[Finding]]:
         return [*found, Finding("error", error)]
 
     capabilities = shown.get("capabilities")
-    if capabilities is not None and "tools" not in capabilities:
-        fix = "Choose one that can: ollama pull qwen2.5:7b"
-        return [*found, Finding("error", f"{model} cannot call tools.", fix)]
     listed = ", ".join(capabilities or ["not reported"])
     found.append(Finding("ok", f"{model} has the capabilities: {listed}."))
     if info.can_render:
         try:
-            template = yield from probe.template({"model": model, **base_fields(config, info)})
-            found += _template_findings(template)
+            base = {"model": model, **base_fields(config, info)}
+            info = yield from probe.with_template(info, base)
         except OllamaError as error:
             found.append(Finding("error", f"The template could not be rendered. {error}"))
+    found += _calling_findings(config, info)
 
     window, trained = info.trained_length, info.trained_length
     if not info.has_fixed_window:
@@ -135,18 +132,16 @@ def worked_around(found: Template) -> list[str]:
     return [f"The template {defect}." for defect, is_found in defects.items() if is_found]
 
 
-def _template_findings(found: Template) -> list[Finding]:
-    findings = [Finding("warning", defect, _WORKED_AROUND) for defect in worked_around(found)]
-    findings += map(_loss_finding, found.lost)
+def _calling_findings(config: Config, info: ModelInfo) -> list[Finding]:
+    if cause := info.obstacle:
+        if config.calling == "native" or (info.has_tools and not config.adapt):
+            fix = 'Use calling="json", or --calling json.'
+            return [Finding("error", f"Native calls do not work on this model: {cause}.", fix)]
+        return [Finding("warning", why_json(info), "Hand-built payloads cannot rely on `tools`.")]
+    if not info.template:
+        return []
+    findings = [Finding("warning", each, _WORKED_AROUND) for each in worked_around(info.template)]
     return findings or [Finding("ok", "The template shows tools, system text, calls and results.")]
-
-
-def _loss_finding(part: PromptPart) -> Finding:
-    return Finding(
-        "error" if part in ("tools", "results") else "warning",
-        f"The template drops the {part}, and no work-around helps.",
-        "Correct the TEMPLATE in a Modelfile, or choose another model.",
-    )
 
 
 def _version_findings(info: ModelInfo) -> Iterator[Finding]:
@@ -210,8 +205,10 @@ def explain(
     agent = build_agent(flags)
     payload = _payload(agent, subject, step, flags)
     prompt, losses = with_probe(agent, lambda probe: _explanation(probe, payload))
-    found = agent.model_info.template if agent.model_info else None
-    defects = worked_around(found) if found else []
+    info = agent.model_info or ModelInfo()
+    defects = worked_around(info.template) if info.template else []
+    if agent.calls_in_json(info):
+        defects = [why_json(info)] if info.obstacle else []
     if as_json:
         out_json({"prompt": prompt, "lost": losses, "worked_around": defects})
         return

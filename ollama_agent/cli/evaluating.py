@@ -15,6 +15,7 @@ from ..evals import Evaluation, Trial, evaluate, load_cases
 from ..evals import rerun as reruns
 from ..evals.report import comparison_lines, failure_lines, score_table
 from ..evals.run import run_trials
+from ..loop.config import Calling
 from ..recording.store import load
 from . import options
 from .loading import build_agent, build_client
@@ -54,6 +55,13 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
     "models",
     multiple=True,
 )
+@option(
+    "--calling MODE",
+    "native, json or auto. Repeat it to compare modes.",
+    "modes",
+    multiple=True,
+    type=options.CALLING,
+)
 @options.agent
 @_repeat
 @option("--record DIR", "Keep every run here, and replay those that it holds.", type=PATH)
@@ -66,6 +74,7 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
 def eval_(
     cases: tuple[str, ...],
     models: tuple[str, ...],
+    modes: tuple[Calling, ...],
     repeat: int,
     record: Path | None,
     baseline: Path | None,
@@ -83,12 +92,13 @@ def eval_(
         examples.CASES if name == "shop" and not Path(name).exists() else name for name in cases
     ]
     listed = load_cases(*paths)
-    agent = build_agent(cast(AgentFlags, flags | {"model": None}))
-    report = _progress(len(listed) * repeat * max(1, len(set(models))))
+    agent = build_agent(cast(AgentFlags, flags | {"model": None, "calling": None}))
+    report = _progress(len(listed) * repeat * max(1, len(set(models))) * max(1, len(set(modes))))
     evaluation = evaluate(
         agent,
         listed,
         models=models,
+        calling=modes,
         repeat=repeat,
         record=record,
         baseline=baseline,
@@ -102,8 +112,8 @@ def eval_(
     sys.exit(0 if evaluation.passes(least) else 1)
 
 
-# Here `--model` may be repeated, so the agent's own option gives way.
-eval_.params = [param for param in eval_.params if param.name != "model"]
+# Here `--model` and `--calling` may be repeated, so the agent's own options give way.
+eval_.params = [param for param in eval_.params if param.name not in ("model", "calling")]
 
 
 def _print_evaluation(evaluation: Evaluation, record: Path | None) -> None:

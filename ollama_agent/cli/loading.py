@@ -55,7 +55,9 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
 
 def customise(agent: Agent, flags: AgentFlags) -> Agent:
     given: dict[str, Any] = dict(flags)
-    names = ("model", "host", "system", "think", "max_steps", "timeout", "adapt")
+    if level := flags["think_level"]:
+        given["think"] = {"true": True, "false": False}.get(level, level)
+    names = ("model", "host", "system", "think", "calling", "max_steps", "timeout", "adapt")
     agent = agent.replace(**{name: given[name] for name in names if given[name] is not None})
     return agent.replace(
         headers={**(agent.headers or {}), **parse_headers(flags["header"])},

@@ -21,6 +21,7 @@ class _Path(click.Path):
 
 
 PATH = _Path(path_type=Path)
+CALLING = click.Choice(["auto", "native", "json"])
 
 
 class ServerFlags(TypedDict):
@@ -42,6 +43,8 @@ class AgentFlags(ServerFlags):
     system: str | None
     option: tuple[str, ...]
     think: bool | None
+    think_level: str | None
+    calling: str | None
     max_steps: int | None
     adapt: bool | None
 
@@ -139,7 +142,11 @@ agent = _together(
     server,
     option("--system TEXT", "Override the system prompt."),
     option("--option KEY=VALUE", "A model option, such as temperature=0.", multiple=True),
-    option("--think/--no-think", "Turn thinking on or off, if the model has it.", default=None),
+    option(
+        "--think/--no-think", "Turn thinking on or off. --think=LEVEL sets a level.", default=None
+    ),
+    option("--think-level LEVEL", "What --think=LEVEL stands for.", hidden=True),
+    option("--calling MODE", "native, json, or the default, auto.", type=CALLING),
     option("--max-steps N", "Give up after N replies.", type=int),
     option("--adapt/--no-adapt", "Work around chat-template bugs [default: on].", default=None),
 )

@@ -11,6 +11,7 @@ from ..agent import Agent, RunOptions
 from ..errors import DefinitionError
 from ..events import Event, Request
 from ..payloads import load_payload
+from ..quirks.model import offered_tools
 from ..recording.fixture import Turn
 from ..recording.folder import check_is_latest
 from ..recording.store import load
@@ -95,7 +96,9 @@ def fork(
     """Replay up to a step, then go on live; or resume a killed run."""
     recorded = load(fixture, with_secrets=True)
     recorded.check_has_chat()
-    if not options.names_an_agent(flags) and any(s.request().get("tools") for s in recorded.steps):
+    if not options.names_an_agent(flags) and any(
+        offered_tools(s.request()) for s in recorded.steps
+    ):
         raise DefinitionError("A fixture holds no code. Name the agent to go on with: --agent SPEC")
     if at is None and recorded.outcome == "ok":
         check_is_latest(fixture)  # Or the advice below would lead past that attempt's writes.
@@ -114,6 +117,8 @@ def repeat_of(turn: Turn, agent: Agent, flags: AgentFlags) -> tuple[Agent, RunOp
         agent = agent.replace(format=turn.format)
     if asked.settings.get("drop_old_turns"):  # A chat sets this, whatever its agent says.
         agent = agent.replace(drop_old_turns=True)
+    if not flags["calling"] and agent.calling == "auto":
+        agent = agent.replace(calling=asked.settings.get("calling", "auto"))
     return agent, {
         "history": asked.history,
         "images": turn.images,

@@ -11,12 +11,11 @@ from .._util.text import plural
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
 from ..quirks import recovery
-from ..quirks.model import offered_tools, unpacked
-from ..quirks.recovery import ParsedReply
+from ..quirks.model import offered_tools
+from ..quirks.recovery import Expected, ParsedReply
 from ..recording.fixture import Fixture, Step
 from ..results import Call, Json
 from ..tools.tool import Tool
-from ..wire.messages import tool_names
 from ..wire.reply import Reply
 from .cases import Case, ExpectedCall
 from .report import ModelScore, Trial, calls_text, share_text, table
@@ -135,7 +134,7 @@ def _is_usable(read: ParsedReply) -> bool:
 
 def _read(reply: Reply, request: Json) -> ParsedReply:
     """Read a reply as an agent with the request's tools would, and validate its calls."""
-    read = recovery.parse(reply, offered_tools(request))
+    read = recovery.parse(reply, Expected.of(request))
     toolbox = {tool.name: tool for tool in _tools(request)}
     for call in read.calls:
         call.validate(toolbox)
@@ -143,13 +142,9 @@ def _read(reply: Reply, request: Json) -> ParsedReply:
 
 
 def _tools(request: Json) -> Iterator[Tool[..., Any]]:
-    for definition in request["tools"] if tool_names(request) else ():
-        for name in tool_names({"tools": [definition]}):
-            # A tool whose schema is absent or unusable accepts anything, rather than nothing.
-            parameters = unpacked(definition["function"]).get("parameters")
-            for schema in filter(None, (parameters, {"additionalProperties": True})):
-                with suppress(DefinitionError):
-                    yield Tool.from_schema(
-                        {"name": name, "parameters": schema}, dict, description=name
-                    )
-                    break
+    for name, parameters in offered_tools(request).items():
+        # A tool whose schema is absent or unusable accepts anything, rather than nothing.
+        for schema in filter(None, (parameters, {"additionalProperties": True})):
+            with suppress(DefinitionError):
+                yield Tool.from_schema({"name": name, "parameters": schema}, dict, description=name)
+                break

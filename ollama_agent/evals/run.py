@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from ..agent import Agent
 from ..errors import DefinitionError
+from ..loop.config import Calling
 from ..recording.store import Location
 from .cases import Case, load_cases
 from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
@@ -26,6 +27,7 @@ def evaluate(
     cases: Location | Iterable[Case],
     *,
     models: Sequence[str] = (),
+    calling: Sequence[Calling] = (),
     repeat: int = 1,
     record: Location | None = None,
     baseline: Location | None = None,
@@ -38,6 +40,7 @@ def evaluate(
     Args:
         cases: A case file, a fixture or a tree of them, or `Case` objects.
         models: The models to try, by default the agent's own.
+        calling: The modes to try on each model. With no `baseline`, the first stands in for one.
         repeat: How often each case runs.
         record: A folder that keeps every run. Runs that it holds already are replayed.
         baseline: The folder of an earlier evaluation, to compare with.
@@ -51,7 +54,15 @@ def evaluate(
     if not listed or repeat < 1 or jobs < 1:
         raise DefinitionError("An evaluation needs a case, and `repeat` and `jobs` of at least 1.")
     names = list(dict.fromkeys([models] if isinstance(models, str) else models)) or [agent.model]
-    before = _baselines(baseline, record, names) if baseline else {}
+    modes: list[Any] = list(dict.fromkeys([calling] if isinstance(calling, str) else calling)) or [
+        agent.calling
+    ]
+    tested = {
+        f"{name} ({mode})" if len(modes) > 1 else name: agent.replace(model=name, calling=mode)
+        for name in names
+        for mode in modes
+    }
+    before = _baselines(baseline, record, list(tested)) if baseline else {}
     for case in listed:
         _check(agent, case, context)
 
@@ -61,13 +72,15 @@ def evaluate(
         trial.fixture = name if record else None
         return trial
 
-    tested = {model: agent.replace(model=model) for model in names}
-    scores = run_trials(dict.fromkeys(names, listed), attempt, repeat, jobs, on_trial)
+    scores = run_trials(dict.fromkeys(tested, listed), attempt, repeat, jobs, on_trial)
     evaluation = Evaluation(models=list(scores))
     if baseline:
         evaluation.baseline = Path(os.path.relpath(baseline, record or ".")).as_posix()
         for score in evaluation.models:
             score.compare_with(before[score.model], evaluation.baseline)
+    for at, score in enumerate(() if baseline else evaluation.models):
+        if (first := evaluation.models[at - at % len(modes)]) is not score:
+            score.compare_with(first, first.model)
     if record:
         save_evaluation(evaluation, Path(record))
     return evaluation

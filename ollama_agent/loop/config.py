@@ -6,11 +6,12 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, get_args
 
 from .._util import jsonio
 from ..errors import DefinitionError
 from ..events import HookEvent
+from ..quirks.model import ModelInfo
 from ..results import Json
 from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
@@ -21,6 +22,7 @@ from ..wire.messages import Message, ignored_settings
 from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"
+Calling = Literal["auto", "native", "json"]
 System = str | Callable[..., str | Awaitable[str]]
 EventHook = Callable[[HookEvent], object]
 
@@ -47,6 +49,7 @@ class Config:
     approve: Approver | None = None
     caller: Callable[[Any], object] | None = None
     on_event: EventHook | None = None
+    calling: Calling = "auto"
     single_round: bool = False
     adapt: bool = True
     drop_old_turns: bool = False
@@ -84,12 +87,21 @@ class Config:
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
 
+    def calls_in_json(self, info: ModelInfo) -> bool:
+        """Whether the tools go in the system text, and not in a `tools` array."""
+        is_needed = not info.has_tools or (self.adapt and info.loses_calling)
+        return bool(self.toolbox) and (
+            self.calling == "json" or (self.calling == "auto" and is_needed)
+        )
+
     def _check(self) -> None:
         for name in [*_LIMITS, *(n for n in _OPTIONAL_LIMITS if getattr(self, n) is not None)]:
             if not (isinstance(limit := getattr(self, name), int | float) and 0 < limit < 2**31):
                 raise DefinitionError(f"`{name}` must be above zero and finite, not {limit!r}.")
         if inspect.iscoroutinefunction(self.on_event):
             raise DefinitionError("`on_event` must not be async. Use `astream` to await on events.")
+        if self.calling not in get_args(Calling):
+            raise DefinitionError('`calling` must be "auto", "native" or "json".')
         if not (self.caller is None or callable(self.caller)):
             raise DefinitionError("`caller` must be a function, such as `lambda user: user.id`.")
         system = None if callable(self.system) else self.system
@@ -129,6 +141,7 @@ class Settings(TypedDict, total=False):
     approve: Approver | None
     caller: Callable[[Any], object] | None
     on_event: EventHook | None
+    calling: Calling
     single_round: bool
     adapt: bool
     drop_old_turns: bool

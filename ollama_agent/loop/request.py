@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 from .._util import jsonio, log
 from .._util.effects import Effects
-from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError
+from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError, RunnerCrashed
 from ..events import Adjusted, Request, Response, Retry
 from ..quirks.model import KEEPS_CONTEXT_SINCE, ModelInfo, adapt, tool_entries
-from ..quirks.recovery import TextRelay
-from ..quirks.text_calls import ToolNames
+from ..quirks.recovery import Expected
 from ..results import Json
+from ..tools.json_calling import as_plain_chat
 from ..tools.tool import Tool
 from ..wire.http import HttpRequest, exchange
 from ..wire.messages import Message, as_sent
 from ..wire.reply import Reply
 from .backend import Backend
 from .config import Config
+from .relay import TextRelay
 from .state import RunState
 from .window import Remedy, Window
 
@@ -33,33 +34,59 @@ class Draft(NamedTuple):
     adjustments: list[str]
 
 
-def build(
+def native(
     config: Config,
     info: ModelInfo,
     conversation: Sequence[Message],
     tools: Sequence[Tool[..., Any]],
-    format: Json | str | None,
-    streamed: bool,
-    wants_logprobs: bool,
 ) -> Draft:
-    """Put the examples before the conversation, and work around the model's template."""
+    """Return the messages and the `tools` array, with the model's template worked around."""
+    messages, adjustments = _with_examples(config, conversation), list[str]()
+    if found := info.template if config.adapt else None:
+        messages, adjustments = adapt(found, messages, tools)
+    return Draft({"messages": messages, "tools": tool_entries(found, tools) or None}, adjustments)
+
+
+def in_json(
+    config: Config, info: ModelInfo, conversation: Sequence[Message], listing: str
+) -> Draft:
+    """Return the messages as a plain chat, whose system text has `listing`."""
+    has_system = not (config.adapt and info.template and "system text" in info.template.lost)
+    messages = as_plain_chat(_with_examples(config, conversation), listing, has_system)
+    is_chosen = listing and config.calling == "auto" and config.calls_in_json(info)
+    return Draft({"messages": messages}, [why_json(info)] if is_chosen else [])
+
+
+def why_json(info: ModelInfo) -> str:
+    return f"Tools are called as JSON, under a grammar: {info.obstacle}."
+
+
+def _with_examples(config: Config, conversation: Sequence[Message]) -> list[Message]:
     messages = list(map(as_sent, conversation))
     opening = next(at for at, message in enumerate(messages) if message["role"] != "system")
     messages[opening:opening] = config.example_messages
-    found, adjustments = info.template if config.adapt else None, list[str]()
-    if found:
-        messages, adjustments = adapt(found, messages, tools)
+    return messages
+
+
+def completed(
+    draft: Draft,
+    config: Config,
+    info: ModelInfo,
+    format: Json | str | None,
+    streamed: bool,
+    may_be_call: bool,
+) -> Draft:
+    """Add the fields that do not depend on how tools are called."""
     payload = {
         "model": config.model,
-        "messages": messages,
-        "tools": tool_entries(found, tools) or None,
+        **draft.payload,
         "format": format,
         "stream": streamed,
         **base_fields(config, info),
         "keep_alive": config.keep_alive,
-        "logprobs": True if tools and wants_logprobs and info.logprobs else None,
+        "logprobs": True if draft.payload.get("tools") and may_be_call and info.logprobs else None,
     }
-    return Draft(_present(payload), adjustments)
+    return Draft(_present(payload), draft.adjustments)
 
 
 def base_fields(config: Config, info: ModelInfo) -> Json:
@@ -79,14 +106,15 @@ class Requester:
     def __init__(self, config: Config, state: RunState, backend: Backend) -> None:
         self.reply = Reply()
         """The reply that is arriving, or the last one."""
-        self.relay = TextRelay({})
+        self.relay = TextRelay(Expected({}))
         self._config = config
         self._state = state
         self._backend = backend
         self._window = Window(config, state, backend)
         self._notes: list[str] = []
+        self._has_learned = False
 
-    def request(self, draft: Callable[[ModelInfo], Draft], tools: ToolNames) -> Effects[Reply]:
+    def request(self, draft: Callable[[ModelInfo], Draft], expected: Expected) -> Effects[Reply]:
         """Return a complete reply. `MalformedCall` says that the server rejected the model's."""
         window, retries = self._window, 0
         window.earlier_count = None
@@ -95,7 +123,7 @@ class Requester:
             yield self._announce(adjustments)
             remedy: Remedy | None = None
             try:
-                reply = yield from self._exchange(payload, tools)
+                reply = yield from self._exchange(payload, expected)
             except ContextOverflow as error:
                 remedy = yield from window.room_for_prompt(payload, error)
             except CallCutOff as error:
@@ -109,6 +137,9 @@ class Requester:
                 remedy = Remedy(reason, {"logprobs": False})
             else:
                 window.was_call_cut = False
+                if self._has_learned:  # Only now, since a larger window may not fit in memory.
+                    self._backend.remember(self._state.model_info)
+                    self._has_learned = False
                 if reply.is_cut_off or self._state.model_info.allows_shift:
                     remedy = yield from window.room_for_reply(payload, reply)
             if remedy is None:
@@ -119,7 +150,7 @@ class Requester:
         """Say why the next request is made. `learned` are changes to the `ModelInfo`."""
         if learned:
             self._state.model_info = replace(self._state.model_info, **learned)
-            self._backend.remember(self._state.model_info)
+            self._has_learned = True
         log.log(logging.WARNING if is_server_error else logging.DEBUG, "%s", reason)
         self._notes.append(reason)
         yield [Retry(reason, is_server_error)]
@@ -130,12 +161,12 @@ class Requester:
         self._notes += new
         return list(map(Adjusted, new))
 
-    def _exchange(self, payload: Json, tools: ToolNames) -> Effects[Reply]:
+    def _exchange(self, payload: Json, expected: Expected) -> Effects[Reply]:
         state, model = self._state, self._config.model
         if cuts_silently := state.model_info.predates(KEEPS_CONTEXT_SINCE):
             self._window.check_prompt(payload)
         body, step = jsonio.encode(payload), state.usage.requests + 1
-        reply, self.relay = Reply(), TextRelay(tools)
+        reply, self.relay = Reply(), TextRelay(expected)
         request = HttpRequest(
             body, model, payload["stream"], relay=self.relay.events, notes=self._notes
         )
@@ -155,7 +186,9 @@ class Requester:
     def _wait_or_raise(self, error: OllamaError, retries: int) -> Effects[None]:
         # Text that has arrived may have been shown, so only a silent failure is retried.
         has_spoken = self.reply.text or self.reply.thinking
-        if not error.transient or has_spoken or retries >= self._config.retries:
+        # The request itself may be what crashes a runner, so that gets one more try only.
+        allowed = self._config.retries if error.transient else isinstance(error, RunnerCrashed)
+        if has_spoken or retries >= min(allowed, self._config.retries):
             raise error
         yield from self.retry(f"{error} Trying again.", is_server_error=True)
         pause = max(_FIRST_PAUSE * 2**retries, self.reply.retry_after)

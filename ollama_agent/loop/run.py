@@ -7,26 +7,27 @@ from typing import Any, Literal, NamedTuple
 from .._util import jsonio
 from .._util.effects import Clock, Effects
 from .._util.text import plural
-from ..errors import ContextOverflow, IncompleteReply, MalformedCall, Paused
+from ..errors import ContextOverflow, DefinitionError, IncompleteReply, MalformedCall, Paused
 from ..events import ToolCall
 from ..quirks import recovery
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import ParsedReply
-from ..results import Result
-from ..tools import calls, execute
+from ..quirks.recovery import Expected, ParsedReply
+from ..results import Json, Result
+from ..tools import calls, execute, json_calling
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
-from . import output
+from . import output, request
 from .backend import Backend
 from .config import Config
-from .request import Draft, Requester, build
+from .request import Draft, Requester
 from .state import PhaseName, RunInput, save
 
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
 ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
+ASK_ONCE_MORE = "If you need a function, call it now. If not, give your whole answer again."
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
 
@@ -41,21 +42,19 @@ class Phase(NamedTuple):
     "unless stuck": until the model keeps repeating a call. "if cached": only to keep that cache.
     """
     grammar: Literal["call", "answer"] | None
-    """What `format` allows."""
+    """What `format` allows in a native request. In JSON, `allows` decides that."""
     after_mistake: PhaseName
-    after_declining: PhaseName
-    """The next phase, if the model wrote an empty call or a made-up result."""
 
 
 PHASES: dict[PhaseName, Phase] = {
     # A run begins in one of these two, and is in the first after each round of calls.
-    "may call": Phase("any", "unless stuck", None, "may call", "must answer"),
-    "must call": Phase("required", "always", "call", "must call", "must call"),
-    # After the one round of `single_round`.
-    "should answer": Phase("none", "if cached", None, "must answer", "must answer"),
-    # A run that may use no tool begins in one of these two. A typed run ends in the last.
-    "must answer": Phase("none", "never", None, "must answer", "must answer"),
-    "must format": Phase("none", "if cached", "answer", "must format", "must format"),
+    "may call": Phase("any", "unless stuck", None, "may call"),
+    "must call": Phase("required", "always", "call", "must call"),
+    # After the one round of `single_round`, or a needless repeat in JSON.
+    "should answer": Phase("none", "if cached", None, "must answer"),
+    # A run that may use no tool begins in one of these two. A native typed run ends in the last.
+    "must answer": Phase("none", "never", None, "must answer"),
+    "must format": Phase("none", "if cached", "answer", "must format"),
 }
 
 
@@ -80,6 +79,7 @@ class Run:
         self._streamed = streamed
         self._requester = Requester(config, given.state, backend)
         self._parsed: ParsedReply | None = None
+        self._awaited = Expected({})
         self._output: Any = None
 
     def effects(self) -> Effects[None]:
@@ -87,7 +87,10 @@ class Run:
         yield from self._start()
         while True:
             reply = yield from self._ask()
-            if reply.calls:
+            if self._is_needless_repeat(reply):
+                self._state.phase = "should answer"
+                yield from self._requester.retry("The model repeats a call; asking for the answer.")
+            elif reply.calls:
                 yield from self._act(reply)
             elif mistake := self._mistake_in(reply):
                 yield from self._correct(reply, mistake)
@@ -99,8 +102,8 @@ class Run:
         info = yield from self._backend.start(self._first_request)
         payload = self._draft(replace(info, logprobs=False)).payload
         payload["options"] = payload.get("options", {}) | {"num_predict": 1}
-        request = HttpRequest(jsonio.encode(payload), self._config.model)
-        fault = (yield from exchange(self._backend, request)).fault(request.model)
+        warming = HttpRequest(jsonio.encode(payload), self._config.model)
+        fault = (yield from exchange(self._backend, warming)).fault(warming.model)
         # A run grows the window, and one token of a call is expected to be unreadable.
         if fault and not isinstance(fault, ContextOverflow | MalformedCall):
             raise fault
@@ -115,8 +118,24 @@ class Run:
     def _phase(self) -> Phase:
         return PHASES[self._state.phase]
 
+    def _is_json(self, info: ModelInfo) -> bool:
+        return self._state.is_under_grammar or self._config.calls_in_json(info)
+
+    def _expected(self, info: ModelInfo) -> Expected:
+        """Say what the next reply may be."""
+        in_json = self._is_json(info) and self._state.tool_choice != "none"
+        is_typed = bool(self._given.schema) if in_json else self._phase.grammar == "answer"
+        toolbox = {} if is_typed and not in_json else self._config.toolbox
+        tools = {name: tool.inlined for name, tool in toolbox.items()}
+        return Expected(tools, in_json, is_typed, info.end_of_thinking, info.has_parser)
+
     def _start(self) -> Effects[None]:
-        self._state.model_info = yield from self._backend.start(self._first_request)
+        self._state.model_info = info = yield from self._backend.start(self._first_request)
+        if not info.has_vision and any(each.get("images") for each in self._state.messages):
+            raise DefinitionError(
+                f"{self._config.model} lacks the `vision` capability, so it would not see the "
+                "images. Choose a model that has it, or leave them out."
+            )
         if resume := self._given.resume:
             due = [call for call in resume.reply.calls if call.is_pending]
             execute.apply_decisions(due, resume.decisions, self._config.toolbox)
@@ -127,12 +146,10 @@ class Run:
         """Get the next reply, and read it."""
         state, requester = self._state, self._requester
         state.steps, self._parsed = state.steps + 1, None
-        is_typed = self._phase.grammar == "answer"
-        toolbox = {} if is_typed else self._config.toolbox
-        tools = {name: tool.inlined["properties"] for name, tool in toolbox.items()}
+        self._awaited = expected = self._expected(state.model_info)
         while True:
             try:
-                reply = yield from requester.request(self._draft, tools)
+                reply = yield from requester.request(self._draft, expected)
             except MalformedCall:
                 if not self._config.toolbox:
                     raise
@@ -142,14 +159,36 @@ class Run:
                     raise
                 yield from requester.retry(f"The window is full: dropped {dropped}.")
                 continue
-            if is_typed and reply.calls and state.model_info.keeps_tools:
+            if self._phase.grammar == "answer" and reply.calls and state.model_info.keeps_tools:
                 reason = "The server took the answer for a call; asking again."
                 yield from requester.retry(reason, keeps_tools=False)
                 continue
-            self._parsed = recovery.parse(reply, tools)
+            self._parsed = recovery.parse(reply, expected)
             calls.identify(self._parsed.calls, len(state.messages))
             self._backend.note(reply, self._parsed)
             return self._parsed
+
+    def _is_needless_repeat(self, reply: ParsedReply) -> bool:
+        """Whether a reply in JSON only repeats a call whose result no write can have changed.
+
+        Under a grammar, a small model would go on repeating it until a limit.
+        """
+        if not (self._awaited.in_json and self._phase.allows == "any" and len(reply.calls) == 1):
+            return False
+        call, toolbox = replace(reply.calls[0]), self._config.toolbox
+        call.validate(toolbox)
+        if call.is_refused or toolbox[call.name].repeatable or self._state.limit(self._config):
+            return False
+        for earlier in reversed(self._state.calls):
+            if (earlier.name, earlier.arguments, earlier.status) == (
+                call.name,
+                call.arguments,
+                "ok",
+            ):
+                return True
+            if earlier.name in toolbox and toolbox[earlier.name].writes:
+                break
+        return False
 
     def _act(self, reply: ParsedReply) -> Effects[None]:
         """Validate a reply's calls, refuse those that may not run now, and run the rest."""
@@ -201,11 +240,14 @@ class Run:
         return Paused(message, save(state, reply), waiting, state.pause_id(reply.calls))
 
     def _after_round(self, is_usable: bool) -> None:
+        self._state.was_doubtful = False
         if is_usable:
-            self._state.corrections = 0
+            self._state.corrections, self._state.is_under_grammar = 0, False
             self._state.phase = "should answer" if self._config.single_round else "may call"
-        # Invalid calls that the server parsed count towards `max_steps`, and not as corrections.
-        elif self._phase.allows != "any" or not self._requester.reply.calls:
+        # Invalid calls that came in the expected form count only towards `max_steps`.
+        elif self._phase.allows != "any" or not (
+            self._requester.reply.calls or self._awaited.in_json
+        ):
             self._spend_correction("kept making calls that cannot run")
 
     def _mistake_in(self, reply: ParsedReply) -> Mistake | None:
@@ -215,17 +257,10 @@ class Run:
             return Mistake(
                 "did not make the call that was required", f"Call a function now: {names}."
             )
-        if reply.is_malformed and names:
-            return Mistake(
-                "wrote a call that could not be read",
-                "That call could not be read, so nothing ran. If one of these functions fits, "
-                f"call it with valid JSON arguments: {names}. If none fits, answer in plain words.",
-            )
-        if reply.is_declined:
-            return Mistake("declined to call, and gave no answer", ASK_FOR_ANSWER)
         if reply.is_malformed or not reply.text.strip():
-            return Mistake("gave no answer", "Your reply held no answer. Answer my request now.")
-        if self._phase.grammar == "answer" and self._given.schema:
+            did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
+            return Mistake(did, "Your reply held no answer. Answer my request now.")
+        if self._awaited.is_typed and self._given.schema:
             try:
                 self._output = self._given.schema.parse(reply.text)
             except ArgumentError as error:
@@ -237,29 +272,40 @@ class Run:
 
     def _correct(self, reply: ParsedReply, mistake: Mistake) -> Effects[None]:
         self._spend_correction(mistake.for_caller)
-        if reply.is_declined:
-            self._state.phase = self._phase.after_declining
+        state, reason = self._state, f"The model {mistake.for_caller}; asking again."
+        may_call = self._config.toolbox and state.tool_choice != "none"
+        if may_call and not (self._awaited.in_json or self._phase.grammar):
+            state.is_under_grammar = True
+            return (yield from self._ask_again(None, f"{reason[:-1]} under a grammar."))
         if reply.text.strip():
-            self._state.messages.append(wire.assistant(reply.text, reply.thinking))
-        reason = f"The model {mistake.for_caller}; asking again."
+            state.messages.append(wire.assistant(reply.text, reply.thinking))
         yield from self._ask_again(mistake.for_model, reason)
 
     def _accept(self, reply: ParsedReply) -> Effects[bool]:
         """Add an answer to the conversation, and return whether it ends the run."""
         state, schema = self._state, self._given.schema
-        yield list(self._requester.relay.release(reply.text, reply.thinking))
         state.messages.append(wire.assistant(reply.text, reply.thinking))
-        if schema is None or self._phase.grammar == "answer":
+        may_ask = self._phase.allows == "any" and not (
+            state.was_doubtful or state.limit(self._config)
+        )
+        if reply.is_doubtful and may_ask:
+            state.was_doubtful = True
+            yield from self._ask_again(
+                ASK_ONCE_MORE, "The reply may lack its call; asking once more."
+            )
+            return False
+        yield list(self._requester.relay.release(reply.text, reply.thinking))
+        if schema is None or self._awaited.is_typed:
             return True
         # `format` would have blocked calls, so the JSON is asked for in a request of its own.
         state.phase, state.corrections = "must format", 0
         yield from self._ask_again(schema.instruction, "The answer is asked for again, as JSON.")
         return False
 
-    def _ask_again(self, instruction: str, reason: str) -> Effects[None]:
+    def _ask_again(self, instruction: str | None, reason: str) -> Effects[None]:
         if limit := self._state.limit(self._config):
             raise limit
-        self._state.messages.append(wire.user(instruction))
+        self._state.messages += [wire.user(instruction)] if instruction else []
         yield from self._requester.retry(reason)
 
     def _spend_correction(self, cause: str) -> None:
@@ -286,20 +332,39 @@ class Run:
     def _draft(self, info: ModelInfo) -> Draft:
         """Build the next request, as the phase says."""
         config, state, phase, schema = self._config, self._state, self._phase, self._given.schema
-        tools = list(config.toolbox.values()) if self._lists_tools(info) else []
         format = schema.format if schema and phase.grammar == "answer" else None
-        if phase.grammar == "call":
-            required = [config.toolbox[name] for name in state.required]
-            format = output.call_format(required, info.sorts_format)
-        is_stuck = phase.allows == "any" and config.toolbox and not tools
-        # Leaving the tools out is not enough: a model also imitates its own earlier calls.
-        messages = [*state.messages, wire.user(ASK_FOR_ANSWER)] if is_stuck else state.messages
-        may_be_call = phase.grammar != "answer"
-        draft = build(config, info, messages, tools, format, self._streamed, may_be_call)
-        if is_stuck:
-            reason = "The model repeats a call, so it is asked to answer without tools."
-            draft.adjustments.append(reason)
-        return draft
+        if self._expected(info).in_json:
+            draft, format = self._json_draft(info)
+        elif self._is_json(info):  # No tool is offered, but the history may hold calls.
+            draft = request.in_json(config, info, state.messages, "")
+        else:
+            tools = list(config.toolbox.values()) if self._lists_tools(info) else []
+            if phase.grammar == "call":
+                required = [config.toolbox[name] for name in state.required]
+                format = output.call_format(required, info.sorts_format)
+            is_stuck = phase.allows == "any" and config.toolbox and not tools
+            # Leaving the tools out is not enough: a model also imitates its own earlier calls.
+            messages = [*state.messages, wire.user(ASK_FOR_ANSWER)] if is_stuck else state.messages
+            draft = request.native(config, info, messages, tools)
+            if is_stuck:
+                reason = "The model repeats a call, so it is asked to answer without tools."
+                draft.adjustments.append(reason)
+        return request.completed(
+            draft, config, info, format, self._streamed, phase.grammar != "answer"
+        )
+
+    def _json_draft(self, info: ModelInfo) -> tuple[Draft, Json]:
+        """Return the messages, which are the same in every phase, and the phase's `format`."""
+        config, state, schema = self._config, self._state, self._given.schema
+        allowed = [config.toolbox[name] for name in self._allowed_tools()]
+        is_last = state.calls and state.steps >= config.max_steps
+        if self._phase.allows == "any" and (is_last or state.repeats.is_stuck(config, state.steps)):
+            allowed = []
+        typed = (schema.inlined or {"type": "object"}) if schema else None
+        answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
+        listing = json_calling.instructions(config.toolbox.values(), typed)
+        draft = request.in_json(config, info, state.messages, listing)
+        return draft, json_calling.reply_format(allowed, answer)
 
     def _lists_tools(self, info: ModelInfo) -> bool:
         config, state, rule = self._config, self._state, self._phase.lists_tools

@@ -91,6 +91,10 @@ class RunState:
     model_info: ModelInfo = field(default_factory=ModelInfo)
     adjustments: list[str] = field(default_factory=list)
     has_grown_for_reply: bool = False
+    is_under_grammar: bool = False
+    """A native reply has failed, so the model is asked in JSON until one can be used."""
+    was_doubtful: bool = False
+    """The last reply may have been an answer, and was asked for once more."""
 
     def limit(self, config: Config) -> LimitReached | None:
         """Return the limit that forbids another request, if one does."""

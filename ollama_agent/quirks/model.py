@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from .._util.jsonio import compact, decode, fields
 from ..results import Json
+from ..tools import json_calling
 from ..tools.schema import as_served
 from ..wire import messages as wire
 from ..wire.messages import Message
@@ -203,11 +204,11 @@ def unpacked(function: Json) -> Json:
     return function
 
 
-def offered_tools(request: Json) -> dict[str, list[str]]:
-    """Return the names of a recorded request's tools, each with the names of its parameters."""
-    return {
-        str(each.get("name")): list(fields(fields(each.get("parameters")).get("properties")))
-        for each in map(unpacked, wire.functions_of(request))
+def offered_tools(request: Json) -> dict[str, Json]:
+    """Return the parameters' schema of each tool that a recorded request offers, in either mode."""
+    listed = map(unpacked, wire.functions_of(request))
+    return json_calling.offered(request) or {
+        str(each.get("name")): fields(each.get("parameters")) for each in listed
     }
 
 
@@ -241,6 +242,20 @@ class ModelInfo:
     """The cloud and MLX ignore `num_ctx`."""
     has_parser: bool = False
     """The model has one of Ollama's built-in parsers, in place of the generic one."""
+    has_tools: bool = True
+    has_vision: bool = True
+    loses_calling: bool = False
+    """`template.lost` is a reason to call in JSON. In a recording by 0.2.0, it was not."""
+    end_of_thinking: str = "</think>"
+    """The tag that the model ends its reasoning with, if it reasons."""
+
+    @property
+    def obstacle(self) -> str:
+        """Why a `tools` array cannot work on this model, if it cannot."""
+        if not self.has_tools:
+            return "the model lacks the `tools` capability"
+        lost = self.template.lost if self.template and self.loses_calling else ()
+        return f"the template drops the {' and the '.join(lost)}" if lost else ""
 
     def predates(self, release: tuple[int, ...]) -> bool:
         """Whether the server is known to be older than `release`."""

@@ -28,6 +28,7 @@ from .model import (
     is_garbled,
     tool_entries,
 )
+from .recovery import REASONING_TAGS
 
 LOOKUP_SECONDS = 10.0
 _MLX = "safetensors"
@@ -68,18 +69,24 @@ class Probe:
         is_local = not self.is_cloud(model, shown)
         has_fixed_window = not is_local or jsonio.fields(shown.get("details")).get("format") == _MLX
         is_llama_server = known.is_at_least(LLAMA_SERVER_SINCE) and not has_fixed_window
-        has_parser = _has_own_parser(shown)
+        capabilities = shown.get("capabilities")
+        if not isinstance(capabilities, list):
+            capabilities = ["tools", "vision"]
+        tags = [tag for tag in REASONING_TAGS.values() if tag in str(shown.get("template"))]
         return ModelInfo(
             version,
             trained,
             pinned,
-            logprobs=not (has_parser or _is_jinja(shown) or known.predates(LOGPROBS_SINCE)),
+            logprobs=not (_is_jinja(shown) or known.predates(LOGPROBS_SINCE)),
             can_render=is_local and not known.predates(RENDERS_SINCE),
             allows_shift=is_llama_server,
             sorts_format=is_llama_server and _is_jinja(shown),
             keeps_tools=is_local,
             has_fixed_window=has_fixed_window,
-            has_parser=has_parser,
+            has_parser=_has_own_parser(shown),
+            has_tools="tools" in capabilities,
+            has_vision="vision" in capabilities,
+            end_of_thinking=next(iter(tags), "</think>" * ("thinking" in capabilities)),
         ), shown
 
     def is_cloud(self, model: str, shown: Json) -> bool:
@@ -99,9 +106,14 @@ class Probe:
             ours = [entry for entry in loaded if _weights(entry) == weights]
         return _size(ours[0].get("context_length")) if len(ours) == 1 else None
 
-    def template(self, base: Json) -> Effects[Template]:
-        """Learn what the model's template loses, whichever tools it is given."""
-        return TemplateProbe(lambda fields: self.render(base | fields)).learn()
+    def with_template(self, info: ModelInfo, base: Json) -> Effects[ModelInfo]:
+        """Add what the model's template loses, whichever tools it is given."""
+        if info.has_tools:
+            found = yield from TemplateProbe(lambda fields: self.render(base | fields)).learn()
+        else:
+            prompt = yield from self.render(base | {"messages": _QUESTION})
+            found = Template(lost=() if _SYSTEM in prompt else ("system text",))
+        return replace(info, template=found, loses_calling=bool(found.lost))
 
     def check_can_render(self, model: str) -> Effects[None]:
         """Raise `OllamaError` unless the server can show the prompts of this model."""
@@ -205,7 +217,9 @@ class TemplateProbe:
         found = yield from self._tool_list()
         asking = yield from self._prompt(found, _QUESTION)
         answering = yield from self._prompt(found, _round(_TEXT))
-        hides_calls = _CALL not in answering and _CALL in (yield from self._prompt(found, _round()))
+        # gemma4 puts the text after the results, and ends the turn with it.
+        is_harmful = _CALL not in answering or _TEXT in answering.partition(_RESULT)[2]
+        hides_calls = is_harmful and _CALL in (yield from self._prompt(found, _round()))
         found = replace(
             found,
             hides_calls=hides_calls,

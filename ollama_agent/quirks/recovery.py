@@ -6,27 +6,30 @@ Otherwise the server's reading stands, and they can at most stop a call that was
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from decimal import Decimal
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from .._util.jsonio import compact
-from ..events import Retry, Text, Thinking
 from ..results import Json
+from ..tools import json_calling
 from ..tools.arguments import EXACT_INTEGERS
 from ..tools.calls import CallState
 from ..wire.reply import Reply
 from . import text_calls
-from .text_calls import Found, Scan, ToolNames, as_object, pattern, scan
+from .model import offered_tools
+from .text_calls import Found, Scan, Tools, as_object, pattern, scan
 
-_TOKENS_OF_A_CALL = 10
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
 _JSON_STRING = pattern(r'"(?:[^"\\]|\\.)*+"?')
+_QUOTED = rf"""{text_calls.CODE}|"(?:[^"\\\n]|\\.)*+"|(?s:<parameter.*?</parameter>)"""
+"""Code, strings and arguments, in which a tag is only text."""
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
-_TAGS = {
+REASONING_TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
     "<thought>": "</thought>",
@@ -44,13 +47,24 @@ _ANSWER_TAGS = {
     "<|START_TEXT|>": "<|END_TEXT|>",
     "<|begin_of_solution|>": "<|end_of_solution|>",
 }
-_CLOSING = pattern("|".join(map(re.escape, _TAGS.values())))
+_NUMBER = pattern(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
 _MOST_TAGS = 20
-# What follows a tag that is only a word in a sentence.
-_SENTENCE_GOES_ON = pattern(r""" [a-z(]|[,.;:)]|[`'"](?![\w`])""")
-_SENTENCE_END = pattern(r"[.!?\u3002\uff01\uff1f] ?\Z")
 
-_LONGEST_WRAPPING = 200
+
+class Expected(NamedTuple):
+    """What a reply may be, by its request and its model."""
+
+    tools: Tools
+    """With none, its text is never taken for a call."""
+    in_json: bool = False
+    is_typed: bool = False
+    end_of_thinking: str = "</think>"
+    has_parser: bool = False
+
+    @classmethod
+    def of(cls, request: Json) -> "Expected":
+        """Say it for a recorded request."""
+        return cls(offered_tools(request), json_calling.offered(request) is not None)
 
 
 class ParsedReply(NamedTuple):
@@ -60,9 +74,9 @@ class ParsedReply(NamedTuple):
     thinking: str = ""
     calls: Sequence[CallState] = ()
     is_malformed: bool = False
-    """The model tried to call, and `text` is its attempt if that is known."""
-    is_declined: bool = False
-    """The model made no call and gave no answer, so it is asked for one without tools."""
+    """It has surely failed, as a call that cannot be read or a made-up result has."""
+    is_doubtful: bool = False
+    """It may be an answer, or may have been meant to make a call."""
 
 
 def served_calls(reply: Reply) -> list[CallState]:
@@ -77,56 +91,59 @@ def served_calls(reply: Reply) -> list[CallState]:
     ]
 
 
-def parse(reply: Reply, tools: ToolNames) -> ParsedReply:
-    """Read a complete reply. With no `tools`, its text is never taken for a call."""
-    leaked, text = split_reasoning(reply.text)
-    parsed = _parse(reply, text, tools) if tools or reply.calls else ParsedReply(text)
+def parse(reply: Reply, expected: Expected) -> ParsedReply:
+    """Read a complete reply."""
+    leaked, text = split_reasoning(reply.text, expected.end_of_thinking)
+    if expected.in_json and not reply.calls and json_calling.is_begun(text):
+        answer, calls = json_calling.read(text, expected.is_typed)
+        parsed = ParsedReply(answer or "", calls=calls, is_malformed=answer is None and not calls)
+    elif expected.tools or reply.calls:
+        parsed = _parse(reply, text, expected)
+    else:
+        parsed = ParsedReply(text)
     return parsed._replace(thinking="\n".join(filter(None, (reply.thinking, leaked))))
 
 
-def _parse(reply: Reply, text: str, tools: ToolNames) -> ParsedReply:
-    served = served_calls(reply)
-    if not served and (calls := text_calls.only_calls(text, tools)):
-        return ParsedReply("", calls=list(map(_recovered, calls)))
-
+def _parse(reply: Reply, text: str, expected: Expected) -> ParsedReply:
+    served, tools = served_calls(reply), expected.tools
     raw, is_complete = _raw_after_thinking(reply)
-    leaked, raw = split_reasoning(raw)
+    leaked, raw = split_reasoning(raw, expected.end_of_thinking)
+    if not served and (said := _read_text(text, tools)).calls:
+        return said
     if is_complete and raw and _is_any_drafted(served, leaked, raw, tools):
         return ParsedReply("", is_malformed=True)
     # The server keeps the text before a call, so what follows it is what the server took away.
     taken = _after(raw, text.strip())
     written = scan(taken, tools)
-    if is_complete and _LOST not in raw and _is_answer_taken(text, taken, written, served, tools):
-        return ParsedReply(raw.strip())
-    if is_complete and (parsed := _from_complete(written, served, text)):
-        return parsed._replace(text=raw.strip()) if parsed.is_malformed else parsed
+    # A built-in parser renames nothing, and its syntax is seldom ours: the tokens only check it.
+    if is_complete and not expected.has_parser:
+        if _LOST not in raw and _is_answer_taken(raw, taken, written, served, tools):
+            return ParsedReply(raw.strip())
+        if parsed := _from_complete(written, served, text):
+            return parsed._replace(text=raw.strip()) if parsed.is_malformed else parsed
     if served:
-        if any(_is_renamed(call, written, taken) for call in served):
+        calls = [_exact(call, written.calls) for call in served]
+        is_renamed = not expected.has_parser and any(_is_renamed(c, written, taken) for c in served)
+        if is_renamed or any(_may_be_rounded(call.arguments, raw) for call in calls):
             return ParsedReply("", is_malformed=True)
-        return ParsedReply(text, calls=[_exact(call, written.calls) for call in served])
-    return _without_calls(reply, text, taken, written, tools)
-
-
-def _without_calls(
-    reply: Reply, text: str, taken: str, written: Scan, tools: ToolNames
-) -> ParsedReply:
-    """Tell an answer from a failed call, and from a choice not to call."""
-    if text_calls.is_empty_call(text) and scan(text, {}).is_marked:
-        return ParsedReply(text, is_declined=True)
-    if text_calls.is_made_up_result(text):
-        return ParsedReply("", is_declined=True)
-    if text_calls.is_attempt(text, tools):
-        return ParsedReply(text, is_malformed=True)
+        return ParsedReply(text, calls=calls)
     # A swallowed call cannot run from tokens with gaps, but the text before it is no answer.
-    is_swallowed = written.is_marked and not scan(text, {}).is_marked
-    if text.strip() and not (is_swallowed and (written.calls or written.is_broken)):
-        return ParsedReply(text)
-    if reply.logprobs:
-        is_declined = text_calls.is_empty_call(taken)
-        is_malformed = bool(taken.strip()) and not is_declined
-        return ParsedReply(text, is_malformed=is_malformed, is_declined=is_declined)
-    is_long = reply.metric("eval_count") >= _TOKENS_OF_A_CALL
-    return ParsedReply("", is_malformed=is_long and not (reply.thinking or reply.text.strip()))
+    is_swallowed = written.is_marked or (taken.strip() and not text.strip())
+    return ParsedReply(text, is_malformed=True) if is_swallowed else said
+
+
+def _read_text(text: str, tools: Tools) -> ParsedReply:
+    """Sort a reply's text by its structure, as calls, a failure, a doubtful reply or an answer."""
+    if calls := text_calls.only_calls(text, tools):
+        return ParsedReply("", calls=list(map(_recovered, calls)))
+    found = scan(text, tools, is_prose=True) if re.search(r"[<\[{`]", text) else Scan()
+    made = list(dropwhile(lambda each: not each.is_marked, found.calls))
+    if made and not found.is_broken:
+        calls = [e.call if e.is_marked else replace(e.call, flaw=_IN_PROSE) for e in made]
+        return ParsedReply(text[: found.marked_at].rstrip(), calls=list(map(_recovered, calls)))
+    if found.is_broken or found.has_result or text_calls.is_failed_call(text, tools):
+        return ParsedReply(text, is_malformed=True)
+    return ParsedReply(text, is_doubtful=text_calls.may_lack_its_call(text, tools))
 
 
 def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
@@ -142,7 +159,7 @@ def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
     return raw, is_complete
 
 
-def _is_any_drafted(served: list[CallState], leaked: str, rest: str, tools: ToolNames) -> bool:
+def _is_any_drafted(served: list[CallState], leaked: str, rest: str, tools: Tools) -> bool:
     """Whether the server took a call from reasoning that it did not know for reasoning."""
     drafted = [each.call for each in scan(leaked, tools).calls]
     suspects = [call for call in served if any(_is_same(each, call) for each in drafted)]
@@ -151,16 +168,19 @@ def _is_any_drafted(served: list[CallState], leaked: str, rest: str, tools: Tool
 
 
 def _is_answer_taken(
-    text: str, taken: str, written: Scan, served: list[CallState], tools: ToolNames
+    raw: str, taken: str, written: Scan, served: list[CallState], tools: Tools
 ) -> bool:
     """Whether the server's parser took an answer, or the rest of one, for a call."""
-    if not served:  # It stopped at a marker in the middle of a sentence.
-        is_unfinished = bool(re.search(r"\w [`\"']?\Z", text[-3:]))
-        return is_unfinished and written.ends_in_prose and not written.is_broken
+    whole = _read_text(raw, tools)
+    if whole.calls or whole.is_malformed or not taken.strip():
+        return False
+    follows_text = raw.strip() != taken.strip()
+    if not served or written.is_marked:  # It stopped at a marker that an answer only shows.
+        return follows_text and bool(text_calls.MARKED.match(taken.lstrip()))
     # Under a template without markers, any JSON that holds a tool's name becomes its arguments.
-    is_only_json = not (text.strip() or written.calls or written.is_marked or written.has_prose)
+    is_only_json = not (follows_text or written.calls or written.has_prose)
     is_whole = [call.arguments for call in served] == written.objects
-    return is_only_json and is_whole and not text_calls.is_attempt(taken, tools)
+    return is_only_json and is_whole and not whole.is_doubtful
 
 
 def _after(raw: str, text: str) -> str:
@@ -273,6 +293,16 @@ def _with_numbers(served: Any, written: Any) -> Any:
     return written if is_lost else served
 
 
+def _may_be_rounded(value: Any, raw: str) -> bool:
+    """Whether `value` holds a number that a float would round, and that the tokens lack."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return any(_may_be_rounded(item, raw) for item in items)
+    if type(value) not in (int, float) or abs(value) < EXACT_INTEGERS:
+        return False
+    return Decimal(str(value)) not in map(Decimal, _NUMBER.findall(raw))
+
+
 def _ascii(text: str) -> str:
     return text.encode("ascii", "ignore").decode()
 
@@ -289,98 +319,31 @@ def _end_of_subsequence(raw: str, text: str) -> int:
     return next((at for at, each in marks if each not in rest), len(raw))
 
 
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Split `text` into the reasoning at its start, and the rest. Text about tags stays whole."""
+def split_reasoning(text: str, end_of_thinking: str) -> tuple[str, str]:
+    """Split `text` into the reasoning at its start, and the rest without leading newlines."""
     blocks: list[str] = []
-    while len(blocks) < _MOST_TAGS and (parts := _first_block(text)):
+    while len(blocks) < _MOST_TAGS and (parts := _first_block(text, end_of_thinking)):
         blocks.append(parts[0].strip())
         text = parts[1].lstrip()
-        if not text.startswith((*_TAGS, *_TAGS.values())):
+        if not text.startswith((*REASONING_TAGS, *REASONING_TAGS.values())):
             break
     for opening, closing in _ANSWER_TAGS.items():
         if blocks and text.startswith(opening):
             text = text.removeprefix(opening).removesuffix(closing).strip()
-    return "\n".join(filter(None, blocks)), text
+    return "\n".join(filter(None, blocks)), text.lstrip("\r\n")
 
 
-def may_be_reasoning(beginning: str) -> bool:
-    start = beginning.lstrip()
-    is_opening = any(start.startswith(tag) or tag.startswith(start) for tag in _TAGS)
-    return is_opening or bool(_CLOSING.search(start))
-
-
-def _first_block(text: str) -> tuple[str, str] | None:
+def _first_block(text: str, end_of_thinking: str) -> tuple[str, str] | None:
     start = text.lstrip()
-    opening = next((tag for tag in _TAGS if start.startswith(tag)), "")
-    body = start.removeprefix(opening)
-    # A template may have opened the reasoning, so a closing tag can come alone.
-    ends_block = _ends_opened if opening else _ends_unopened
-    for closing in islice(_CLOSING.finditer(body), _MOST_TAGS):
-        before, after = body[: closing.start()], body[closing.end() :]
-        if ends_block(before, after):
-            return before, after
-    is_unfinished = opening and re.match(r"\r?\n|[A-Z]", body) and not _CLOSING.search(body)
-    return (body, "") if is_unfinished else None
-
-
-def _ends_opened(before: str, after: str) -> bool:
-    return before.endswith("\n") or not _SENTENCE_GOES_ON.match(after)
-
-
-def _ends_unopened(before: str, after: str) -> bool:
-    is_code = len(re.findall(r"^ *```", before, re.M)) % 2
-    is_argument = before.count("<parameter") > before.count("</parameter")
-    is_introduced = before.rstrip().endswith(":") or any(f"\n{tag}" in before for tag in _TAGS)
-    if is_code or is_argument or is_introduced or _SENTENCE_GOES_ON.match(after):
-        return False
-    if not before or before.endswith("\n"):
-        return True
-    # Within a line, it must stand between two sentences, outside any quotation, call or JSON.
-    line = before.rpartition("\n")[2]
-    is_quoted = line.count("`") % 2 or line.count('"') % 2 or any(tag in before for tag in _TAGS)
-    is_glued = line[-1].isascii() and line[-1].isalnum() and not after[:1].islower()
-    return not is_quoted and (is_glued or bool(_SENTENCE_END.search(line[-2:])))
-
-
-class TextRelay:
-    """Turns one reply's chunks into events, holding back what may be a call or reasoning."""
-
-    def __init__(self, tools: ToolNames) -> None:
-        self._tools = tools
-        self._held: str | None = ""
-        self._shown: list[str] = []
-        self._thought = 0
-
-    def events(self, chunks: list[Json]) -> list[object]:
-        events: list[object] = []
-        for chunk in chunks:
-            if message := chunk.get("message"):
-                if thinking := message.get("thinking"):
-                    self._thought += len(thinking)
-                    events.append(Thinking(thinking))
-                text = message.get("content")
-                if text and (self._held is None or (text := self._hold(self._held, text))):
-                    self._shown.append(text)
-                    events.append(Text(text))
-        return events
-
-    def release(self, text: str, thinking: str) -> Iterator[object]:
-        """Yield what was held back, now that the reply's text and thinking are known."""
-        shown = "".join(self._shown)
-        if not text.startswith(shown):
-            yield Retry("The text so far was the model's reasoning.")
-            shown = ""
-        if leaked := thinking[self._thought :]:
-            yield Thinking(leaked)
-        if rest := text[len(shown) :]:
-            yield Text(rest)
-
-    def _hold(self, held: str, text: str) -> str:
-        if len(held) > _LONGEST_WRAPPING:  # It is held to the end.
-            return ""
-        self._held = beginning = held + text
-        may_be_calls = self._tools and text_calls.may_be_calls(beginning, self._tools)
-        if may_be_calls or may_be_reasoning(beginning):
-            return ""
-        self._held = None
-        return beginning
+    if opening := next((tag for tag in REASONING_TAGS if start.startswith(tag)), ""):
+        before, is_closed, after = start.removeprefix(opening).partition(REASONING_TAGS[opening])
+        # With no word right after it, and more on its line, a tag is part of a sentence.
+        line = (after if is_closed else before).partition("\n")[0]
+        is_mentioned = re.match(r"\W", before) and "\n" not in before and re.search(r"\w", line)
+        return None if is_mentioned else (before, after)
+    # A template may have opened the reasoning, so the model's own closing tag can come alone.
+    if end_of_thinking and end_of_thinking in text:
+        for found in re.finditer(rf"{_QUOTED}|(?<![ *'])({re.escape(end_of_thinking)})", text):
+            if found[1]:
+                return text[: found.start()], text[found.end() :]
+    return None

@@ -7,11 +7,13 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 from .._util import jsonio
+from ..results import Json
 from ..tools.arguments import literal
 from ..tools.calls import CallState
 
@@ -30,8 +32,8 @@ def pattern(source: str, flags: int = 0) -> re.Pattern[str]:
     return cast(re.Pattern[str], _LazyPattern(source, flags))
 
 
-ToolNames = Mapping[str, Collection[str]]
-"""Each tool's name, with the names of its parameters."""
+Tools = Mapping[str, Json]
+"""Each tool's name, with the schema of its parameters."""
 
 NAME_KEYS = ("name", "tool_name", "function_name", "recipient_name", "function", "tool", "action")
 ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "tool_input", "action_input", "input")
@@ -80,41 +82,26 @@ TOKEN = pattern(
     rf"|(?P<wrapping>{_WRAPPING})|(?P<word>[\w.:/-]+|.)",
     re.I | re.S,
 )
-# What follows a marker that is only a word in a sentence: punctuation, or other words.
-_SENTENCE_GOES_ON = pattern(
-    r"""[,.;:)'"*\uff0c\u3002](?!\s*[\[{])|`(?!``)| \("""
-    r"|\s*(?P<word>[^\W\d_]+)(?:[ ,]+\w|[.!?](?!\w)|[\uff0c\u3002])"
+MARKED = pattern(rf"{MARKER}|{XML_OPENING}", re.I)
+CODE = r"(?s:```(?!tool_)\w*(?! ).*?(?:```|\Z))|`[^`\n]+`|(?<=\n\n)(?:(?: {4}|\t).*\n?)+"
+_CODE = pattern(CODE)
+# A marker opens a call only if data, another tag or a name with its arguments comes next.
+_CALL_FOLLOWS = pattern(
+    r"\s*(?:[\[{<]|```|\Z|(?:\w+[:=])?(?P<name>\w[\w./-]*)(?P<data>[({\[<]|\Z)?)", re.A
+)
+_NAME_AND_KEY = pattern(
+    r"""[\s\[]*(?:```\w*[\s\[]*)?\{\s*["'](?:tool_)?name["']\s*:\s*["']([^"']*)["']\s*,\s*["'](\w+)"""
 )
 _WORDS_FOLLOW = pattern(r"[ ,]+[^\W\d]+\b(?![({])")
-_NAME_AND_KEY = pattern(
-    r"""["'](?:tool_)?name["']\s*:\s*["'](?P<name>[^"']*)(?:["']\s*,\s*["'](?P<key>\w+)["'])?"""
+_RESULT = pattern(
+    r"<(tool_(?:response|result|output)s?)>(?![ ,.:]+\w(?![^<]{0,2000}</\1>))|\[TOOL_RESULTS\](?! )"
+    r"|(?<![^\n])tool(?:_response)?:?\s{0,4}(?=[\[{])"
 )
+"""The start of a tool's turn, in a tag or as a role's name."""
 # Each failure may have cost a pass over the rest of the text.
 _MOST_FAILURES = 20
 _MOST_OBJECTS = 1000
-
-_CODE = pattern(r"```(?!tool_).*?(?:```|\Z)|`[^`\n]+`", re.S)
-_SENTENCE_THEN_MARKER = pattern(
-    rf"(?:\n|[.!?:\u3002])\s{{0,20}}(?={MARKER}|{XML_OPENING}|<tools?>|<\|tool\|>)", re.I
-)
-# Without a marker, the words before a call must tell whether it is made or only shown.
-_SENTENCE_THEN_PLAIN_CALL = pattern(r"[.!\u3002][ \n]{1,20}(?=\[?\{|\[[\w-]{1,128}\()")
-_INTRODUCTION = pattern(r"\b(?:example|here is|here's|looks? like|format|would)\b", re.I)
-_ANNOUNCEMENT = pattern(
-    r"(?:^Action:|\b(?:Let me|I'll|I will) (?!show|explain|give|write|not))"
-    r"[^\n{\[`]{0,200}+\n{0,4}(?=```|\[|\{)",
-    re.I,
-)
-# With its marker lost, a call is a name and then arguments: `name[ARGS]{"key"`, `call:name{key:`.
-_NAME_THEN_ARGUMENT = pattern(
-    r"(?:^|[.!] )[^\w\n]{0,4}(?:(?:Action|FUNCTION|call|function|(?:\w{1,12} )?to)\W{1,3})?"
-    r"(?:functions\.)?(?P<name>[\w./-]{1,128})(?::\d+)?"
-    r"(?:[\s(]|\[ARGS\]|Action Input:|\WARGS\W:|json|</function>){0,8}"
-    r"""(?:\{\s{0,20}["']?|<arg_key>)(?P<key>[\w-]{1,128})""",
-    re.M,
-)
-# A space after the tag makes it a word in a sentence.
-_RESULT = pattern(r"\s*(?:<tool_(?:response|result|output)s?>|\[TOOL_RESULTS\])(?! [a-z])")
+_LONGEST_CALL = 20_000
 _PART_OF_A_TAG = pattern(r"<[^\s>]{0,47}|<\S{0,40}(?: n?a?m?e?| t?o?)|`+")
 _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool_code", *FENCES)
 
@@ -129,7 +116,7 @@ class Read(NamedTuple):
     value: Any = None
 
 
-def read_at(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
+def read_at(text: str, at: int, tools: Tools, is_marked: bool) -> Read | None:
     """Read the JSON or the call at `at`, if there is one. `is_marked`: a marker precedes it."""
     if text.startswith("{", at):
         return _json_call(text, at, tools, is_marked)
@@ -168,7 +155,7 @@ def _given_twice(key: str) -> str:
     return f"`{key}` was given twice: give it once"
 
 
-def _json_call(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | None:
+def _json_call(text: str, at: int, tools: Tools, is_marked: bool) -> Read | None:
     if not (parsed := _json(text, at)):
         return None
     value, end, flaw = parsed
@@ -181,7 +168,7 @@ def _json_call(text: str, at: int, tools: ToolNames, is_marked: bool) -> Read | 
     return Read([replace(call, flaw=flaw) for call in calls if are_all_calls], end, value)
 
 
-def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> CallState | None:
+def _as_call(value: Any, tools: Tools, is_marked: bool) -> CallState | None:
     if not isinstance(value, dict):
         return None
     fields = {k: v for k, v in value.items() if k not in ("type", "id", "index", "tool_call_id")}
@@ -196,7 +183,9 @@ def _as_call(value: Any, tools: ToolNames, is_marked: bool) -> CallState | None:
         return None
     name = fields.pop(name_key).removeprefix("functions.")
     if not fields:
-        is_bare_call = name in tools and (is_marked or name_key in ("name", "tool_name"))
+        is_plain = name_key in ("name", "tool_name") and value.keys() <= {name_key, "type"}
+        is_function = is_plain and value.get("type", "function") == "function"
+        is_bare_call = name in tools and (is_marked or is_function)
         return CallState(name, {}) if is_bare_call else None
     key = next((key for key in ARGUMENT_KEYS if key in fields), None)
     if key is None or (key == "parameters" and "description" in fields):  # A tool's definition.
@@ -273,20 +262,23 @@ class Found(NamedTuple):
 
 @dataclass(eq=False)
 class Scan:
-    """What a text turned out to hold."""
+    """What a text turned out to hold, outside its code."""
 
     calls: list[Found] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)
     """JSON objects that are not calls."""
     is_broken: bool = False
-    """Something that sets out to be a call cannot be read."""
+    """What follows a marker cannot be read."""
     is_marked: bool = False
+    marked_at: int = 0
+    has_result: bool = False
     has_prose: bool = False
     ends_in_prose: bool = False
 
 
-def scan(text: str, tools: ToolNames) -> Scan:
-    scanner = _Scanner(text, tools)
+def scan(text: str, tools: Tools, is_prose: bool = False) -> Scan:
+    """Read `text`. Unless it `is_prose`, a code fence at its start may only wrap calls."""
+    scanner = _Scanner(text, tools, is_prose)
     at = 0
     while not scanner.has_given_up and (token := TOKEN.match(text, at)):
         at = scanner.take(token)
@@ -295,11 +287,12 @@ def scan(text: str, tools: ToolNames) -> Scan:
 
 
 class _Scanner:
-    def __init__(self, text: str, tools: ToolNames) -> None:
+    def __init__(self, text: str, tools: Tools, is_prose: bool) -> None:
         self.found = Scan()
         self._failures = 0
         self._text = text
         self._tools = tools
+        self._is_prose = is_prose
         self._in_marker = False
         self._is_call_due = False
         """A marker has opened, and nothing has followed it yet."""
@@ -311,21 +304,37 @@ class _Scanner:
 
     def take(self, token: re.Match[str]) -> int:
         """Return where the next token starts."""
+        found, start = self.found, token.start()
+        if not self._is_call_due and (code := self._code_at(token)):
+            found.has_prose = found.ends_in_prose = True
+            return code.end()
+        found.has_result |= bool(_RESULT.match(self._text, start))
         if token.lastgroup in ("marker", "xml"):
-            if self._is_mentioned(token):
-                self.found.has_prose = self.found.ends_in_prose = True
+            if not self._opens_call(token):
+                found.has_prose = found.ends_in_prose = True
                 return token.end()
-            self.found.is_marked = self._in_marker = self._is_call_due = True
-        elif token.lastgroup == "close" and self.found.calls:
+            found.marked_at = found.marked_at if found.is_marked else start
+            found.is_marked = self._in_marker = self._is_call_due = True
+        elif token.lastgroup == "close" and found.calls:
             self._in_marker = self._is_call_due = False
         elif token[0] in ("[", "]"):
             self._in_list = token[0] == "["
             self._in_marker &= self._in_list or self._is_call_due
         return self._take_content(token) if token.lastgroup in ("word", "xml") else token.end()
 
-    def _is_mentioned(self, marker: re.Match[str]) -> bool:
-        rest = _SENTENCE_GOES_ON.match(self._text, marker.end())
-        return bool(rest and rest["word"] not in self._tools)
+    def _code_at(self, token: re.Match[str]) -> re.Match[str] | None:
+        if indent := re.search(r"\n\n([ \t]+)\Z", token[0]):
+            return _CODE.match(self._text, token.start() + indent.start(1))
+        may_wrap_calls = not self.found.ends_in_prose and (self._in_marker or not self._is_prose)
+        return None if may_wrap_calls else _CODE.match(self._text, token.start())
+
+    def _opens_call(self, marker: re.Match[str]) -> bool:
+        if marker.lastgroup == "xml":  # Any XML may have such a tag.
+            named = _XML_CALL.match(self._text, marker.start())
+            return self._in_marker or not named or named["name"] in self._tools
+        rest = _CALL_FOLLOWS.match(self._text, marker.end())
+        name = rest and rest["name"] and rest["name"].removeprefix("functions.")
+        return bool(rest and (not name or name in self._tools or rest["data"] is not None))
 
     def _take_content(self, token: re.Match[str]) -> int:
         found, is_due, self._is_call_due = self.found, self._is_call_due, False
@@ -333,15 +342,20 @@ class _Scanner:
         is_marked = self._in_marker and not follows_prose
         # Among prose only JSON is read: `name(x=1)` there is a line of code.
         may_be_code = follows_prose or (found.calls and not (is_marked or self._in_list))
-        read = None
+        read, start = None, token.start()
         if token[0] == "{" or not may_be_code:
-            read = read_at(self._text, token.start(), self._tools, is_marked)
+            read = read_at(self._text, start, self._tools, is_marked)
         if read is None:
-            self._take_prose(token, is_due)
+            self._failures += token[0] == "{" or is_due or not found.ends_in_prose
+            is_next = bool(found.calls) and not follows_prose
+            found.is_broken |= is_due or (
+                is_next and _begins_as_call(self._text, self._tools, start)
+            )
+            found.has_prose = found.ends_in_prose = True
             return token.end()
         leads_prose = not is_marked and bool(_WORDS_FOLLOW.match(self._text, read.end))
         is_quoted = follows_prose or leads_prose
-        found.calls += (Found(call, is_quoted, is_marked, read.value) for call in read.calls)
+        found.calls += (Found(each, is_quoted, is_marked, read.value) for each in read.calls)
         if read.calls:
             found.ends_in_prose = False
         else:
@@ -349,24 +363,11 @@ class _Scanner:
             found.is_broken |= is_due
         return read.end
 
-    def _take_prose(self, token: re.Match[str], is_due: bool) -> None:
-        found, is_json = self.found, token[0] == "{"
-        self._failures += is_json or is_due or not found.ends_in_prose
-        found.is_broken |= is_due or (is_json and not found.ends_in_prose and self._is_call(token))
-        found.has_prose = found.ends_in_prose = True
 
-    def _is_call(self, brace: re.Match[str]) -> bool:
-        """Whether JSON that cannot be read begins as a call to one of the tools does."""
-        named = _NAME_AND_KEY.search(self._text, brace.start(), brace.start() + 200)
-        if not named or named["name"] not in self._tools:
-            return False
-        return named["key"] in (None, "id", "type", *ARGUMENT_KEYS, *self._tools[named["name"]])
+# Tell a reply that is a call, or an attempt at one, from an answer.
 
 
-# Tell a reply that is a call, or an attempt at one, from an answer that quotes a call.
-
-
-def only_calls(text: str, tools: ToolNames) -> list[CallState]:
+def only_calls(text: str, tools: Tools) -> list[CallState]:
     """Return the calls that make up all of `text`. Prose that quotes a call has none."""
     if not may_be_calls(text, tools):
         return []
@@ -378,32 +379,51 @@ def only_calls(text: str, tools: ToolNames) -> list[CallState]:
     return [each.call for each in found.calls]
 
 
-def is_attempt(text: str, tools: ToolNames) -> bool:
-    """Whether `text` tries to call, though `only_calls` finds nothing in it to run."""
-    if may_be_calls(text, tools) and _opens_with_attempt(text, tools):
+def is_failed_call(text: str, tools: Tools) -> bool:
+    """Whether all of `text` is a call that is empty, has no name, or breaks off."""
+    if not (text.strip() and may_be_calls(text, tools)):
+        return False
+    found = scan(text, tools)
+    if found.calls or found.has_prose:
+        return not found.calls and _begins_as_call(text, tools)
+    if found.objects:
+        return all(each and each.keys() <= {"arguments", "parameters"} for each in found.objects)
+    return found.is_marked or "".join(text.split()) == "[]"
+
+
+def _begins_as_call(text: str, tools: Tools, at: int = 0) -> bool:
+    name, key = found.groups() if (found := _NAME_AND_KEY.match(text, at)) else ("", "")
+    return name in tools and key in (*ARGUMENT_KEYS, *_keys(tools[name]))
+
+
+def may_lack_its_call(text: str, tools: Tools) -> bool:
+    """Whether `text` breaks off at a colon, or ends in what may be a call with no marker."""
+    end = text.rstrip()[-_LONGEST_CALL:].removesuffix("```").rstrip()
+    if end.endswith((":", "\uff1a")) or ("tool:" in end and "\ntool:" in f"\n{_CODE.sub('', end)}"):
         return True
-    prose = _CODE.sub(lambda code: "`" * len(code[0]), text)
-    starts = [_SENTENCE_THEN_MARKER.search(prose), _ANNOUNCEMENT.search(prose)]
-    plain = _SENTENCE_THEN_PLAIN_CALL.search(prose)
-    if plain and not _INTRODUCTION.search(prose, 0, plain.start()):
-        starts.append(plain)
-    if prose.rstrip().endswith("</tool_call>") and "<tool_call>" not in prose:
-        starts.append(re.search(rf"(?=\{{|{XML_OPENING})", prose))
-    is_after_prose = any(_is_last_call(text[start.end() :], tools) for start in starts if start)
-    return is_after_prose or _has_lost_its_marker(prose, tools)
+    if not end.endswith((*")]}", "</tool_call>")):
+        return False
+    # A tool's name and its first argument must lead into the brackets that end the text.
+    depths = accumulate((each in ")]}") - (each in "([{") for each in reversed(end))
+    start = (
+        0
+        if end[-1] == ">"
+        else len(end) - 1 - next((at for at, d in enumerate(depths) if not d), 0)
+    )
+    for name, schema in tools.items():
+        keys = "|".join(map(re.escape, _keys(schema))) or "arguments|parameters"
+        argument = rf"""\((?!\w+\)\])|\W.{{0,40}}?\b(?:{keys})["']?\s*[:=<]"""
+        call = re.compile(rf"(?<![\w-]){re.escape(name)}(?:{argument})", re.S)
+        if any(found.end() > start for found in call.finditer(end, start - len(name) - 20)):
+            return True
+    return False
 
 
-def is_empty_call(text: str) -> bool:
-    """Whether `text` is a call's markers with nothing inside, as some models decline to call."""
-    return bool(text.strip()) and all(token.lastgroup != "word" for token in TOKEN.finditer(text))
+def _keys(schema: Json) -> list[str]:
+    return list(jsonio.fields(schema.get("properties")))
 
 
-def is_made_up_result(text: str) -> bool:
-    """Whether the model has written a tool's turn in place of its own."""
-    return bool(_RESULT.match(text))
-
-
-def may_be_calls(beginning: str, tools: ToolNames) -> bool:
+def may_be_calls(beginning: str, tools: Tools) -> bool:
     """Whether a reply that begins this way could still turn out to be nothing but calls."""
     at = 0
     while (token := TOKEN.match(beginning, at)) and token.lastgroup != "word":
@@ -416,46 +436,3 @@ def may_be_calls(beginning: str, tools: ToolNames) -> bool:
     # The text may stop inside a marker or a name.
     is_part_of_a_word = any(word.startswith(rest) for word in (*tools, *_MARKER_WORDS))
     return is_part_of_a_word or bool(_PART_OF_A_TAG.fullmatch(rest))
-
-
-def _opens_with_attempt(text: str, tools: ToolNames) -> bool:
-    found = scan(text, tools)
-    if found.is_broken:
-        return found.is_marked or _names_a_tool(text, tools)
-    if found.calls:
-        return found.calls[0].is_marked or not found.has_prose
-    if any(text.lstrip().startswith(f"[{name}(") for name in tools):
-        return not re.match(r"\s*\[[^\]]*\)\](?:\(| \w)", text)  # Or a link, or an aside.
-    return not found.has_prose and any(_is_flat_call(each, tools) for each in found.objects)
-
-
-def _is_last_call(rest: str, tools: ToolNames) -> bool:
-    """Whether `rest` is a call to one of the tools, and the reply ends with it."""
-    found = scan(rest, tools)
-    if found.is_broken:  # Its end cannot be found, so go by how the reply ends.
-        return _names_a_tool(rest, tools) and not rest.rstrip().endswith((".", "?", "!"))
-    is_over = not found.ends_in_prose or "<tool_response>" in rest  # A result that it made up.
-    return is_over and any(each.call.name in tools for each in found.calls)
-
-
-def _has_lost_its_marker(prose: str, tools: ToolNames) -> bool:
-    return prose.rstrip().endswith(("}", ")", ">")) and any(
-        found["key"] in tools.get(found["name"], ())
-        for found in _NAME_THEN_ARGUMENT.finditer(prose)
-    )
-
-
-def _is_flat_call(value: dict[str, Any], tools: ToolNames) -> bool:
-    """Whether an object names a tool, with its arguments beside the name or under an odd key."""
-    name_key = next((key for key in NAME_KEYS if isinstance(value.get(key), str)), "")
-    if not name_key or value[name_key] not in tools or "description" in value:
-        return False
-    rest = {key: item for key, item in value.items() if key != name_key}
-    nested = [item for item in rest.values() if isinstance(item, dict)]
-    return any(keys and set(keys) <= set(tools[value[name_key]]) for keys in (rest, *nested))
-
-
-def _names_a_tool(text: str, tools: ToolNames) -> bool:
-    return not tools.keys().isdisjoint(re.findall(r"[\w-]+", text)) or any(
-        name in text for name in tools if not re.fullmatch(r"[\w-]+", name)
-    )

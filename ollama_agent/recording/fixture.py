@@ -17,11 +17,11 @@ from typing import Any, NamedTuple, cast
 from .._util import jsonio
 from ..errors import FixtureError
 from ..quirks import recovery
-from ..quirks.model import offered_tools
-from ..quirks.recovery import ParsedReply
+from ..quirks.recovery import Expected, ParsedReply
 from ..quirks.text_calls import as_object
 from ..results import Json
 from ..tools.calls import MAX_RESULT, CallState, Outcome, append_round, identify
+from ..tools.json_calling import result_in
 from ..wire import messages as wire
 from ..wire.messages import Message, by_call, functions_of, messages_of, objects
 from ..wire.reply import Reply
@@ -104,8 +104,7 @@ class Step:
                 served.text if noted.text is None else noted.text,
                 served.thinking if noted.thinking is None else noted.thinking,
                 served.calls if noted.calls is None else calls,
-                is_malformed=noted.kind == "malformed",
-                is_declined=noted.kind == "declined",
+                is_malformed=noted.kind in ("malformed", "declined"),
             )
         if self.part is None:
             return served
@@ -115,9 +114,9 @@ class Step:
         has_content = reply.text.strip() or reply.calls or self.entry.calls
         if was_passed_over or not (has_content and self.is_complete):
             return served
-        parsed = recovery.parse(reply, offered_tools(self.request()))
+        parsed = recovery.parse(reply, Expected.of(self.request()))
         is_borne_out = not parsed.calls or self.entry.calls or was_cut_short
-        return parsed if is_borne_out else recovery.parse(reply, {})
+        return parsed if is_borne_out else recovery.parse(reply, Expected({}))
 
     @property
     def records(self) -> list[CallRecord]:
@@ -140,7 +139,10 @@ class Step:
         messages = messages_of(self.request())
         replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
         at = max(replies, default=len(messages)) + 1 + index
-        return (at, messages[at].get("content")) if at < len(messages) else None
+        if at >= len(messages):
+            return None
+        content = messages[at].get("content")
+        return at, content if messages[at].get("role") == "tool" else result_in(str(content))
 
 
 @dataclass(frozen=True, eq=False)
@@ -378,7 +380,7 @@ class Fixture:
 
 
 def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
-    read = step.reading if step.part else recovery.parse(step.reply, offered_tools(step.request()))
+    read = step.reading if step.part else recovery.parse(step.reply, Expected.of(step.request()))
     made, calls = dict(enumerate(read.calls)), []
     for record in step.results:
         call = replace(

@@ -167,7 +167,8 @@ class Player:
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """Return an error with these lines, and how to record again."""
-        if may_be_upgrade and self.fixture.format < FORMAT:
+        is_old = any("calling" not in part.record.settings for part in self.fixture.parts)
+        if may_be_upgrade and (is_old or self.fixture.format < FORMAT):
             lines += (
                 "An earlier release of ollama-agent recorded this. If your code has not changed, "
                 "the upgrade is the likely cause: see the changelog.",

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
+from ..quirks.model import offered_tools
 from ..results import Call, Json, Usage
 from ..tools.calls import CallState
-from ..wire.messages import functions_of, ignored_settings, messages_of, objects, tool_names
+from ..tools.json_calling import result_in
+from ..wire.messages import functions_of, ignored_settings, messages_of, objects
 from ..wire.reply import Reply
 from .fixture import Fixture, Step
 from .jsondiff import CALL_IDS, Change, Differ, common_ends
@@ -75,7 +77,7 @@ def _new_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
     new = messages[same:]
     if earlier and same == len(earlier) and new[:1] and new[0].get("role") == "assistant":
         # The reply and the results that a request carries back belong to the step before.
-        return list(dropwhile(lambda message: message.get("role") == "tool", new[1:]))
+        return list(dropwhile(_is_result, new[1:]))
     return new
 
 
@@ -84,8 +86,12 @@ def _added_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
     if messages[: len(earlier)] == earlier:
         earlier, messages = [], messages[len(earlier) :]
     known = set(map(canonical, earlier))
-    own = (message for message in messages if message.get("role") not in ("assistant", "tool"))
+    own = (m for m in messages if m.get("role") != "assistant" and not _is_result(m))
     return [message for message in own if canonical(message) not in known]
+
+
+def _is_result(message: Json) -> bool:
+    return message.get("role") == "tool" or result_in(str(message.get("content"))) is not None
 
 
 def _message(message: Json) -> Json:
@@ -120,7 +126,7 @@ def _step(step: Step, request: Json) -> Json:
         "nested": entry.nested,
         "model": model,
         "settings": {name: value for name, value in request.items() if name not in _NOT_SETTINGS},
-        "tools": tool_names(request),
+        "tools": list(offered_tools(request)),
         "said": [],
         "added": [],
         "notes": entry.notes + ["The reply is that of an earlier recording."] * entry.inherited,

@@ -261,10 +261,8 @@ class Write:
                 listed = self.add_unknown(self.earlier_key)
                 listed._is_from_history, listed._expires = True, time.monotonic() + SETTLED_SECONDS
             return _STILL_UNKNOWN
-        if (
-            sum(write._expires == math.inf for write in self._ledger.unknown_writes)
-            >= MOST_UNSETTLED
-        ):
+        unsettled = sum(write._expires == math.inf for write in self._ledger.unknown_writes)
+        if unsettled >= MOST_UNSETTLED:
             log.error("no write runs until some of `agent.unknown_writes` are settled")
             return not_run("too many earlier writes wait for the application to settle them.")
         return None
@@ -326,10 +324,10 @@ class Write:
             if same.identity != self._same.identity and same.spelling != self._same.spelling:
                 continue
             is_own = same.is_of_caller(self._same)
-            if write._is_from_history:
-                is_own = write.key == self._key_here and bool(
-                    is_own or (write.key and is_own is None)
-                )
+            if write._is_from_history and write.key != self._key_here:
+                continue
+            if write._is_from_history and is_own is None:
+                is_own = bool(write.key)  # Whoever has its key has its conversation.
             if is_own is not False:
                 (own if is_own else others).append(write)
         return own, others

@@ -1,4 +1,4 @@
-"""Rewrite a JSON Schema so that its meaning survives Ollama's fixed structs."""
+"""Rewrite a JSON Schema so that its meaning survives Ollama's fixed structs, and its grammar."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +9,8 @@ from ..results import Json
 
 MAX_NODES = 10_000
 MAX_DEPTH = 50
+_LARGEST_COUNT = 50
+_LARGEST_BOUND = 10**9
 
 KEPT = ("type", "description", "enum", "items", "anyOf", "properties", "required")
 """The keywords of a property that Ollama passes to the template."""
@@ -203,3 +205,46 @@ def _implied_type(schema: Json) -> str | list[str]:
         kinds = ["object"] if "properties" in schema else list(_JSON_TYPES.values())
     names = dict.fromkeys(n for kind in kinds for n in ([kind] if isinstance(kind, str) else kind))
     return next(iter(names)) if len(names) == 1 else list(names)
+
+
+def grammar_safe(inlined: Json) -> Json:
+    """Keep the keywords known to be safe: a pattern or a long bound can crash the server."""
+    kept = ("type", "enum", "properties", "anyOf")
+    safe: Json = {key: inlined[key] for key in kept if inlined.get(key, []) != []}
+    if isinstance(inlined.get("items"), dict) and "prefixItems" not in inlined:
+        safe["items"] = inlined["items"]
+        safe |= _small(inlined, "minItems", "maxItems", range(_LARGEST_COUNT + 1))
+    if inlined.get("type") == "integer":
+        safe |= _small(inlined, "minimum", "maximum", range(-_LARGEST_BOUND, _LARGEST_BOUND + 1))
+    if inlined.get("format") == "date":
+        safe["format"] = "date"
+    if "properties" in safe:
+        safe.pop("anyOf", None)
+        safe["required"] = [
+            name for name in inlined.get("required", ()) if name in safe["properties"]
+        ]
+    return map_children(safe, grammar_safe)
+
+
+def _small(inlined: Json, least: str, most: str, allowed: range) -> Json:
+    """Return a pair of bounds if they are small. Crossed ones crash or hang the server."""
+    bounds = {key: inlined[key] for key in (least, most) if type(inlined.get(key)) is int}
+    bounds = {key: bound for key, bound in bounds.items() if bound in allowed}
+    return {} if len(bounds) == 2 and bounds[least] > bounds[most] else bounds
+
+
+def for_grammar(inlined: Json) -> Json:
+    """Return `grammar_safe`, widened where the grammar would forbid what the schema allows."""
+
+    def widened(schema: Json) -> Json:
+        wide = map_children(schema, widened)
+        has_others = "patternProperties" in wide or "anyOf" in wide
+        if "properties" in wide and (
+            has_others or (not wide["properties"] and wide.get("additionalProperties"))
+        ):
+            return {"type": "object"}
+        # The grammar reads a schema with no type as an object.
+        is_typed = any(wide.get(key) for key in ("type", "enum", "anyOf", "properties"))
+        return wide if is_typed else wide | {"type": [*_JSON_TYPES.values(), "null"]}
+
+    return grammar_safe(widened(inlined))

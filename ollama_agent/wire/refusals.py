@@ -11,6 +11,7 @@ from ..errors import (
     MalformedCall,
     ModelNotFound,
     OllamaError,
+    RunnerCrashed,
 )
 
 _OVERFLOW = re.compile(
@@ -47,7 +48,7 @@ _EMPTY_XML = "EOF"
 _LONGEST_READ = 2000
 _BUSY = (429, 502, 503)
 _ADVICE_BY_MESSAGE = {
-    r"does not support tools": "Choose a model that does, such as qwen2.5:7b or llama3.2.",
+    r"does not support tools": 'Choose a model that does, or give an agent calling="json".',
     r"does not support thinking": "Leave out `think`, or choose a thinking model.",
     r"must be of type": "Correct that value in `options`.",
     r"cloud is disabled": "Choose a local model.",
@@ -95,7 +96,10 @@ def refusal(status: int, message: str, model: str, has_parser: bool = False) -> 
         (fix for text, fix in _ADVICE_BY_MESSAGE.items() if re.search(text, said)), advice
     )
     is_busy = status in _BUSY or message.startswith("server busy")
-    return OllamaError(f"{what}: {cause}. {advice}", status, transient=is_busy)
+    has_crashed = re.search(r"process has terminated|runner has unexpectedly stopped", said)
+    return (RunnerCrashed if has_crashed else OllamaError)(
+        f"{what}: {cause}. {advice}", status, is_busy
+    )
 
 
 def _overflow(message: str) -> ContextOverflow:

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from pydantic_core import to_jsonable_python
 
-from ollama_agent import AgentError, FixtureError, Paused
+from ollama_agent import AgentError, FixtureError, Paused, ReplayMismatch
 from ollama_agent.evals import load_evaluation
 from tests.format2 import programs
 from tests.support.fake import call
@@ -23,6 +23,8 @@ def read(name):
 EXPECTED = read("expected.json")
 PAUSES = read("states/expected.json")
 COMMANDS = read("commands/show.json") | read("commands/replay.json") | read("commands/diff.json")
+RETRIED = ("declined", "unreadable")
+"""Their failed replies are now asked for again under a grammar, as the changelog says."""
 FIXTURES = sorted(manifest.parent.name for manifest in HERE.glob("*/manifest.json"))
 PRICE = '{"item": "hat", "rupees": 399}'
 
@@ -73,13 +75,13 @@ def assert_as_recorded(today, name):
         assert (now["arguments"], now["output"]) == (then["arguments"], then["output"])
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - RETRIED))
 def test_a_program_gets_what_it_got_when_it_recorded(name, server):
     assert_as_recorded(outcome(name, replay=HERE / name), name)
     assert server.bodies == server.lookups == []
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - RETRIED))
 def test_a_program_sends_the_bytes_that_it_sent_when_it_recorded(name, tmp_path):
     # The inner agent sends its requests only if the tool runs.
     tools = {"run_tools": True} if name == "nested" else {}
@@ -87,13 +89,21 @@ def test_a_program_sends_the_bytes_that_it_sent_when_it_recorded(name, tmp_path)
     assert requests_in(tmp_path / name) == requests_in(HERE / name) != []
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    "command", sorted(COMMANDS.keys() - {f"replay {name} with an agent" for name in RETRIED})
+)
 def test_a_command_prints_all_that_it_printed(command, cli, monkeypatch):
     monkeypatch.chdir(HERE)
     ran, pinned = cli(*COMMANDS[command]["args"]), COMMANDS[command]
     assert ran.exit_code == pinned["exit_code"], ran.stderr
     if pinned["json"] is not None:
         assert_contains(json.loads(ran.stdout), pinned["json"])
+
+
+@pytest.mark.parametrize("name", RETRIED)
+def test_a_request_that_an_upgrade_has_changed_names_the_upgrade(name):
+    with pytest.raises(ReplayMismatch, match="the upgrade is the likely cause"):
+        getattr(programs, name)(replay=HERE / name)
 
 
 @pytest.mark.parametrize("name", FIXTURES)

@@ -136,4 +136,4 @@ def test_a_model_that_was_absent_is_asked_about_again(server, make):
         agent.run("go")
     server.shown = shown
     agent.run("go")
-    assert (agent.model_info.trained_length, server.windows[-1]) == (16384, 8192)
+    assert (agent.model_info.trained_length, server.windows[-1]) == (16384, None)

@@ -196,11 +196,11 @@ BAD_JSON = "error parsing tool call: raw='{\"x\": 1', err=unexpected end of JSON
         Raw([line(ADD.chunks({"model": "m"})[0]), line({"error": "EOF"})]),
     ],
 )
-def test_a_parser_error_is_told_to_the_model(server, make, run, slip):
+def test_a_parser_error_is_asked_for_again_under_the_grammar(server, make, run, slip):
     server.script(slip, ADD, "3")
     result = run(make(plus, options={"num_predict": 2000}))
     assert (result.text, len(result.calls), server.loads) == ("3", 1, 1)
-    assert "could not be read" in server.requests[1]["messages"][-1]["content"]
+    assert ["format" in request for request in server.requests] == [False, True, False]
 
 
 @pytest.mark.parametrize("slip", [error(500, BAD_JSON), CUT_CALL, capture("parse_builtin_bad")])
@@ -276,3 +276,36 @@ def test_an_old_servers_window_grows_no_further_than_it_must(server, make):
     history = [each for text in said for each in (wire.user(text), wire.assistant("Noted."))]
     make().run("What is the code word?", history=history)
     assert server.windows == [256, 1024]
+
+
+def test_a_window_that_did_not_load_is_not_kept(server, make, run):
+    agent = make(plus)
+    server.script(Overflow(), error(500, "model requires more system memory"), "Hello")
+    with pytest.raises(OllamaError, match="memory"):
+        run(agent)
+    assert (run(agent).text, server.windows) == ("Hello", [None, 8192, None])
+
+
+def test_a_request_whose_runner_died_is_sent_again_once(server, make, run, no_backoff):
+    died = error(500, "llama runner process has terminated: signal: killed")
+    server.script(died, "Hello", died, died)
+    assert run(make(plus)).text == "Hello"
+    with pytest.raises(OllamaError, match="terminated"):
+        run(make(plus))
+    assert len(server.requests) == 4
+
+
+def test_images_for_a_model_without_vision_are_refused(server, make, run):
+    server.shown["capabilities"].remove("vision")
+    with pytest.raises(DefinitionError, match="vision"):
+        run(make(), images=[b"png"])
+    assert server.requests == []
+
+
+@pytest.mark.parametrize(
+    ("flag", "sent"), [("--think=low", "low"), ("--think=false", False), ("--think", True)]
+)
+def test_thinking_may_have_a_level(server, cli, flag, sent):
+    server.script("Hello")
+    assert cli("run", flag, "go", "--host", server.url).exit_code == 0
+    assert server.requests[0]["think"] == sent

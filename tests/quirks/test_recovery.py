@@ -47,11 +47,10 @@ def test_a_call_written_as_text_is_recovered_and_not_shown(server, make, run, te
     [
         f"You could call {CALL} to add.",
         f"{CALL} is how a call looks.",
-        f"```python\nprint({CALL})\n```",
+        f"```python\nprint({CALL})\n```\nThat prints it.",
         '{"name": "Rex", "age": 3}',
         '{"name": "plus", "description": "Add.", "parameters": {}}',
         "[1, 2]",
-        "[]",
         "<b>bold</b>",
     ],
 )
@@ -121,18 +120,18 @@ def test_a_call_that_was_only_thought_of_does_not_run(server, make, run):
     [
         (capture("parse_unknown_logprobs"), "there is no tool 'other'. The tools are: plus."),
         (Say(raw='<tool_call>{"name": "plus"}</tool_call>'), "`x` is required"),
-        (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), "could not be read"),
-        (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), "could not be read"),
-        (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), "could not be read"),
-        (Say(end={"eval_count": 35}, has_logprobs=False), "could not be read"),
-        (Say('{"name": "plus", "x": 2, "y": 9}'), "could not be read"),
+        (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), '{"function": NAME'),
+        (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), '{"function": NAME'),
+        (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), '{"function": NAME'),
+        (Say(end={"eval_count": 35}, has_logprobs=False), '{"function": NAME'),
+        (Say('{"name": "plus", "x": 2, "y": 9}'), "If you need a function"),
     ],
 )
 def test_a_swallowed_call_is_explained_and_tried_again(server, make, run, swallowed, told):
     server.script(swallowed, call("plus", x=2, y=9), "11")
     assert ran(run(make(plus))) == [("plus", 11)]
-    assert told in server.requests[1]["messages"][-1]["content"]
-    assert "format" not in server.requests[1]
+    assert told in "".join(message["content"] for message in server.requests[1]["messages"])
+    assert ("format" in server.requests[1]) == ("NAME" in told)
 
 
 @pytest.mark.parametrize(
@@ -149,11 +148,9 @@ def test_a_reply_that_stays_empty_is_never_an_answer(server, make, run, reply):
 @pytest.mark.parametrize(
     "declined", [Say(raw="<tool_call>[]</tool_call>"), Say("<tool_call>[]</tool_call>")]
 )
-def test_a_model_that_declined_is_asked_for_a_plain_answer(server, make, run, declined):
-    server.script(declined, "Good morning")
-    assert run(make(plus)).text == "Good morning"
-    assert "plain words" in server.requests[1]["messages"][-1]["content"]
-    assert not {"format", "tools"} & server.requests[1].keys()
+def test_a_model_that_declined_may_answer_under_the_grammar(server, make, run, declined):
+    server.script(declined, '{"reply": "[]"}')
+    assert (run(make(plus)).text, run.shown) == ("[]", "[]" * run.streams)
 
 
 def test_a_server_that_refuses_logprobs_is_not_sent_them_again(server, make, run):
@@ -163,14 +160,44 @@ def test_a_server_that_refuses_logprobs_is_not_sent_them_again(server, make, run
     assert ["logprobs" in request for request in server.requests] == [True, False, False]
 
 
-@pytest.mark.parametrize(
-    "shown", [{"modelfile": "FROM x\nPARSER qwen3-coder"}, {"template": "{% if tools %}"}]
-)
-def test_logprobs_are_asked_for_only_where_the_generic_parser_runs(server, make, shown):
-    server.shown |= shown
+def test_logprobs_are_not_asked_for_under_a_jinja_template(server, make):
+    server.shown["template"] = "{% if tools %}"
     server.script("a")
     make(plus).run("go")
     assert "logprobs" not in server.requests[0]
+
+
+BIG = 1234567890123456789
+ROUNDED = [("delete_file", {"x": int(float(BIG))})]
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        Say("Let me check.", raw="Let me check.<tool_call>\n<function=delete_file>\n<parameter=x>"),
+        Say("Let me check.", raw="Let me check.<|tool_call>call:delete_file{x:"),
+        Say(calls=ROUNDED, raw=f"<|tool_call>call:delete_file{{x:{BIG}}}<tool_call|>"),
+        Say(calls=ROUNDED, has_logprobs=False),
+    ],
+)
+def test_what_a_built_in_parser_swallows_or_rounds_is_asked_for_again(server, make, run, said):
+    server.shown["modelfile"] = "FROM x\nPARSER gemma4"
+    server.script(said, f'{{"function": "delete_file", "parameters": {{"x": {BIG}}}}}', "ok")
+    assert ran(run(make(ECHO))) == [("delete_file", BIG)]
+
+
+def test_a_built_in_parsers_reading_of_a_name_stands(server, make, run):
+    server.shown["modelfile"] = "FROM x\nPARSER harmony"
+    raw = '<|channel|>commentary to=functions.find_item <|message|>{"x": 1}'
+    server.script(Say(calls=[("find-item", {"x": 1})], raw=raw), "ok")
+    assert ran(run(make(tool(ECHO, name="find-item")))) == [("find-item", 1)]
+
+
+def test_a_call_that_the_server_took_from_a_block_of_code_does_not_run(server, make, run):
+    raw = f"Like so:\n```\n{tagged('plus', x=1, y=1)}\n```\nThat is all."
+    server.script(Say("Like so:\n```\n", [("plus", {"x": 1, "y": 1})], raw=raw))
+    result = run(make(plus))
+    assert (result.text, result.calls) == (raw, [])
 
 
 def test_tool_choice_none_leaves_the_tools_out(server, make, run):
@@ -204,22 +231,22 @@ def test_written_calls_round_trip_and_are_held_back_all_the_way(argument_sets, w
     text = wrapping % ", ".join(
         json.dumps({"name": "f", "arguments": each}) for each in argument_sets
     )
-    assert [each.arguments for each in text_calls.only_calls(text, {"f": ()})] == argument_sets
-    assert all(text_calls.may_be_calls(text[:end], {"f": ()}) for end in range(len(text)))
+    assert [each.arguments for each in text_calls.only_calls(text, {"f": {}})] == argument_sets
+    assert all(text_calls.may_be_calls(text[:end], {"f": {}}) for end in range(len(text)))
     assert (
-        text_calls.only_calls(f"Try {text}", {"f": ()})
-        == text_calls.only_calls(f"{text} works", {"f": ()})
+        text_calls.only_calls(f"Try {text}", {"f": {}})
+        == text_calls.only_calls(f"{text} works", {"f": {}})
         == []
     )
 
 
 @given(st.integers(1, len(CALL) - 1))
 def test_a_cut_call_is_never_completed(end):
-    assert scan(CALL[:end], {"plus": ()}).calls == []
+    assert scan(CALL[:end], {"plus": {}}).calls == []
 
 
 def test_deep_nesting_is_not_a_call():
-    assert text_calls.only_calls('{"a":' * 100_000, {"f": ()}) == []
+    assert text_calls.only_calls('{"a":' * 100_000, {"f": {}}) == []
 
 
 def test_a_call_quoted_after_a_real_one_does_not_run(server, make, run):
@@ -263,7 +290,7 @@ def test_a_swallowed_call_with_a_gap_is_asked_for_again(server, make, run, text)
     raw = text + tagged("delete_file", x="/srv/app/cache")
     server.script(Say(text, raw=raw, gaps=(len(pieces(raw)) - 7,)), "ok")
     assert run(make(ECHO)).calls == []
-    assert "could not be read" in server.requests[1]["messages"][-1]["content"]
+    assert "format" in server.requests[1]
 
 
 @pytest.mark.parametrize("thinking", ["", "Is it <safe>? I will preview it."])
@@ -332,6 +359,7 @@ def test_a_call_that_begins_a_sentence_does_not_run(server, make, run):
 
 
 def test_a_call_that_the_server_took_from_leaked_reasoning_does_not_run(server, make, run):
+    server.shown["capabilities"].append("thinking")
     raw = f"Maybe {tagged('plus', x=1, y=1)}\n</think>\n\nShall I add?"
     server.script(Say("Maybe ", [("plus", {"x": 1, "y": 1})], raw=raw), "Shall I add?")
     assert run(make(plus)).calls == []
@@ -341,7 +369,7 @@ def test_a_call_that_the_server_took_from_leaked_reasoning_does_not_run(server, 
     "said",
     [
         Say("Qwen writes ", raw="Qwen writes <tool_call> before a call."),
-        Say("Qwen writes ", raw=f"Qwen writes {tagged('other', x=1)} to call."),
+        Say("Qwen writes `", raw=f"Qwen writes `{tagged('other', x=1)}` to call."),
         Say(calls=[("plus", {"name": "plus", "age": 3})], raw='{"name": "plus", "age": 3}'),
     ],
 )
@@ -434,7 +462,7 @@ def test_whichever_tokens_are_lost_nothing_else_runs(made, drafted, gaps):
     served, thinking = list(generic_parser(made)), tagged_calls(drafted)
     said = Say(calls=served, thinking=thinking, raw=thinking + tagged_calls(made), gaps=gaps)
     reply = Reply.parse(b"".join(map(line, said.chunks({"model": "m", "logprobs": True}))))
-    proposals = recovery.parse(reply, dict.fromkeys(NAMES, ())).calls
+    proposals = recovery.parse(reply, recovery.Expected({name: {} for name in NAMES})).calls
     runnable = [(each.name, each.arguments) for each in proposals if not each.flaw]
     assert all(each in made or each in served for each in runnable)
     if not gaps:

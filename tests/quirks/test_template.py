@@ -148,7 +148,7 @@ def test_a_work_around_that_does_not_show_is_not_claimed(
     server, make, run, one_round, faults, lost
 ):
     server.faults, events = faults, []
-    agent = make(plus, system="Be brief.", on_event=events.append)
+    agent = make(plus, system="Be brief.", on_event=events.append, calling="native")
     run(agent)
     said = " ".join(event.reason for event in events if isinstance(event, Adjusted))
     assert agent.model_info.template.lost == lost
@@ -238,3 +238,10 @@ def test_a_proxy_recording_in_format_1_answers_todays_probe(faults):
 
     recorded = []
     assert learned(record) == learned(replay)
+
+
+def test_text_that_would_end_the_turn_after_the_results_is_left_out(server, make, run):
+    server.faults = {"text last"}
+    server.script(Say("Adding.", [("plus", {"x": 1, "y": 2})]), "3")
+    assert run(make(plus)).messages[1]["content"] == "Adding."
+    assert server.requests[1]["messages"][1]["content"] == ""

@@ -11,12 +11,13 @@ from hypothesis import strategies as st
 
 from ollama_agent import tool
 from ollama_agent.events import Retry, Text, Thinking
-from ollama_agent.quirks import text_calls
+from ollama_agent.quirks import recovery, text_calls
 from ollama_agent.quirks.recovery import split_reasoning
-from tests.support.fake import Say, call
+from tests.support.fake import Say, call, capture
+from tests.support.helpers import statuses
 
 STOCK = tool(lambda item: "3", name="stock", description="Count.")
-TOOLS = {"stock": ["item"]}
+TOOLS = {"stock": {"properties": {"item": {}}}}
 ARGS = '{"item": "mugs"}'
 CALL = f'{{"name": "stock", "arguments": {ARGS}}}'
 XML = "<function=stock>\n<parameter=item>\nmugs\n</parameter>\n</function>"
@@ -72,9 +73,19 @@ UNREADABLE = {
     "gemma4": '<|tool_call>call:stock{item:<|"|>mugs<|"|>}<tool_call|>',
     "functiongemma": "<start_function_call>call:stock{item:<escape>mugs<escape>}<end_function_call>",
     "unclosed": "<function=stock>\n<parameter=item>\nmugs",
+    "python dict": "{'name': 'stock', 'arguments': {'item': 'mugs'}}",
+    "cut": CALL[:-3],
+    "nameless": f'[{{"arguments": {ARGS}}}]',
+    "an empty list": "[]",
+    "an empty call": "<tool_call>[]</tool_call>",
+    "a made-up result": "<tool_response>12 mugs</tool_response>\nGo on.",
+    "a made-up result, unclosed": "[TOOL_RESULTS]12",
+    "a made-up result after a sentence": "Let me check. <tool_response> 12 </tool_response>",
+    "a made-up turn": 'Einen Moment.\n\ntool: {"mugs": 12}',
+}
+DOUBTFUL = {
     "positional": '[stock("mugs")]',
     "bare": 'stock(item="mugs")',
-    "python dict": "{'name': 'stock', 'arguments': {'item': 'mugs'}}",
     "flat": '{"name": "stock", "item": "mugs"}',
     "glm, unopened": "stock\n<arg_key>item</arg_key>\n<arg_value>mugs</arg_value>\n</tool_call>",
     "gemma4, unopened": 'call:stock{item:<|"|>mugs<|"|>}',
@@ -83,13 +94,13 @@ UNREADABLE = {
     "react, in lines": f"Thought: I need a count.\nAction: stock\nAction Input: {ARGS}",
     "command-r": f'Action: ```json\n[{{"tool_name": "stock", "parameters": {ARGS}}}]\n```',
     "a list after a sentence": 'One moment.\n[stock(item="mugs")]',
-    "announced": f"I'll look it up:\n\n```json\n{CALL}\n```",
+    "fenced": f"Send this:\n\n```json\n{CALL}\n```",
     "unopened, after words": f"Looking it up\n{CALL}\n</tool_call>",
-    "a made-up result": f"One moment.\n<tool_call>{CALL}</tool_call>\n<tool_response>12</tool_response>",
-    "then prose": f"<tool_call>{CALL}</tool_call>\nThere are 12 mugs.",
-    "after a sentence": f"Let me check.\n{CALL}",
+    "after a sentence": f"Here is an example. {CALL}",
+    "a colon": "Next I will count the jugs:",
+    "a role's name": "tool: 12 mugs",
 }
-MARKED = {k: v for k, v in (READABLE | UNREADABLE).items() if v[0] == "<" and k != "then prose"}
+MARKED = {k: v for k, v in READABLE.items() if v[0] == "<" and k != "qwen2.5-coder"}
 
 
 @pytest.mark.parametrize("text", READABLE.values(), ids=READABLE)
@@ -101,17 +112,46 @@ def test_a_call_in_any_syntax_is_recovered_and_never_shown(server, make, run, te
 
 
 @pytest.mark.parametrize("text", UNREADABLE.values(), ids=UNREADABLE)
-def test_an_attempt_that_cannot_be_read_is_asked_for_again(server, make, run, text):
-    server.script(text, call("stock", item="cups"), "Three")
+def test_a_reply_that_has_surely_failed_is_asked_for_under_the_grammar(server, make, run, text):
+    server.script(text, '{"function": "stock", "parameters": {"item": "cups"}}', "Three")
+    result = run(make(STOCK))
+    assert [made.arguments for made in result.calls] == [{"item": "cups"}]
+    assert [("format" in each, "tools" in each) for each in server.requests] == [
+        *[(False, True), (True, False), (False, True)]
+    ]
+    assert [message["role"] for message in result.messages] == [
+        *("user", "assistant", "tool", "assistant")
+    ]
+
+
+@pytest.mark.parametrize("text", DOUBTFUL.values(), ids=DOUBTFUL)
+def test_a_doubtful_reply_is_asked_for_once_more_and_is_then_the_answer(server, make, run, text):
+    server.script(text, text, text, call("stock", item="cups"), "Three")
+    result = run(make(STOCK))
+    assert (result.text, result.calls, "format" in server.requests[1]) == (text, [], False)
     assert [made.arguments for made in run(make(STOCK)).calls] == [{"item": "cups"}]
-    assert "could not be read" in server.requests[1]["messages"][-1]["content"]
+
+
+def test_a_doubtful_reply_at_the_last_step_is_the_answer(server, make, run):
+    server.script("Here:")
+    assert run(make(STOCK, max_steps=1)).text == "Here:"
 
 
 @pytest.mark.parametrize("lead", ["Let me check. ", "I will look it up:\n\n", "好的。"])
 @pytest.mark.parametrize("text", MARKED.values(), ids=MARKED)
-def test_a_call_after_a_sentence_is_an_attempt(lead, text):
-    assert text_calls.only_calls(lead + text, TOOLS) == []
-    assert text_calls.is_attempt(lead + text, TOOLS)
+def test_a_marked_call_after_a_sentence_runs(server, make, lead, text):
+    server.script(lead + text, "Three")
+    result = make(STOCK).run("go")
+    assert [(made.status, made.arguments) for made in result.calls] == [("ok", {"item": "mugs"})]
+    assert result.messages[1]["content"] == lead.rstrip()
+
+
+@pytest.mark.parametrize("rest", ["", "\n<tool_response>12</tool_response>", "\nThere are 12."])
+def test_a_marked_call_and_what_follows_it_are_not_shown(server, make, run, rest):
+    server.script(f"\nOne moment.\n<tool_call>{CALL}</tool_call>{rest}", "\nThree")
+    result = run(make(STOCK))
+    assert (statuses(result), result.text) == (["ok"], "Three")
+    assert run.shown == "One moment.\nThree" * run.streams
 
 
 @pytest.mark.parametrize("text", READABLE.values(), ids=READABLE)
@@ -143,16 +183,18 @@ def test_a_call_is_held_back_and_never_completed_when_cut(text):
         "Tags:\n<tool_call>: starts a call to stock",
         "functools[0] is not Python.",
         "The tag **</think>** closes it.",
-        "模型用</think>结束思考。",
-        f"Let me show you one:\n```json\n{CALL}\n```",
-        f"Qwen writes <tool_call>{CALL}</tool_call> to call a tool.",
-        f"It looks like this:\n<tool_call>{CALL}</tool_call>\nThat is all there is to it.",
+        f"Qwen writes `<tool_call>{CALL}</tool_call>` to call a tool.",
+        f"Like this:\n\n    <tool_call>{CALL}</tool_call>\n\nThat is all.",
+        f"```\n<tool_call>{CALL}</tool_call>\n```\nThat is a call.",
+        '- stock({"item": "a"})\n- See [the docs](https://example.com/stock)',
+        '```xml\n<function name="area">\n  <returns>float</returns>\n</function>\n```',
+        '<function name="area"></function>',
+        '[{"id": 1, "name": "stock", "type": "varchar"}]',
+        '<quotes><thought date="May">Be kind.</thought></quotes>',
+        '<thought date="May">Be kind.</thought>',
+        "Code:\n\n    a = text.split(END)\n    </think>\n\nDone.",
         f"It looks like this:\n```xml\n{XML}\n```",
-        f"Send this:\n```json\n{CALL}\n```",
-        f"The request would be:\n{CALL}",
-        f"Here is an example. {CALL}",
         f"Write `functools[{CALL}]`",
-        '```python\nstock(item="mugs")\n```',
         'stock(item="mugs") counts the mugs.',
         "<tool_call> is the tag that Qwen uses.",
         "<tools> holds the list, stock included.",
@@ -166,15 +208,24 @@ def test_a_call_is_held_back_and_never_completed_when_cut(text):
         "<think>...</think> tags hold the reasoning.",
         "It ends with </think>.",
         "End it with `</think>`\nand go on.",
-        "The closing tag is:\n</think>",
         "Like so\n```\nhmm\n</think>\n```\nDone.",
     ],
 )
 def test_an_answer_stays_whole(server, make, run, text):
+    server.shown["capabilities"].append("thinking")
     server.script(text)
     result = run(make(STOCK))
     assert (result.text, result.thinking, result.calls) == (text, "", [])
     assert run.shown == text * run.streams
+
+
+@pytest.mark.parametrize(
+    "text", ["模型用</think>结束思考。", "The closing tag is:\n</think>\nDone."]
+)
+def test_a_lone_tag_is_text_for_a_model_that_does_not_reason_with_it(server, make, run, text):
+    server.shown["template"] = "[THINK]{{ .Thinking }}[/THINK]"
+    server.script(text)
+    assert run(make(STOCK)).text == text
 
 
 @pytest.mark.parametrize("tools", [(), (STOCK,)])
@@ -192,6 +243,7 @@ def test_an_answer_stays_whole(server, make, run, text):
     ],
 )
 def test_leaked_reasoning_is_thinking(server, make, run, text, tools):
+    server.shown["capabilities"].append("thinking")
     server.script(text)
     result = run(make(*tools))
     assert (result.text, result.thinking) == ("Four.", "They want a sum.")
@@ -219,7 +271,7 @@ def test_leaked_reasoning_is_thinking(server, make, run, text, tools):
     ],
 )
 def test_reasoning_ends_whatever_it_and_the_answer_are_about(thinking, answer):
-    assert split_reasoning(f"{thinking}</think>{answer}")[1] == answer
+    assert split_reasoning(f"{thinking}</think>{answer}", "</think>")[1] == answer
 
 
 @pytest.mark.parametrize(
@@ -227,7 +279,7 @@ def test_reasoning_ends_whatever_it_and_the_answer_are_about(thinking, answer):
     [CALL.replace("mugs", "a.</think>B"), XML.replace("mugs", "a\n</think>\n[stock(item='B')]")],
 )
 def test_a_closing_tag_in_an_argument_ends_no_reasoning(text):
-    assert split_reasoning(text) == ("", text)
+    assert split_reasoning(text, "</think>") == ("", text)
 
 
 @pytest.mark.parametrize("unit", ["<tool_call>a(", '<tool_call>f("', f"{CALL},[stock(", "{}"])
@@ -240,6 +292,7 @@ def test_a_long_run_of_failures_is_not_read_again_and_again(unit, monkeypatch):
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
 def test_a_call_in_leaked_reasoning_does_not_run(server, make, run, opening):
+    server.shown["capabilities"].append("thinking")
     server.script(f"{opening}Maybe <tool_call>{CALL}</tool_call>\n</think>\n\nShall I look?")
     result = run(make(STOCK))
     assert (result.text, result.calls) == ("Shall I look?", [])
@@ -270,16 +323,27 @@ PARTS = [
 
 @given(st.lists(st.sampled_from(PARTS), max_size=30).map("".join))
 def test_any_text_is_read_without_error(text):
-    thinking, answer = split_reasoning(text)
+    thinking, answer = split_reasoning(text, "</think>")
     assert answer in text and thinking in text
-    if text_calls.only_calls(text, TOOLS) or text_calls.is_attempt(text, TOOLS):
+    if text_calls.only_calls(text, TOOLS) or recovery._read_text(text, TOOLS).calls:
         assert any(word in text for word in ("stock", "tool_call", "function"))
 
 
+def test_a_call_whose_argument_holds_a_closing_tag_runs(server, make, run):
+    server.shown["capabilities"].append("thinking")
+    server.script(CALL.replace("mugs", "a.\\n</think>B"), "Three")
+    assert [made.arguments for made in run(make(STOCK)).calls] == [{"item": "a.\n</think>B"}]
+
+
 @pytest.mark.parametrize(
-    "text", ["<tool_response>12 mugs</tool_response>\nGo on.", "[TOOL_RESULTS]12"]
+    ("name", "calls"),
+    [
+        ("smollm3_call_after_sentence", 1),
+        ("granite_call_as_text", 1),
+        ("granite_made_up_result", 0),
+    ],
 )
-def test_a_result_that_the_model_made_up_is_no_answer(server, make, run, text):
-    server.script(text, "I do not know.")
-    result = run(make(STOCK))
-    assert (result.text, text in str(result.messages)) == ("I do not know.", False)
+def test_what_real_models_wrote_under_their_publishers_templates(server, make, run, name, calls):
+    server.script(capture(name), capture("smollm3_answer"))
+    result = run(make(tool(lambda item: "799", name="get_price", description="Price.")))
+    assert (statuses(result), result.text) == (["ok"] * calls, "Hello! How can I assist you today?")

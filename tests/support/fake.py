@@ -129,17 +129,19 @@ def render(request, faults):
     is_shown = tools and "missing" not in faults and not ("forgetful" in faults and follows_result)
     listing = f"\nTools: {' '.join(printed(tool, faults) for tool in tools)}\n" if is_shown else ""
     place = next((each for each in ("in user turn", "tools first") if each in faults), None)
-    prompt = listing if place == "tools first" else ""
+    prompt, late = listing if place == "tools first" else "", ""
     prompt += f"<system>{system}{'' if place else listing}</system>"
     for message in messages:
         role, content, calls = message["role"], message["content"], message.get("tool_calls")
         if message is messages[-1] and place == "in user turn":
             content = listing + content
+        if calls and content and "text last" in faults:  # As gemma4.
+            content, late = "", content
         if calls and "no calls" not in faults and not (content and "hiding" in faults):
             content += json.dumps([each["function"] for each in calls])
         if role != "system" and not (f"no {role}" in faults and follows_result):
             prompt += f"<{role}>{content}</>"
-    return prompt
+    return prompt + late
 
 
 def printed(tool, faults):
@@ -167,7 +169,7 @@ class FakeOllama(ThreadingHTTPServer):
         )
         self.version, self.faults, self.window = "0.24.0", set(), 4096
         self.shown = {
-            "capabilities": ["completion", "tools"],
+            "capabilities": ["completion", "tools", "vision"],
             "modelfile": "FROM /home/someone/blobs/sha256-1",
             "model_info": {"general.architecture": "llama", "llama.context_length": 16384},
         }
