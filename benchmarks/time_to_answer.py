@@ -1,7 +1,8 @@
-"""Time a live answer from an agent with eight tools: a plain loop against ours."""
+"""Time a live answer from an agent with eight tools: a plain loop against both of our modes."""
 
 import argparse
 import functools
+import math
 import statistics
 import sys
 import time
@@ -14,6 +15,7 @@ from pydantic import BaseModel
 from ollama_agent import Agent, Client, Tool
 from ollama_agent.examples import shop
 
+CLIENTS = ("plain", "native", "json")
 OTHER_TOOLS = {
     "get_stock": ("Get how many of an item are in stock.", "item", "The item's name."),
     "get_order": ("Get the status of an order.", "order_id", "The order's id, such as A-17."),
@@ -37,14 +39,14 @@ def make_agent(model: str) -> Agent:
         parameters = {"type": "object", "properties": properties, "required": [parameter]}
         definition = {"name": name, "description": description, "parameters": parameters}
         tools.append(Tool.from_schema(definition, lambda **_: "unknown"))
-    return shop.agent.replace(model=model, tools=tools, options=OPTIONS)
+    return shop.agent.replace(model=model, tools=tools, options=OPTIONS, think=False)
 
 
 def plain(agent: Agent, question: str, output: Any = None, single_round: bool = False) -> str:
     """The usual loop. A typed answer is asked for straight after the results, without tools."""
     messages = [{"role": "system", "content": agent.system}, {"role": "user", "content": question}]
     fields = {"tools": [tool.schema for tool in agent.toolbox.values()]}
-    base = {"model": agent.model, "stream": False, "options": OPTIONS}
+    base = {"model": agent.model, "stream": False, "options": OPTIONS, "think": False}
     while True:
         messages.append(reply := Client().chat(base | fields | {"messages": messages})["message"])
         if "tool_calls" not in reply:
@@ -67,19 +69,22 @@ def evict(model: str) -> None:
 
 
 def timed(loop: Callable[..., str], agent: Agent, item: str, **options: Any) -> float:
+    """Return the seconds to a right answer. A wrong one has no time."""
     started = time.perf_counter()
     answer = loop(agent, f"What is the price of the {item}?", **options)
-    assert str(shop.PRICES[item]) in answer.replace(",", ""), f"a wrong answer: {answer}"
+    if str(shop.PRICES[item]) not in answer.replace(",", ""):
+        print(f"a wrong answer: {answer!r}", file=sys.stderr)
+        return math.nan
     return time.perf_counter() - started
 
 
-def measure(loop: Callable[..., str], model: str) -> dict[str, float]:
-    agent = make_agent(model)
-    ask = functools.partial(timed, loop, agent)
+def measure(client: str, model: str) -> dict[str, float]:
+    agent = make_agent(model).replace(calling="json" if client == "json" else "native")
+    ask = functools.partial(timed, plain if client == "plain" else ours, agent)
     evict(model)
     times = {"First answer": ask("shoes")}
     times["First answer, after `warm()`"] = times["First answer"]
-    if loop is ours:
+    if client != "plain":
         evict(model)
         agent.warm()
         times["First answer, after `warm()`"] = ask("shoes")
@@ -99,13 +104,13 @@ def main() -> None:
     args = parser.parse_args()
     rounds = []
     for number in range(1, args.repeat + 1):
-        rounds.append({loop: measure(loop, args.model) for loop in (plain, ours)})
-        print(f"round {number}:", *rounds[-1].values(), file=sys.stderr)
+        rounds.append({client: measure(client, args.model) for client in CLIENTS})
+        print(f"round {number}:", rounds[-1], file=sys.stderr)
     rows = []
-    for title in rounds[0][plain]:
-        theirs, own = (statistics.median(r[loop][title] for r in rounds) for loop in (plain, ours))
-        rows.append([title, f"{theirs:.1f} s", f"{own:.1f} s", f"{own / theirs:.2f}"])
-    print_table(["", "Plain loop", "Ours", "Ours / plain"], rows)
+    for title in rounds[0]["plain"]:
+        theirs, *own = (statistics.mean(r[client][title] for r in rounds) for client in CLIENTS)
+        rows.append([title, f"{theirs:.1f} s", *(f"{t:.1f} s ({t / theirs:.2f})" for t in own)])
+    print_table(["", "Plain loop", "Native", "JSON"], rows)
 
 
 if __name__ == "__main__":

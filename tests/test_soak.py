@@ -12,6 +12,7 @@ import pytest
 import redis
 
 from ollama_agent import AgentError, Context, Defer, DefinitionError, Deny, Paused, tool
+from ollama_agent.tools.json_calling import result_in
 from tests.support.droppers import Redis
 from tests.support.fake import DROP, ENGINES, Overflow, Raw, Say, call, capture, line, tagged_calls
 from tests.support.helpers import Mode, statuses
@@ -109,8 +110,11 @@ def test_every_conversation_ends_right_or_in_a_named_error(
     def respond(request):
         # The model asks until the payment is made or refused, or is unknown once more than the
         # user has asked for it.
-        number = int(request["messages"][0]["content"])
-        told = [message["content"] for message in request["messages"] if message["role"] == "tool"]
+        # After a reply that failed, the request is in JSON, with results in user messages.
+        said = [message for message in request["messages"] if message["role"] != "system"]
+        number = int(said[0]["content"])
+        results = (m["content"] if m["role"] == "tool" else result_in(m["content"]) for m in said)
+        told = list(filter(None, results))
         unknown = sum(text.startswith("Outcome unknown") for text in told)
         asked = sum(message["content"] == str(number) for message in request["messages"])
         is_done = "paid" in told or unknown > asked or any("Too much" in text for text in told)

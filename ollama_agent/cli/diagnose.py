@@ -17,7 +17,7 @@ from .._util.text import plural
 from ..agent import Agent
 from ..errors import DefinitionError, OllamaError
 from ..loop.config import Config
-from ..loop.request import base_fields, why_json
+from ..loop.request import base_fields, calls_in_json, why_json
 from ..payloads import load_payload
 from ..quirks.model import (
     KEEPS_CONTEXT_SINCE,
@@ -99,6 +99,9 @@ def _examine(probe: Probe, config: Config) -> Effects[list[Finding]]:
         return [*found, Finding("error", error)]
 
     capabilities = shown.get("capabilities")
+    if capabilities and not {"completion", "tools"} & set(capabilities):
+        fix = "Choose one that can: ollama pull qwen2.5:7b"
+        return [*found, Finding("error", f"{model} cannot chat.", fix)]
     listed = ", ".join(capabilities or ["not reported"])
     found.append(Finding("ok", f"{model} has the capabilities: {listed}."))
     if info.can_render:
@@ -207,7 +210,7 @@ def explain(
     prompt, losses = with_probe(agent, lambda probe: _explanation(probe, payload))
     info = agent.model_info or ModelInfo()
     defects = worked_around(info.template) if info.template else []
-    if agent.calls_in_json(info):
+    if calls_in_json(agent, info):
         defects = [why_json(info)] if info.obstacle else []
     if as_json:
         out_json({"prompt": prompt, "lost": losses, "worked_around": defects})

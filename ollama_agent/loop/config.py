@@ -11,7 +11,6 @@ from typing import Any, Literal, TypedDict, get_args
 from .._util import jsonio
 from ..errors import DefinitionError
 from ..events import HookEvent
-from ..quirks.model import ModelInfo
 from ..results import Json
 from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
@@ -86,13 +85,6 @@ class Config:
         }
         for name, value in frozen.items():
             object.__setattr__(self, name, value)
-
-    def calls_in_json(self, info: ModelInfo) -> bool:
-        """Whether the tools go in the system text, and not in a `tools` array."""
-        is_needed = not info.has_tools or (self.adapt and info.loses_calling)
-        return bool(self.toolbox) and (
-            self.calling == "json" or (self.calling == "auto" and is_needed)
-        )
 
     def _check(self) -> None:
         for name in [*_LIMITS, *(n for n in _OPTIONAL_LIMITS if getattr(self, n) is not None)]:

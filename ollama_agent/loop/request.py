@@ -1,30 +1,31 @@
-"""Build a request, and send it until it gets one complete reply."""
+"""Build a request, send it until it gets one complete reply, and show that as it arrives."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._util import jsonio, log
 from .._util.effects import Effects
 from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError, RunnerCrashed
-from ..events import Adjusted, Request, Response, Retry
+from ..events import Adjusted, Request, Response, Retry, Text, Thinking
 from ..quirks.model import KEEPS_CONTEXT_SINCE, ModelInfo, adapt, tool_entries
-from ..quirks.recovery import Expected
+from ..quirks.recovery import REASONING_TAGS, Expected
+from ..quirks.text_calls import may_be_calls
 from ..results import Json
-from ..tools.json_calling import as_plain_chat
+from ..tools.json_calling import AnswerStream, as_plain_chat
 from ..tools.tool import Tool
 from ..wire.http import HttpRequest, exchange
 from ..wire.messages import Message, as_sent
 from ..wire.reply import Reply
 from .backend import Backend
 from .config import Config
-from .relay import TextRelay
 from .state import RunState
 from .window import Remedy, Window
 
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
+_LONGEST_WRAPPING = 200
 
 
 class Draft(NamedTuple):
@@ -32,6 +33,13 @@ class Draft(NamedTuple):
 
     payload: Json
     adjustments: list[str]
+
+
+def calls_in_json(config: Config, info: ModelInfo) -> bool:
+    """Whether the tools go in the system text, and not in a `tools` array."""
+    if config.calling != "auto" or not config.toolbox:
+        return config.calling == "json" and bool(config.toolbox)
+    return not info.has_tools or (config.adapt and info.loses_calling)
 
 
 def native(
@@ -47,13 +55,13 @@ def native(
     return Draft({"messages": messages, "tools": tool_entries(found, tools) or None}, adjustments)
 
 
-def in_json(
-    config: Config, info: ModelInfo, conversation: Sequence[Message], listing: str
-) -> Draft:
+def in_json(config: Config, info: ModelInfo, state: RunState, listing: str) -> Draft:
     """Return the messages as a plain chat, whose system text has `listing`."""
     has_system = not (config.adapt and info.template and "system text" in info.template.lost)
-    messages = as_plain_chat(_with_examples(config, conversation), listing, has_system)
-    is_chosen = listing and config.calling == "auto" and config.calls_in_json(info)
+    asked, is_typed = state.messages[state.question_at], bool(state.output_schema)
+    conversation = _with_examples(config, state.messages)
+    messages = as_plain_chat(conversation, asked, listing, is_typed, has_system)
+    is_chosen = listing and config.calling == "auto" and calls_in_json(config, info)
     return Draft({"messages": messages}, [why_json(info)] if is_chosen else [])
 
 
@@ -193,3 +201,57 @@ class Requester:
         yield from self.retry(f"{error} Trying again.", is_server_error=True)
         pause = max(_FIRST_PAUSE * 2**retries, self.reply.retry_after)
         yield from self._backend.sleep(min(pause, _LONGEST_PAUSE))
+
+
+class TextRelay:
+    """Turns one reply's chunks into events, holding back what may be a call or reasoning."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._tools = expected.tools
+        self._answer = AnswerStream(expected.is_typed) if expected.in_json else None
+        self._held: str | None = ""
+        self._shown: list[str] = []
+        self._thought = 0
+
+    def events(self, chunks: list[Json]) -> list[object]:
+        events: list[object] = []
+        for chunk in chunks:
+            if message := chunk.get("message"):
+                if thinking := message.get("thinking"):
+                    self._thought += len(thinking)
+                    events.append(Thinking(thinking))
+                text = message.get("content")
+                if text and (self._held is not None or "<" in text):
+                    text = self._answer.take(text) if self._answer else self._hold(text)
+                if text:
+                    self._shown.append(text)
+                    events.append(Text(text))
+        return events
+
+    def release(self, text: str, thinking: str) -> Iterator[object]:
+        """Yield what was held back, now that the reply's text and thinking are known."""
+        shown = "".join(self._shown)
+        if not text.startswith(shown.rstrip()):
+            yield Retry("The text so far held reasoning or a call.")
+            shown = ""
+        if leaked := thinking[self._thought :]:
+            yield Thinking(leaked)
+        if rest := text[len(shown) :]:
+            yield Text(rest)
+
+    def _hold(self, text: str) -> str:
+        """Return what may be shown. Past the start, only a tag can begin something to hold."""
+        free = ""
+        if self._held is None:
+            free, tag, rest = text.partition("<")
+            self._held, text = "", tag + rest
+        if len(self._held) > _LONGEST_WRAPPING:  # It is held to the end.
+            return ""
+        self._held = held = self._held + text
+        start, is_first = held.lstrip(), not (self._shown or free)
+        if is_first and any(start.startswith(t) or t.startswith(start) for t in REASONING_TAGS):
+            return ""
+        if self._tools and may_be_calls(held, self._tools):
+            return free
+        self._held = None
+        return held.lstrip("\r\n") if is_first else free + held

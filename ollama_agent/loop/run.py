@@ -87,9 +87,8 @@ class Run:
         yield from self._start()
         while True:
             reply = yield from self._ask()
-            if self._is_needless_repeat(reply):
-                self._state.phase = "should answer"
-                yield from self._requester.retry("The model repeats a call; asking for the answer.")
+            if self._is_json_repeat(reply):
+                yield from self._stop_repeating(reply)
             elif reply.calls:
                 yield from self._act(reply)
             elif mistake := self._mistake_in(reply):
@@ -119,7 +118,7 @@ class Run:
         return PHASES[self._state.phase]
 
     def _is_json(self, info: ModelInfo) -> bool:
-        return self._state.is_under_grammar or self._config.calls_in_json(info)
+        return self._state.is_under_grammar or request.calls_in_json(self._config, info)
 
     def _expected(self, info: ModelInfo) -> Expected:
         """Say what the next reply may be."""
@@ -168,11 +167,8 @@ class Run:
             self._backend.note(reply, self._parsed)
             return self._parsed
 
-    def _is_needless_repeat(self, reply: ParsedReply) -> bool:
-        """Whether a reply in JSON only repeats a call whose result no write can have changed.
-
-        Under a grammar, a small model would go on repeating it until a limit.
-        """
+    def _is_json_repeat(self, reply: ParsedReply) -> bool:
+        """Whether a reply in JSON only repeats a call whose result no write can have changed."""
         if not (self._awaited.in_json and self._phase.allows == "any" and len(reply.calls) == 1):
             return False
         call, toolbox = replace(reply.calls[0]), self._config.toolbox
@@ -189,6 +185,15 @@ class Run:
             if earlier.name in toolbox and toolbox[earlier.name].writes:
                 break
         return False
+
+    def _stop_repeating(self, reply: ParsedReply) -> Effects[None]:
+        """Allow only the answer, since under a grammar a small model repeats until a limit."""
+        if self._config.toolbox[reply.calls[0].name].writes:  # The rules for writes decide.
+            yield from self._act(reply)
+        else:
+            yield from self._requester.retry("The model repeats a call; asking for the answer.")
+        if reply.calls[0].status != "ok":
+            self._state.phase = "should answer"
 
     def _act(self, reply: ParsedReply) -> Effects[None]:
         """Validate a reply's calls, refuse those that may not run now, and run the rest."""
@@ -336,7 +341,7 @@ class Run:
         if self._expected(info).in_json:
             draft, format = self._json_draft(info)
         elif self._is_json(info):  # No tool is offered, but the history may hold calls.
-            draft = request.in_json(config, info, state.messages, "")
+            draft = request.in_json(config, info, state, "")
         else:
             tools = list(config.toolbox.values()) if self._lists_tools(info) else []
             if phase.grammar == "call":
@@ -363,7 +368,7 @@ class Run:
         typed = (schema.inlined or {"type": "object"}) if schema else None
         answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
         listing = json_calling.instructions(config.toolbox.values(), typed)
-        draft = request.in_json(config, info, state.messages, listing)
+        draft = request.in_json(config, info, state, listing)
         return draft, json_calling.reply_format(allowed, answer)
 
     def _lists_tools(self, info: ModelInfo) -> bool:

@@ -25,8 +25,10 @@ from .text_calls import Found, Scan, Tools, as_object, pattern, scan
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
 _JSON_STRING = pattern(r'"(?:[^"\\]|\\.)*+"?')
-_QUOTED = rf"""{text_calls.CODE}|"(?:[^"\\\n]|\\.)*+"|(?s:<parameter.*?</parameter>)"""
-"""Code, strings and arguments, in which a tag is only text."""
+_QUOTED = (
+    rf"""{text_calls.CODE}|[:=] ?"(?:[^"\\\n]|\\.)*+"?|(?s:<parameter.*?(?:</parameter>|\Z))"""
+)
+"""Code and arguments, in which a tag is only text."""
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 REASONING_TAGS = {
@@ -136,14 +138,26 @@ def _read_text(text: str, tools: Tools) -> ParsedReply:
     """Sort a reply's text by its structure, as calls, a failure, a doubtful reply or an answer."""
     if calls := text_calls.only_calls(text, tools):
         return ParsedReply("", calls=list(map(_recovered, calls)))
-    found = scan(text, tools, is_prose=True) if re.search(r"[<\[{`]", text) else Scan()
+    if not re.search(r"[<\[{(]|```", text):
+        return ParsedReply(text, is_doubtful=text_calls.may_lack_its_call(text, tools))
+    found = scan(text, tools, is_prose=True)
     made = list(dropwhile(lambda each: not each.is_marked, found.calls))
-    if made and not found.is_broken:
-        calls = [e.call if e.is_marked else replace(e.call, flaw=_IN_PROSE) for e in made]
-        return ParsedReply(text[: found.marked_at].rstrip(), calls=list(map(_recovered, calls)))
-    if found.is_broken or found.has_result or text_calls.is_failed_call(text, tools):
+    before, rest = (text[: found.marked_at], text[found.marked_at :]) if made else (text, "")
+    if (
+        found.is_broken
+        or text_calls.has_made_up_result(before)
+        or text_calls.is_failed_call(text, tools)
+    ):
         return ParsedReply(text, is_malformed=True)
-    return ParsedReply(text, is_doubtful=text_calls.may_lack_its_call(text, tools))
+    # A call that words follow must begin its line, and must not lie in reasoning.
+    is_inline = bool(before.rpartition("\n")[2].strip())
+    is_shown = found.ends_in_prose and (
+        is_inline or any(t in rest for t in REASONING_TAGS.values())
+    )
+    if made and not is_shown:
+        calls = [e.call if e.is_marked else replace(e.call, flaw=_IN_PROSE) for e in made]
+        return ParsedReply(before.rstrip(), calls=list(map(_recovered, calls)))
+    return ParsedReply(text, is_doubtful=bool(made) or text_calls.may_lack_its_call(text, tools))
 
 
 def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
@@ -172,7 +186,7 @@ def _is_answer_taken(
 ) -> bool:
     """Whether the server's parser took an answer, or the rest of one, for a call."""
     whole = _read_text(raw, tools)
-    if whole.calls or whole.is_malformed or not taken.strip():
+    if whole.calls or whole.is_malformed or whole.is_doubtful or not taken.strip():
         return False
     follows_text = raw.strip() != taken.strip()
     if not served or written.is_marked:  # It stopped at a marker that an answer only shows.
@@ -180,7 +194,7 @@ def _is_answer_taken(
     # Under a template without markers, any JSON that holds a tool's name becomes its arguments.
     is_only_json = not (follows_text or written.calls or written.has_prose)
     is_whole = [call.arguments for call in served] == written.objects
-    return is_only_json and is_whole and not whole.is_doubtful
+    return is_only_json and is_whole
 
 
 def _after(raw: str, text: str) -> str:
@@ -337,13 +351,18 @@ def _first_block(text: str, end_of_thinking: str) -> tuple[str, str] | None:
     start = text.lstrip()
     if opening := next((tag for tag in REASONING_TAGS if start.startswith(tag)), ""):
         before, is_closed, after = start.removeprefix(opening).partition(REASONING_TAGS[opening])
-        # With no word right after it, and more on its line, a tag is part of a sentence.
+        # With a space or a stop after it, and more on its line, a tag is part of a sentence.
         line = (after if is_closed else before).partition("\n")[0]
-        is_mentioned = re.match(r"\W", before) and "\n" not in before and re.search(r"\w", line)
+        is_mentioned = (
+            re.match(r"[ ,.:;]", before) and "\n" not in before and re.search(r"\w", line)
+        )
         return None if is_mentioned else (before, after)
     # A template may have opened the reasoning, so the model's own closing tag can come alone.
     if end_of_thinking and end_of_thinking in text:
-        for found in re.finditer(rf"{_QUOTED}|(?<![ *'])({re.escape(end_of_thinking)})", text):
-            if found[1]:
+        tag = re.escape(end_of_thinking)
+        for found in re.finditer(
+            rf"""{_QUOTED}| {tag} |(?P<tag>{tag})(?![.,;:)*'"](?!\w))""", text
+        ):
+            if found["tag"]:
                 return text[: found.start()], text[found.end() :]
     return None

@@ -9,7 +9,6 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 from .._util import jsonio
@@ -38,6 +37,7 @@ Tools = Mapping[str, Json]
 NAME_KEYS = ("name", "tool_name", "function_name", "recipient_name", "function", "tool", "action")
 ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "tool_input", "action_input", "input")
 _CALL_KEYS = ("tool_calls", "function_call", "tool_call")
+_NAMELESS = (("arguments", dict), ("tool_calls", list))
 
 _NAMESPACE = r"(?:\w{1,20}:|\uff5cDSML\uff5c)?"
 XML_OPENING = rf"<(?:function=|(?:function|{_NAMESPACE}invoke) name=)"
@@ -83,21 +83,26 @@ TOKEN = pattern(
     re.I | re.S,
 )
 MARKED = pattern(rf"{MARKER}|{XML_OPENING}", re.I)
-CODE = r"(?s:```(?!tool_)\w*(?! ).*?(?:```|\Z))|`[^`\n]+`|(?<=\n\n)(?:(?: {4}|\t).*\n?)+"
+CODE = (
+    r"(?s:(?P<fence>`{3,}|~{3,}) ?(?!tool_)[\w+-]*\r?\n.*?(?:(?P=fence)|\Z))|`[^`\n]+`"
+    r"|(?:(?<=\n\n)|(?<=\n\r\n))(?:(?: {4}|\t).*\n?)+"
+)
 _CODE = pattern(CODE)
 # A marker opens a call only if data, another tag or a name with its arguments comes next.
 _CALL_FOLLOWS = pattern(
-    r"\s*(?:[\[{<]|```|\Z|(?:\w+[:=])?(?P<name>\w[\w./-]*)(?P<data>[({\[<]|\Z)?)", re.A
+    r"\s*(?:[\[{]|<(?!/\w+> \w)|```|\Z|(?:\w+[:=])?(?P<name>\w[\w./-]*)(?P<data>[({\[<]|\Z)?)", re.A
 )
 _NAME_AND_KEY = pattern(
     r"""[\s\[]*(?:```\w*[\s\[]*)?\{\s*["'](?:tool_)?name["']\s*:\s*["']([^"']*)["']\s*,\s*["'](\w+)"""
 )
 _WORDS_FOLLOW = pattern(r"[ ,]+[^\W\d]+\b(?![({])")
+_RESULT_TAG = r"(?:tool|function)_(?:response|result|output)s?"
 _RESULT = pattern(
-    r"<(tool_(?:response|result|output)s?)>(?![ ,.:]+\w(?![^<]{0,2000}</\1>))|\[TOOL_RESULTS\](?! )"
-    r"|(?<![^\n])tool(?:_response)?:?\s{0,4}(?=[\[{])"
+    rf"\n<\|?{_RESULT_TAG}|<\|?{_RESULT_TAG}[^<>]{{0,40}}>(?:\s*[\[{{\d\n]|[^<]{{1,2000}}</?{_RESULT_TAG})"
+    r"|\[TOOL_RESULTS\] ?[\[{\d]|_role\|>tool|^tool(?:_response)?:?\s{0,4}(?:\{|\[\s*[{\"\d])",
+    re.I | re.M,
 )
-"""The start of a tool's turn, in a tag or as a role's name."""
+"""A tool's turn: its tag on a new line or around something, or its role's name before data."""
 # Each failure may have cost a pass over the rest of the text.
 _MOST_FAILURES = 20
 _MOST_OBJECTS = 1000
@@ -271,7 +276,6 @@ class Scan:
     """What follows a marker cannot be read."""
     is_marked: bool = False
     marked_at: int = 0
-    has_result: bool = False
     has_prose: bool = False
     ends_in_prose: bool = False
 
@@ -308,7 +312,6 @@ class _Scanner:
         if not self._is_call_due and (code := self._code_at(token)):
             found.has_prose = found.ends_in_prose = True
             return code.end()
-        found.has_result |= bool(_RESULT.match(self._text, start))
         if token.lastgroup in ("marker", "xml"):
             if not self._opens_call(token):
                 found.has_prose = found.ends_in_prose = True
@@ -323,7 +326,7 @@ class _Scanner:
         return self._take_content(token) if token.lastgroup in ("word", "xml") else token.end()
 
     def _code_at(self, token: re.Match[str]) -> re.Match[str] | None:
-        if indent := re.search(r"\n\n([ \t]+)\Z", token[0]):
+        if indent := re.search(r"\n\r?\n([ \t]+)\Z", token[0]):
             return _CODE.match(self._text, token.start() + indent.start(1))
         may_wrap_calls = not self.found.ends_in_prose and (self._in_marker or not self._is_prose)
         return None if may_wrap_calls else _CODE.match(self._text, token.start())
@@ -379,15 +382,21 @@ def only_calls(text: str, tools: Tools) -> list[CallState]:
     return [each.call for each in found.calls]
 
 
+def has_made_up_result(text: str) -> bool:
+    """Whether the model has written a tool's turn in its own."""
+    return bool(_RESULT.search(_CODE.sub("`", text)))
+
+
 def is_failed_call(text: str, tools: Tools) -> bool:
-    """Whether all of `text` is a call that is empty, has no name, or breaks off."""
+    """Whether all of `text` is a call that is empty, has no name, or cannot be read."""
     if not (text.strip() and may_be_calls(text, tools)):
         return False
     found = scan(text, tools)
     if found.calls or found.has_prose:
-        return not found.calls and _begins_as_call(text, tools)
+        return not found.calls and _last_call_at(text.strip(), tools) == 0
     if found.objects:
-        return all(each and each.keys() <= {"arguments", "parameters"} for each in found.objects)
+        lone = (next(iter(each.items())) if len(each) == 1 else ("", "") for each in found.objects)
+        return all((key, type(value)) in _NAMELESS for key, value in lone)
     return found.is_marked or "".join(text.split()) == "[]"
 
 
@@ -399,24 +408,30 @@ def _begins_as_call(text: str, tools: Tools, at: int = 0) -> bool:
 def may_lack_its_call(text: str, tools: Tools) -> bool:
     """Whether `text` breaks off at a colon, or ends in what may be a call with no marker."""
     end = text.rstrip()[-_LONGEST_CALL:].removesuffix("```").rstrip()
-    if end.endswith((":", "\uff1a")) or ("tool:" in end and "\ntool:" in f"\n{_CODE.sub('', end)}"):
+    if end.rstrip("*").endswith((":", "\uff1a")) or end.rpartition("\n")[2].startswith("tool: "):
         return True
-    if not end.endswith((*")]}", "</tool_call>")):
-        return False
-    # A tool's name and its first argument must lead into the brackets that end the text.
-    depths = accumulate((each in ")]}") - (each in "([{") for each in reversed(end))
-    start = (
-        0
-        if end[-1] == ">"
-        else len(end) - 1 - next((at for at, d in enumerate(depths) if not d), 0)
-    )
-    for name, schema in tools.items():
-        keys = "|".join(map(re.escape, _keys(schema))) or "arguments|parameters"
+    is_closed_only = end.endswith("</tool_call>") and any(name in end for name in tools)
+    return is_closed_only or _last_call_at(end, tools) is not None
+
+
+def _last_call_at(text: str, tools: Tools) -> int | None:
+    """Return where the brackets that end `text` open, if a tool's name and argument lead in."""
+    start, depth, end = 0, 0, 0
+    for bracket in re.finditer(r"[][(){}]", text):
+        start = start if depth or bracket[0] in ")]}" else bracket.start()
+        depth, end = max(0, depth + (1 if bracket[0] in "([{" else -1)), bracket.end()
+    if not (depth or 0 < end == len(text)):
+        return None
+    for name in filter(text.__contains__, tools):
+        keys = "|".join(map(re.escape, _keys(tools[name]))) or "arguments|parameters"
         argument = rf"""\((?!\w+\)\])|\W.{{0,40}}?\b(?:{keys})["']?\s*[:=<]"""
-        call = re.compile(rf"(?<![\w-]){re.escape(name)}(?:{argument})", re.S)
-        if any(found.end() > start for found in call.finditer(end, start - len(name) - 20)):
-            return True
-    return False
+        name = re.escape(name)
+        call = re.compile(
+            rf'(?s)(?<![\w-]){name}(?:{argument})|"arguments".{{0,2000}}?"{name}"\W*\Z'
+        )
+        if any(found.end() > start for found in call.finditer(text, start - len(name) - 20)):
+            return start
+    return None
 
 
 def _keys(schema: Json) -> list[str]:

@@ -74,36 +74,43 @@ def _type(schema: Json) -> str:
     return kind if isinstance(kind, str) else " | ".join(kind)
 
 
-def as_plain_chat(messages: Sequence[Message], listing: str, has_system: bool) -> list[Message]:
+def as_plain_chat(
+    messages: Sequence[Message], asked: Message, listing: str, is_typed: bool, has_system: bool
+) -> list[Message]:
     """Rewrite calls as the assistant's text and results as the user's, and add `listing`.
 
-    Without `has_system`, the template shows no system text, so the first question carries it.
+    `asked` is the run's question: user messages after it are our own corrections. Without
+    `has_system`, the template shows no system text, so the first question carries it.
     """
     said = [message["content"] for message in messages if message["role"] == "system"]
-    chat, question = list[Message](), ""
+    chat, question, is_this_run = list[Message](), "", False
     for message, results in wire.rounds(m for m in messages if m["role"] != "system"):
         text = message.get("content") or ""
         if calls := message.get("tool_calls"):
             for at, result in sorted(wire.by_call(calls, results).items())[: len(calls)]:
-                name, arguments = (
-                    calls[at]["function"]["name"],
-                    calls[at]["function"].get("arguments"),
-                )
-                chat.append(
-                    wire.assistant(_dumps({"function": name, "parameters": arguments or {}}))
-                )
-                told = _RESULT.format(name=name) + result["content"]
-                chat.append(wire.user(told + _NEXT.format(question=question) * bool(listing)))
+                chat += _exchange(calls[at]["function"], result, question if listing else "")
         elif message["role"] == "assistant":
-            chat.append(wire.assistant(_dumps({"reply": text}) if listing else text))
+            answer = text if is_typed and is_this_run else json.dumps(text, ensure_ascii=False)
+            chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))
         else:
             chat.append({**message, "role": "user"})
-            question = shortened(text, _LONGEST_QUESTION)
-    if not (system := "\n\n".join(filter(None, [*said, listing]))):
-        return chat
-    if has_system:
-        return [wire.system(system), *chat]
-    return [wire.with_content(chat[0], f"{system}\n\n{chat[0]['content']}"), *chat[1:]]
+            question = question if is_this_run else shortened(text, _LONGEST_QUESTION)
+            is_this_run |= message is asked
+    if system := "\n\n".join(filter(None, [*said, listing])):
+        if has_system:
+            return [wire.system(system), *chat]
+        at = next(at for at, message in enumerate(chat) if message["role"] == "user")
+        chat[at] = wire.with_content(chat[at], f"{system}\n\n{chat[at]['content']}")
+    return chat
+
+
+def _exchange(function: wire.Function, result: Message, question: str) -> list[Message]:
+    call = {"function": function["name"], "parameters": function.get("arguments") or {}}
+    text = _RESULT.format(name=function["name"]) + result["content"]
+    told = wire.user(text + _NEXT.format(question=question) if question else text)
+    if images := result.get("images"):
+        told["images"] = images
+    return [wire.assistant(json.dumps(call, ensure_ascii=False)), told]
 
 
 def result_in(text: str) -> str | None:
@@ -111,10 +118,6 @@ def result_in(text: str) -> str | None:
     before, after = (re.escape(each.partition("{")[0]) for each in (_RESULT, _NEXT))
     found = re.match(rf"(?s){before}\S+: (.*){after}", text)
     return found[1] if found else None
-
-
-def _dumps(value: Json) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def reply_format(tools: Sequence["Tool[..., Any]"], answer: Json | None) -> Json:

@@ -95,6 +95,19 @@ def test_a_typed_answer_needs_no_extra_request(server, make, run):
 def test_a_typed_answer_that_does_not_fit_is_corrected(server, make, run):
     server.script(answer({"total": "many"}), answer({"total": 3}))
     assert run(make(plus), output=Total).output == Total(total=3)
+    assert server.requests[1]["messages"][-2]["content"] == answer({"total": "many"})
+
+
+def test_a_correction_does_not_take_the_place_of_the_question(server, make, run):
+    server.script(answer(""), ADD, answer("3"))
+    run(make(plus), "Add them")
+    assert "My request: Add them" in server.requests[2]["messages"][-1]["content"]
+
+
+def test_a_repeated_write_is_refused_aloud(server, make, run):
+    server.script(*[calling("pay", amount=5)] * 2, answer("Paid."))
+    assert statuses(run(make(Bank().tool, approve=yes))) == ["ok", "denied"]
+    assert "anyOf" not in server.requests[2]["format"]
 
 
 def test_calls_are_validated_approved_and_paused(server, make, run, tmp_path):

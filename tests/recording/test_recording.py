@@ -517,7 +517,7 @@ def test_a_chat_stores_its_history_once_and_continues_with_the_same_messages(ser
         assert (folder / "journal.ndjson").read_text().count(history[1]["images"][0]) == 1
     fixture = load(folder)
     assert fixture.conversation() == history
-    assert fixture.turns[3].asked.history == history[:-5]
+    assert fixture.turns[3].asked.history == history[:-4]
 
 
 def test_a_fork_uses_a_result_that_was_edited_by_hand(server, make, folder):

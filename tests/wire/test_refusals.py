@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ollama_agent.errors import ContextOverflow, MalformedCall, OllamaError
+from ollama_agent.errors import ContextOverflow, MalformedCall, OllamaError, RunnerCrashed
 from ollama_agent.wire.refusals import refusal
 
 
@@ -65,7 +65,7 @@ def test_a_parsers_error_is_the_models_slip(status):
 
 @pytest.mark.parametrize("status", [200, 500])
 def test_a_failure_of_the_server_is_not(status):
-    assert [each for each in FAILURES if type(refusal(status, each, "m")) is not OllamaError] == []
+    assert {type(refusal(status, each, "m")) for each in FAILURES} == {OllamaError, RunnerCrashed}
 
 
 def test_a_request_that_the_server_cannot_read_is_not_a_slip():
