@@ -50,7 +50,7 @@ PHASES: dict[PhaseName, Phase] = {
     # A run begins in one of these two, and is in the first after each round of calls.
     "may call": Phase("any", "unless stuck", None, "may call"),
     "must call": Phase("required", "always", "call", "must call"),
-    # After the one round of `single_round`, or a needless repeat in JSON.
+    # After the one round of `single_round`, or a repeated call in JSON.
     "should answer": Phase("none", "if cached", None, "must answer"),
     # A run that may use no tool begins in one of these two. A native typed run ends in the last.
     "must answer": Phase("none", "never", None, "must answer"),
@@ -175,12 +175,9 @@ class Run:
         call.validate(toolbox)
         if call.is_refused or toolbox[call.name].repeatable or self._state.limit(self._config):
             return False
+        repeated = call.name, call.arguments, "ok"
         for earlier in reversed(self._state.calls):
-            if (earlier.name, earlier.arguments, earlier.status) == (
-                call.name,
-                call.arguments,
-                "ok",
-            ):
+            if (earlier.name, earlier.arguments, earlier.status) == repeated:
                 return True
             if earlier.name in toolbox and toolbox[earlier.name].writes:
                 break
@@ -245,14 +242,13 @@ class Run:
         return Paused(message, save(state, reply), waiting, state.pause_id(reply.calls))
 
     def _after_round(self, is_usable: bool) -> None:
-        self._state.was_doubtful = False
+        state, was_well_formed = self._state, self._requester.reply.calls or self._awaited.in_json
+        state.was_doubtful = False
         if is_usable:
-            self._state.corrections, self._state.is_under_grammar = 0, False
-            self._state.phase = "should answer" if self._config.single_round else "may call"
+            state.corrections, state.is_under_grammar = 0, False
+            state.phase = "should answer" if self._config.single_round else "may call"
         # Invalid calls that came in the expected form count only towards `max_steps`.
-        elif self._phase.allows != "any" or not (
-            self._requester.reply.calls or self._awaited.in_json
-        ):
+        elif self._phase.allows != "any" or not was_well_formed:
             self._spend_correction("kept making calls that cannot run")
 
     def _mistake_in(self, reply: ParsedReply) -> Mistake | None:
@@ -262,7 +258,9 @@ class Run:
             return Mistake(
                 "did not make the call that was required", f"Call a function now: {names}."
             )
-        if reply.is_malformed or not reply.text.strip():
+        is_call_possible = self._phase.allows == "any" and not self._awaited.in_json
+        is_list = reply.text.strip() == "[]" and not is_call_possible
+        if (reply.is_malformed and not is_list) or not reply.text.strip():
             did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
             return Mistake(did, "Your reply held no answer. Answer my request now.")
         if self._awaited.is_typed and self._given.schema:
@@ -290,14 +288,10 @@ class Run:
         """Add an answer to the conversation, and return whether it ends the run."""
         state, schema = self._state, self._given.schema
         state.messages.append(wire.assistant(reply.text, reply.thinking))
-        may_ask = self._phase.allows == "any" and not (
-            state.was_doubtful or state.limit(self._config)
-        )
-        if reply.is_doubtful and may_ask:
+        may_ask = not (state.was_doubtful or state.limit(self._config))
+        if reply.is_doubtful and may_ask and self._phase.allows == "any":
             state.was_doubtful = True
-            yield from self._ask_again(
-                ASK_ONCE_MORE, "The reply may lack its call; asking once more."
-            )
+            yield from self._ask_again(ASK_ONCE_MORE, "A call may be missing; asking once more.")
             return False
         yield list(self._requester.relay.release(reply.text, reply.thinking))
         if schema is None or self._awaited.is_typed:

@@ -143,6 +143,11 @@ def test_a_doubtful_reply_is_asked_for_once_more_and_is_then_the_answer(server, 
     assert [made.arguments for made in run(make(STOCK)).calls] == [{"item": "cups"}]
 
 
+def test_an_empty_list_is_the_answer_where_no_call_is_possible(server, make, run):
+    server.script("[]")
+    assert run(make(STOCK), tool_choice="none").text == "[]"
+
+
 def test_a_doubtful_reply_at_the_last_step_is_the_answer(server, make, run):
     server.script("Here:")
     assert run(make(STOCK, max_steps=1)).text == "Here:"
