@@ -27,7 +27,7 @@ from .state import PhaseName, RunInput, save
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
 ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
-ASK_ONCE_MORE = "If you need a function, call it now. If not, give your whole answer again."
+ASK_ONCE_MORE = "My request: {}\nIf you need a function for it, call it now. Otherwise answer it."
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
 
@@ -277,9 +277,14 @@ class Run:
         self._spend_correction(mistake.for_caller)
         state, reason = self._state, f"The model {mistake.for_caller}; asking again."
         may_call = self._config.toolbox and state.tool_choice != "none"
-        if may_call and not (self._awaited.in_json or self._phase.grammar):
+        had_format = self._awaited.in_json or self._phase.grammar
+        if may_call and not had_format:
             state.is_under_grammar = True
             return (yield from self._ask_again(None, f"{reason[:-1]} under a grammar."))
+        may_think = state.model_info.thinks_first and self._config.think is not False
+        if had_format and may_think and not (reply.thinking or state.skips_thinking):
+            state.skips_thinking = True  # The server waited for thinking, and applied no grammar.
+            return (yield from self._ask_again(None, f"{reason[:-1]} with `think: false`."))
         if reply.text.strip():
             state.messages.append(wire.assistant(reply.text, reply.thinking))
         yield from self._ask_again(mistake.for_model, reason)
@@ -291,7 +296,9 @@ class Run:
         may_ask = not (state.was_doubtful or state.limit(self._config))
         if reply.is_doubtful and may_ask and self._phase.allows == "any":
             state.was_doubtful = True
-            yield from self._ask_again(ASK_ONCE_MORE, "A call may be missing; asking once more.")
+            # Without the question, a small model answers the instruction instead.
+            again = ASK_ONCE_MORE.format(json_calling.quoted(state.messages[state.question_at]))
+            yield from self._ask_again(again, "A call may be missing; asking once more.")
             return False
         yield list(self._requester.relay.release(reply.text, reply.thinking))
         if schema is None or self._awaited.is_typed:
@@ -348,9 +355,12 @@ class Run:
             if is_stuck:
                 reason = "The model repeats a call, so it is asked to answer without tools."
                 draft.adjustments.append(reason)
-        return request.completed(
+        draft = request.completed(
             draft, config, info, format, self._streamed, phase.grammar != "answer"
         )
+        if state.skips_thinking and format:
+            draft.payload["think"] = False
+        return draft
 
     def _json_draft(self, info: ModelInfo) -> tuple[Draft, Json]:
         """Return the messages, which are the same in every phase, and the phase's `format`."""

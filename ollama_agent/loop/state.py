@@ -93,6 +93,7 @@ class RunState:
     has_grown_for_reply: bool = False
     is_under_grammar: bool = False
     """A native reply has failed, so the model is asked in JSON until one can be used."""
+    skips_thinking: bool = False
     was_doubtful: bool = False
     """The last reply may have been an answer, and was asked for once more."""
 

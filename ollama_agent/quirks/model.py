@@ -248,6 +248,8 @@ class ModelInfo:
     """`template.lost` is a reason to call in JSON. In a recording by 0.2.0, it was not."""
     end_of_thinking: str = "</think>"
     """The tag that the model ends its reasoning with, if it reasons."""
+    thinks_first: bool = False
+    """Unless `think` is false, the server applies `format` only once the model has thought."""
 
     @property
     def obstacle(self) -> str:

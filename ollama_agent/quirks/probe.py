@@ -87,6 +87,7 @@ class Probe:
             has_tools="tools" in capabilities,
             has_vision="vision" in capabilities,
             end_of_thinking=next(iter(tags), "</think>" * ("thinking" in capabilities)),
+            thinks_first=is_local and "thinking" in capabilities,
         ), shown
 
     def is_cloud(self, model: str, shown: Json) -> bool:

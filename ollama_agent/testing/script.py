@@ -17,7 +17,7 @@ from ..wire.messages import is_streamed, messages_of
 
 _LOOKUPS: dict[str, Json] = {
     "version": {"version": "0.24.0"},
-    "show": {"capabilities": ["completion", "tools", "thinking", "vision"]},
+    "show": {"capabilities": ["completion", "tools", "vision"], "template": "</think>"},
     "ps": {"models": []},
 }
 

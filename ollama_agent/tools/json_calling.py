@@ -94,7 +94,7 @@ def as_plain_chat(
             chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))
         else:
             chat.append({**message, "role": "user"})
-            question = question if is_this_run else shortened(text, _LONGEST_QUESTION)
+            question = question if is_this_run else quoted(message)
             is_this_run |= message is asked
     if system := "\n\n".join(filter(None, [*said, listing])):
         if has_system:
@@ -102,6 +102,11 @@ def as_plain_chat(
         at = next(at for at, message in enumerate(chat) if message["role"] == "user")
         chat[at] = wire.with_content(chat[at], f"{system}\n\n{chat[at]['content']}")
     return chat
+
+
+def quoted(question: Message) -> str:
+    """Return as much of a question as is repeated to the model."""
+    return shortened(question.get("content") or "", _LONGEST_QUESTION)
 
 
 def _exchange(function: wire.Function, result: Message, question: str) -> list[Message]:

@@ -66,6 +66,17 @@ def test_the_answer_streams_and_thinking_works(server, make):
     assert (events.result.thinking, events.result.text) == ("Hmm, so.", "One two three four")
 
 
+def test_a_reply_that_escaped_the_grammar_by_not_thinking_is_asked_for_again(server, make):
+    server.shown["capabilities"].append("thinking")
+    server.script(f"{ADD}\n{answer('4')}", ADD, answer("3"))
+    assert make(plus).run("go").text == "3"
+    first, second, third = server.requests
+    assert (second, third["think"]) == (first | {"think": False}, False)
+    server.script(Say(ADD[:-2], thinking="Hmm."), answer("3"))
+    make(plus).run("go")
+    assert "think" not in server.requests[-1]
+
+
 @given(st.text(), st.booleans(), st.lists(st.integers(1, 4), min_size=1))
 def test_a_streamed_answer_is_the_answer_wherever_it_is_cut(text, is_ascii, sizes):
     for is_typed, value in ((False, text), (True, {"a": {"b": text}})):

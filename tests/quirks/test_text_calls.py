@@ -140,6 +140,7 @@ def test_a_doubtful_reply_is_asked_for_once_more_and_is_then_the_answer(server, 
     server.script(text, text, text, call("stock", item="cups"), "Three")
     result = run(make(STOCK))
     assert (result.text, result.calls, "format" in server.requests[1]) == (text, [], False)
+    assert server.requests[1]["messages"][-1]["content"].startswith("My request: go\n")
     assert [made.arguments for made in run(make(STOCK)).calls] == [{"item": "cups"}]
 
 
