@@ -20,7 +20,7 @@ EVERYTHING, FILESYSTEM = str(BIN / "mcp-server-everything"), str(BIN / "mcp-serv
 def everything():
     entry = {"command": EVERYTHING, "env": {"API_TOKEN": "${env:API_TOKEN}"}}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("API_TOKEN", "hunter2")
+        patch.setenv("API_TOKEN", "hunter2-hunter2")
         with mcp_tools({"servers": {"everything": entry}}) as tools:
             yield tools
 
