@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 PEERS = .cache/peers
+OLDEST = .cache/oldest
 MCP_SERVERS = .cache/mcp
 MCP_VERSION = 2026.8.31
 WITH_OLLAMA = $(BIN)/python scripts/private_ollama.py
 
-.PHONY: demo live test lint test-system test-live fixtures bench
+.PHONY: demo live test test-oldest lint test-system test-live fixtures bench
 
 demo: $(VENV)/.base
 	@$(BIN)/ollama-agent demo
@@ -17,6 +18,11 @@ live: $(VENV)/.base
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2
+
+# A quick set of tests, on the oldest versions that pyproject.toml allows.
+test-oldest: $(OLDEST)/.done
+	$(OLDEST)/bin/pytest -q tests/testing tests/evals/test_verdicts.py tests/loop/test_run.py \
+		tests/tools/test_schemas.py tests/recording/test_vcr.py tests/cli/test_show.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,6 +56,11 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.base
 	$(BIN)/pip install -q -e '.[all,dev]'
+	@touch $@
+
+$(OLDEST)/.done: pyproject.toml scripts/oldest.py
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . hypothesis pytest-httpx pytest-xdist $$($(PYTHON) scripts/oldest.py)
 	@touch $@
 
 $(PEERS)/%/.done: benchmarks/peers/%.txt

@@ -10,9 +10,9 @@ from pathlib import Path
 import bfcl
 from harness import OPTIONS
 
-from ollama_agent import Agent, Client, FixtureError, ReplayMismatch, Tool
+from ollama_agent import Agent, Call, Client, FixtureError, ReplayMismatch, Tool
 from ollama_agent.evals import ModelScore, Trial, evaluate
-from ollama_agent.evals.report import comparison_lines, score_table
+from ollama_agent.evals.report import comparison_lines, score_rows, table
 from ollama_agent.evals.trial import judge
 from ollama_agent.quirks.recovery import served_calls
 
@@ -38,7 +38,12 @@ def plain(box: bfcl.Toolbox, model: str, folder: Path) -> Iterator[Trial]:
 def ours(box: bfcl.Toolbox, model: str, folder: Path, examples: object = ()) -> list[Trial]:
     tools = [Tool.from_schema(tool, lambda **_: bfcl.RESULT) for tool in box.tools]
     agent = Agent(model, tools, options=OPTIONS, examples=examples)
-    return evaluate(agent, box.cases, record=folder).models[0].trials
+    trials = evaluate(agent, box.cases, record=folder).models[0].trials
+    # An evaluation also fails an invalid call that was never corrected. Here only what ran counts.
+    for case, trial in zip(box.cases, trials, strict=True):
+        ran = judge(case, [Call(**call) for call in trial.calls], trial.answer, trial.error)
+        trial.passed, trial.calls_right = ran.passed, ran.calls_right
+    return trials
 
 
 def examples(box: bfcl.Toolbox, model: str, folder: Path) -> list[Trial]:
@@ -65,7 +70,7 @@ def main() -> None:
                 trials += ways[name](box, model, args.fixtures / name / model.replace(":", "_"))
                 print(f"{model}, {name}: {number}/{len(boxes)}", file=sys.stderr)
             scores.append(ModelScore.of(f"{model}, {name}", trials))
-        print(score_table(scores))
+        print(table(score_rows(scores)))
         for score in scores[1:]:
             score.compare_with(scores[0])
             print(f"\n{score.model}:", *comparison_lines(score.comparison), sep="\n")

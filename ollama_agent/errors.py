@@ -1,6 +1,7 @@
 """Every way in which a run can end without an answer, and what a write may raise."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .results import Call, Result
 
@@ -49,6 +50,18 @@ class IncompleteReply(AgentError):
     """The reply was cut short, stayed empty, or never took the form that was asked for."""
 
 
+class CutOff(IncompleteReply):
+    """The reply reached `num_predict`, or filled the window."""
+
+
+class InvalidAnswer(IncompleteReply):
+    """The answer never fitted its schema. `errors` are the last try's, in pydantic's form."""
+
+    def __init__(self, message: str, errors: Sequence[Mapping[str, Any]] = ()) -> None:
+        super().__init__(message)
+        self.errors = list(errors)
+
+
 class ContextOverflow(AgentError):
     """The conversation exceeds the context window. Sizes are None unless the server gave them."""
 
@@ -60,7 +73,7 @@ class ContextOverflow(AgentError):
         self.window = window
 
 
-class WindowFull(IncompleteReply, ContextOverflow):
+class WindowFull(CutOff, ContextOverflow):
     """The reply was cut short because it filled a window that cannot grow."""
 
 
@@ -107,12 +120,3 @@ class NotApplied(Exception):
 
 class OutcomeUnknown(Exception):
     """Raise it in a write that may have been applied. The call is `unknown`, and not repeated."""
-
-
-def chain_of(error: BaseException | None, end: object = None) -> Iterator[BaseException]:
-    """Yield an error and those that led to it, up to but without `end`."""
-    for _ in range(100):
-        if error is None or error is end:
-            return
-        yield error
-        error = error.__cause__ or error.__context__

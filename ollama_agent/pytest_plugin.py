@@ -1,12 +1,16 @@
 """`@pytest.mark.ollama`: every agent and client in the test replays from its fixture.
 
-pytest loads this for every suite, so it imports nothing of weight until a marked test runs.
+pytest loads this for every suite, so it imports nothing of weight until a marked test runs, and
+uses nothing that an old pytest lacks until it knows that it has a newer one.
 """
+
+from __future__ import annotations
 
 import inspect
 import os.path
 import re
 import shlex
+import sys
 import zlib
 from collections.abc import Generator
 from contextlib import closing
@@ -16,24 +20,22 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import pytest
 
 if TYPE_CHECKING:
-    from .recording.jsondiff import Rule
     from .results import RunTools
     from .testing.scope import FixtureScope
 
 T = TypeVar("T")
 
-_CURRENT: "pytest.StashKey[tuple[pytest.Item, FixtureScope]]" = pytest.StashKey()
-_USED = pytest.StashKey[set[Path | str]]()
-_RUN_TOOLS: "pytest.StashKey[RunTools]" = pytest.StashKey()
 _SHARED = "setup."
-_RUN_TOOLS_VALUES: "dict[str, RunTools]" = {"false": False, "true": True, "reads": "reads"}
+_RUN_TOOLS: dict[str, RunTools] = {"false": False, "true": True, "reads": "reads"}
+_HAS_WRAPPERS = "wrapper" in inspect.signature(pytest.hookimpl).parameters
+_wrapper = pytest.hookimpl(wrapper=True) if _HAS_WRAPPERS else pytest.hookimpl()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("ollama", "recorded Ollama runs")
     group.addoption(
         "--ollama-record",
-        choices=["none", "missing", "all"],
+        choices=["none", "missing", "changed", "all"],
         default="none",
         help="which fixtures of `ollama` tests to record from a live server (default: none)",
     )
@@ -55,17 +57,29 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ollama(path=None, ignore=(), run_tools=False): replay agents and clients from a fixture",
+        "ollama(path=None, ignore=(), substitute=None, run_tools=False): "
+        "replay agents and clients from a fixture",
     )
-    config.stash[_USED] = set()
     run_tools = str(config.getoption("ollama_run_tools") or config.getini("ollama_run_tools"))
-    if run_tools.lower() not in _RUN_TOOLS_VALUES:
+    if run_tools.lower() not in _RUN_TOOLS:
         raise pytest.UsageError(
             f"ollama_run_tools must be true, false or reads, not {run_tools!r}."
         )
-    config.stash[_RUN_TOOLS] = _RUN_TOOLS_VALUES[run_tools.lower()]
+    if _HAS_WRAPPERS:
+        config.pluginmanager.register(_Replaying(config, _RUN_TOOLS[run_tools.lower()]))
     if config.getoption("ollama_unused"):
         config.option.collectonly, config.option.verbose = True, -2
+        config.pluginmanager.register(_Unused())
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # Other suites have a marker of this name too, and never load our client.
+    if (
+        not _HAS_WRAPPERS
+        and item.get_closest_marker("ollama")
+        and f"{__package__}.streams" in sys.modules
+    ):
+        pytest.fail("The `ollama` marker needs pytest 8 or later. Upgrade pytest.", pytrace=False)
 
 
 def fixture_path(item: pytest.Item) -> Path:
@@ -89,7 +103,7 @@ def _folder_name(name: str) -> str:
     return safe
 
 
-def _shared_path(item: pytest.Item, fixturedef: "pytest.FixtureDef[Any]", request: Any) -> Path:
+def _shared_path(item: pytest.Item, fixturedef: pytest.FixtureDef[Any], request: Any) -> Path:
     """Name a shared fixture for the class that defines it, its users and its parameters."""
     from .testing.scope import is_format_1
 
@@ -127,22 +141,16 @@ def _parameters(item: Any, argname: str) -> list[str]:
     ]
 
 
-def _open_scope(item: pytest.Item, path: Path) -> "FixtureScope":
-    from .testing import scope
-
-    # A module's marker and a test's own add up.
-    options = [marker.kwargs for marker in item.iter_markers("ollama")]
-    ignore: list[Rule] = []
-    for rules in (each.get("ignore", ()) for each in options):
-        ignore += [rules] if isinstance(rules, str | re.Pattern) else rules
-    chosen = (each["run_tools"] for each in options if "run_tools" in each)
-    run_tools = next(chosen, item.config.stash[_RUN_TOOLS])
-    test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
-    record = item.config.getoption("ollama_record")
-    return scope.FixtureScope(path, record, f"pytest {test} --ollama-record=", ignore, run_tools)
+def _folders(item: Any) -> dict[str, object]:
+    """Name the project's root, and the root of temporary folders if the test uses any."""
+    root = item.config.rootpath
+    named: dict[str, object] = {"ROOT": root} if root != root.parent else {}
+    if "tmp_path_factory" in getattr(item, "fixturenames", ()):
+        named["TMP_ROOT"] = item.config._tmp_path_factory.getbasetemp()
+    return named
 
 
-def _checked(scope: "FixtureScope") -> Generator[None, T, T]:
+def _checked(scope: FixtureScope) -> Generator[None, T, T]:
     """Fail on a miss even if the code under test caught it, with the diff and no stack of ours."""
     try:
         outcome = yield
@@ -155,67 +163,132 @@ def _checked(scope: "FixtureScope") -> Generator[None, T, T]:
     pytest.fail(str(scope.misses[0]), pytrace=False)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
-    if item.get_closest_marker("ollama"):
-        item.config.stash[_CURRENT] = item, _open_scope(item, fixture_path(item))
-    return (yield)
+class _Replaying:
+    """Opens a scope for each marked test, and for each pytest fixture that such tests share."""
 
+    def __init__(self, config: pytest.Config, run_tools: RunTools) -> None:
+        self._record = config.getoption("ollama_record")
+        self._run_tools = run_tools
+        self._current: tuple[pytest.Item, FixtureScope] | None = None
+        self._scopes: list[FixtureScope] = []
+        """Those that the current test has opened."""
+        self._is_due: dict[Path, bool] = {}
+        """The fixtures whose replays have differed, and whether each is yet to be recorded."""
 
-@pytest.hookimpl(wrapper=True)
-def pytest_fixture_setup(
-    fixturedef: "pytest.FixtureDef[Any]", request: Any
-) -> Generator[None, object, object]:
-    """Give a pytest fixture that tests share a recording of its own."""
-    current = request.config.stash.get(_CURRENT, None)
-    if current is None or request.scope == "function":
+    def _open(self, item: pytest.Item, path: Path) -> FixtureScope:
+        from .testing.scope import FixtureScope, Marked
+
+        # A module's marker and a test's own add up.
+        options = [marker.kwargs for marker in item.iter_markers("ollama")]
+        chosen = (each["run_tools"] for each in options if "run_tools" in each)
+        marked = Marked([], _folders(item), next(chosen, self._run_tools))
+        for each in reversed(options):
+            rules = each.get("ignore", ())
+            marked.ignore.extend([rules] if isinstance(rules, str | re.Pattern) else rules)
+            marked.substitute.update(each.get("substitute") or {})
+        test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
+        record = self._record
+        if self._is_due.get(path):
+            record, self._is_due[path] = "all", False
+        self._scopes.append(FixtureScope(path, record, f"pytest {test} --ollama-record=", marked))
+        return self._scopes[-1]
+
+    @pytest.fixture
+    def ollama_substitute(self) -> dict[str, object]:
+        """The values that differ between runs of an `ollama` test. Add yours before any request."""
+        return self._current[1].marked.substitute if self._current else {}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: Any, nextitem: pytest.Item | None) -> bool | None:
+        """Under `changed`, run a test again if its replay differs, and report only that run."""
+        if self._record != "changed" or not item.get_closest_marker("ollama"):
+            return None
+        from _pytest.runner import call_and_report
+
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        while True:
+            getattr(item, "_initrequest", bool)()
+            reports = [call_and_report(item, "setup", log=False)]
+            if reports[0].passed and not item.config.getoption("setuponly", False):
+                reports.append(call_and_report(item, "call", log=False))
+            due = {s.path for s in self._scopes if s.may_record_now} - self._is_due.keys()
+            self._is_due |= dict.fromkeys(due, True)
+            # What tests share stays set up, unless its own recording is due.
+            kept = item.parent if due == {fixture_path(item)} else None if due else nextitem
+            reports.append(call_and_report(item, "teardown", log=False, nextitem=kept))
+            if not due:
+                break
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @_wrapper
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
+        self._scopes = []
+        if item.get_closest_marker("ollama"):
+            self._current = item, self._open(item, fixture_path(item))
         return (yield)
-    with closing(_open_scope(current[0], _shared_path(current[0], fixturedef, request))) as scope:
-        return (yield from _checked(scope))
+
+    @_wrapper
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: Any
+    ) -> Generator[None, Any, Any]:
+        """Name `tmp_path`, and give a shared pytest fixture a recording of its own."""
+        current = self._current
+        if current and request.scope != "function":
+            path = _shared_path(current[0], fixturedef, request)
+            with closing(self._open(current[0], path)) as scope:
+                return (yield from _checked(scope))
+        value = yield
+        if current and fixturedef.argname == "tmp_path":
+            current[1].marked.substitute["TMP_PATH"] = value
+        return value
+
+    @_wrapper
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        return (yield from _checked(self._current[1])) if self._current else (yield)
+
+    @_wrapper
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        if (current := self._current) is None:
+            return (yield)
+        self._current = None
+        with closing(current[1]) as scope:
+            scope.is_tearing_down = True  # The check for unused exchanges has been made.
+            return (yield)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    current = item.config.stash.get(_CURRENT, None)
-    return (yield from _checked(current[1])) if current else (yield)
+class _Unused:
+    """Lists the fixtures that no collected test uses."""
 
+    def __init__(self) -> None:
+        self._used: set[Path | str] = set()
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
-    if (current := item.config.stash.get(_CURRENT, None)) is None:
-        return (yield)
-    del item.config.stash[_CURRENT]
-    with closing(current[1]) as scope:
-        scope.is_tearing_down = True  # The check for unused exchanges has been made.
-        return (yield)
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if item.get_closest_marker("ollama"):
+            shared = (_SHARED + name for name in getattr(item, "fixturenames", ()))
+            self._used |= {fixture_path(item).resolve(), *shared}
 
+    def pytest_terminal_summary(
+        self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
+    ) -> None:
+        if terminalreporter.stats.get("error"):
+            terminalreporter.write_line(
+                "Fix the collection errors first: they hide which fixtures are used."
+            )
+            return
+        from .recording.store import MANIFEST, fixtures_in
 
-def pytest_itemcollected(item: pytest.Item) -> None:
-    if item.config.getoption("ollama_unused") and item.get_closest_marker("ollama"):
-        shared = (_SHARED + name for name in getattr(item, "fixturenames", ()))
-        item.config.stash[_USED] |= {fixture_path(item).resolve(), *shared}
-
-
-def pytest_terminal_summary(
-    terminalreporter: pytest.TerminalReporter, config: pytest.Config
-) -> None:
-    if not config.getoption("ollama_unused"):
-        return
-    if terminalreporter.stats.get("error"):
-        terminalreporter.write_line(
-            "Fix the collection errors first: they hide which fixtures are used."
-        )
-        return
-    from .recording.store import MANIFEST, fixtures_in
-
-    # Only whole files and folders are searched: one test says nothing about its neighbours.
-    found: set[Path] = set()
-    for place in (config.invocation_params.dir / arg for arg in config.args if "::" not in arg):
-        root = place if place.is_dir() else place.parent / "fixtures" / place.stem
-        recorded = (each for each in fixtures_in(root).values() if (each / MANIFEST).exists())
-        found |= {each.resolve() for each in recorded if each.match("fixtures/*/*")}
-    used = config.stash[_USED]
-    unused = sorted(path for path in found - used if ".".join(path.name.split(".")[:2]) not in used)
-    terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")
-    for path in unused:
-        terminalreporter.write_line(str(path))
+        # Only whole files and folders are searched: one test says nothing about its neighbours.
+        found: set[Path] = set()
+        for place in (config.invocation_params.dir / arg for arg in config.args if "::" not in arg):
+            root = place if place.is_dir() else place.parent / "fixtures" / place.stem
+            recorded = (each for each in fixtures_in(root).values() if (each / MANIFEST).exists())
+            found |= {each.resolve() for each in recorded if each.match("fixtures/*/*")}
+        unused = [
+            p for p in found - self._used if ".".join(p.name.split(".")[:2]) not in self._used
+        ]
+        terminalreporter.write_sep("-", f"unused ollama fixtures: {len(unused)}")
+        for path in sorted(unused):
+            terminalreporter.write_line(str(path))

@@ -5,16 +5,14 @@ client's headers, and an MCP configuration.
 """
 
 import functools
-import itertools
 import json
 import os
 import re
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote
 
-from ..errors import chain_of
+from .swap import Swap
 
 Names = Mapping[str, str]
 """Each spelling of a secret, with the secret's name."""
@@ -33,7 +31,6 @@ _URL = re.compile(
             (?<!['.;:)\]]) )?  # A query may hold a few raw spaces. Punctuation ends a sentence.""",
     re.ASCII | re.VERBOSE,
 )
-_STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _TOKEN_DETAILS = (  # These parts of `logprobs` would spell a secret again.
     re.compile(rb'("bytes"\s*:\s*)\[[\d\s,]*\]'),
     re.compile(rb'("top_logprobs"\s*:\s*)\[(?:"(?:[^"\\]|\\.)*"|\[\]|[^]["])*+\]'),
@@ -114,7 +111,7 @@ def spellings(value: str) -> Iterator[str]:
 
 def hide(text: str, names: Names | None = None) -> str:
     """Return `text` without the secrets in `names`, by default all."""
-    return _hide_across([text], known() if names is None else names, set())[0]
+    return _to_names(known() if names is None else names).text(text)
 
 
 def hide_in_error(text: str, error: BaseException | None = None) -> str:
@@ -125,54 +122,24 @@ def hide_in_error(text: str, error: BaseException | None = None) -> str:
     return _URL.sub(lambda url: f"://{url[1]}" if url[1] else "…", hide(text))
 
 
-def hide_in_body(body: bytes) -> tuple[bytes, set[str]]:
-    """Return a body without secrets, and the names of those that it had.
+def chain_of(error: BaseException | None, end: object = None) -> Iterator[BaseException]:
+    """Yield an error and those that led to it, up to but without `end`."""
+    for _ in range(100):
+        if error is None or error is end:
+            return
+        yield error
+        error = error.__cause__ or error.__context__
 
-    All other bytes stay. A stream and `logprobs` spell a text in pieces, so the strings that stand
-    under one key are searched as one.
-    """
-    names, found = known(), set[str]()
-    if not names or not body.lstrip().startswith((b"{", b"[", b"data:", b"event:")):
-        text = body.decode(errors="surrogateescape")
-        return _hide_across([text], names, found)[0].encode(errors="surrogateescape"), found
-    if _hide_in_strings(body, names, found) != body:
+
+def hide_in_body(body: bytes) -> tuple[bytes, set[str]]:
+    """Return a body without secrets, and the names of those that it had. All other bytes stay."""
+    swap = _to_names(names := known())
+    if swap.body(body) != body:
         for details in _TOKEN_DETAILS:
             body = details.sub(rb"\1[]", body)
-        body = _hide_in_strings(body, names, found)
-    return body, found
+        body = swap.body(body)
+    return body, {names[text] for text in swap.found}
 
 
-def _hide_in_strings(body: bytes, names: Names, found: set[str]) -> bytes:
-    by_key: dict[bytes, dict[tuple[int, int], str]] = {}
-    for string in _STRING.finditer(body):
-        with suppress(ValueError):
-            by_key.setdefault(string[1], {})[string.span(2)] = json.loads(string[2])
-    edits = {
-        span: json.dumps(new, ensure_ascii=False).encode(errors="backslashreplace")
-        for texts in by_key.values()
-        for span, new in zip(texts, _hide_across([*texts.values()], names, found), strict=True)
-        if new != texts[span]
-    }
-    return (
-        _STRING.sub(
-            lambda each: body[each.start() : each.start(2)] + edits.get(each.span(2), each[2]), body
-        )
-        if edits
-        else body
-    )
-
-
-def _hide_across(pieces: list[str], names: Names, found: set[str]) -> list[str]:
-    """Put each secret's name into the piece where the secret begins."""
-    whole = "".join(pieces)
-    if not (present := sorted((text for text in names if text in whole), key=len, reverse=True)):
-        return pieces
-    letters = list(whole)
-    for match in re.finditer("|".join(map(re.escape, present)), whole):
-        found.add(names[match[0]])
-        letters[match.start() : match.end()] = [
-            f"${{{names[match[0]]}}}",
-            *[""] * (len(match[0]) - 1),
-        ]
-    ends = [0, *itertools.accumulate(map(len, pieces))]
-    return ["".join(letters[start:end]) for start, end in itertools.pairwise(ends)]
+def _to_names(names: Names) -> Swap:
+    return Swap({text: f"${{{name}}}" for text, name in names.items()})

@@ -24,6 +24,13 @@ def one_line(text: str, limit: int = 300) -> str:
     return printable(line if is_whole else line[: limit - 1] + "…")
 
 
+def fenced(lines: Iterable[str], language: str = "") -> str:
+    """Return a Markdown code block that none of its lines can end, after a blank line."""
+    body = "\n".join(lines)
+    fence = "`" + max(["``", *re.findall(r"`+", body)], key=len)
+    return f"\n{fence}{language}\n{body}\n{fence}"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

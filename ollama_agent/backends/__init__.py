@@ -41,6 +41,8 @@ class Scope:
         self.transport = transport
         self.is_tearing_down = False
         """The test is over, so a replay need not repeat what is sent now."""
+        self.is_updating = False
+        """It replays and records at once, and goes live where the replay differs."""
 
     def recorder(self) -> "Recorder | None":
         return None
@@ -70,7 +72,7 @@ def with_backend(live: Any, options: Mapping[str, Any], job: "Job") -> Effects[N
     if player := replay or scope.player():
         from .replay import replaying
 
-        backend, job = replaying(player, live, run_tools, job)
+        backend, job = replaying(player, live, run_tools, job, scope.is_updating)
     elif fork:
         from .replay import ForkBackend
 

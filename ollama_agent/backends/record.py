@@ -14,30 +14,22 @@ from ..loop.backend import Backend, FirstRequest, Job
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply, served_calls
 from ..recording.fixture import Fixture
+from ..recording.folder import paused_beside
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
 from ..recording.recorder import Recorder, failure_of, outcome_of
 from ..recording.store import Location, load, peek
 from ..results import Json
 from ..tools.approval import as_json
 from ..tools.arguments import literal
-from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text
+from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text, result_limit
 from ..tools.execute import BeforeWrite, enclosing
 from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
 from .live import LiveBackend
 
 _SETTINGS = (
-    *(
-        "model",
-        "calling",
-        "adapt",
-        "single_round",
-        "drop_old_turns",
-        "retries",
-        "max_steps",
-        "max_repeats",
-    ),
-    *("max_total_tokens", "max_seconds", "max_context", "max_result"),
+    *("model", "calling", "adapt", "single_round", "drop_old_turns", "retries", "max_steps"),
+    *("max_repeats", "max_total_tokens", "max_seconds", "max_context", "max_result"),
 )
 
 
@@ -62,11 +54,12 @@ def recording(
 
 
 def _holding_pause(path: Location, run: LiveBackend | None) -> Fixture | None:
-    """Return the fixture at `path` if the run resumes from it, so that it is added to it."""
+    """Return the recording at or beside `path` that the run resumes from, to add to it."""
     resume = run and run.given.resume
-    if resume and (fixture := peek(Path(path))):
-        is_ours = any(part.record.paused == resume.pause_id for part in fixture.parts)
-        return load(path) if is_ours else None
+    for place in (Path(path), paused_beside(Path(path).resolve())) if resume else ():
+        parts = fixture.parts if (fixture := peek(place)) else ()
+        if resume and any(part.record.paused == resume.pause_id for part in parts):
+            return load(place)
     return None
 
 
@@ -195,6 +188,8 @@ class RecordingBackend(RecordingSender):
             refused=call.is_refused,
             writes=None if call.is_refused else call.writes,
             key=call.key,
+            repeat=call.is_repeat,
+            limit=result_limit(self._config.toolbox, call.name, self._config.max_result),
             approved=status == "pending" and not call.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.

@@ -1,7 +1,8 @@
 """Play a fixture in place of the server and the tools: all of it, or in a fork its first steps."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from .._util.effects import Effects, ready
 from .._util.text import one_line
@@ -13,8 +14,11 @@ from ..errors import (
     OllamaError,
     ReplayMismatch,
 )
-from ..loop.backend import FirstRequest, Job
+from ..loop.backend import Backend, FirstRequest, Job
 from ..quirks.model import ModelInfo
+from ..quirks.recovery import ParsedReply
+from ..recording.change import Change
+from ..recording.compare import described
 from ..recording.fixture import Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.jsondiff import Profile
@@ -23,6 +27,7 @@ from ..recording.player import Player, incomplete
 from ..recording.store import Location
 from ..results import Json, RunTools
 from ..tools.approval import as_json
+from ..tools.arguments import stable
 from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
 from ..tools.execute import BeforeWrite
 from ..tools.ledger import Write
@@ -33,13 +38,15 @@ from .live import LiveBackend
 
 
 def replaying(
-    source: Location | Player, live: object, run_tools: RunTools | None, job: Job
+    source: Location | Player, live: Any, run_tools: RunTools | None, job: Job, goes_live: bool
 ) -> tuple[Any, Job]:
     """Return the backend, and the job to do with it. A fixture given by path must be used up."""
     player = source if isinstance(source, Player) else Player(source)
     replay = ReplaySender(player)
     if isinstance(live, LiveBackend):
         replay = ReplayBackend(player, live, run_tools)
+    if goes_live:
+        return ReplayUntilMismatch(player, cast(ReplayBackend, replay), live), job
 
     def using_it_up(backend: Any) -> Effects[None]:
         try:
@@ -94,7 +101,6 @@ class ReplayBackend(ReplaySender):
 
     def __init__(self, player: Player, live: LiveBackend, run_tools: RunTools | None) -> None:
         super().__init__(player)
-        self.note, self.refused = live.note, live.refused
         self._live = live
         self._run_tools = player.run_tools if run_tools is None else run_tools
 
@@ -107,20 +113,26 @@ class ReplayBackend(ReplaySender):
             raise self._mismatch("the run resumes, and no recorded run did")
         return ready(self._part.record.model_info)
 
+    def note(self, reply: Reply, parsed: ParsedReply) -> None:
+        if self._step and self._step.entry.reading:
+            then, now = described(self._step.reading), described(parsed)
+            changes = self._player.changes(("reading",), then, now)
+            self._check_same("the reply is read in another way", changes)
+
+    def refused(self, call: CallState) -> None:
+        record, ends_run = self._recorded(call), self._live.given.state.limit(self._live.config)
+        if record and record.status != "denied" and not ends_run:
+            why = one_line(as_text(call.output))
+            raise self._mismatch(f"{one_line(call.name)} was let pass, and is refused now ({why})")
+
     def run(
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
-        resumed = self._part.record.calls if self._part else []
-        record = _record_of(call, self._step.records if self._step else resumed)
         name = one_line(call.name)
-        if record and record.writes not in (None, call.writes):
-            now = (
-                "is a write now, and was a read"
-                if call.writes
-                else "was a write, and is a read now"
-            )
-            raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
+        if record := self._recorded(call):
+            self._check_call(record, call, earlier)
         if self._runs_for_real(call):
+            self._player.has_run_write |= call.writes
             yield from self._live.run(call, earlier, before_write)
             if record and not (self._was_interrupted and record.status == "unknown"):
                 self._compare(record, call)
@@ -144,6 +156,36 @@ class ReplayBackend(ReplaySender):
     def _runs_for_real(self, call: CallState) -> bool:
         return bool(self._run_tools) and not (call.writes and self._run_tools == "reads")
 
+    def _recorded(self, call: CallState) -> CallRecord | None:
+        resumed = self._part.record.calls if self._part else []
+        return _record_of(call, self._step.records if self._step else resumed)
+
+    def _check_call(
+        self, record: CallRecord, call: CallState, earlier: Sequence[CallState]
+    ) -> None:
+        """Raise if the loop now decides otherwise, or gives the tool other arguments."""
+        name = one_line(call.name)
+        if record.writes not in (None, call.writes):
+            now = (
+                "is a write now, and was a read"
+                if call.writes
+                else "was a write, and is a read now"
+            )
+            raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
+        call.is_repeat = call.writes and Write(self._live.ledger, call, earlier).is_repeat
+        if call.is_repeat != record.repeat and (record.repeat or record.status != "denied"):
+            was, now = ("no", "one") if call.is_repeat else ("a", "none")
+            raise self._mismatch(f"{name} was {was} repeated write, and is {now} now")
+        schema = self._live.config.toolbox[call.name].inlined
+        sides = (stable(each.arguments, schema, call.proposed) for each in (record, call))
+        changes = self._player.changes(("arguments",), next(sides), next(sides))
+        self._check_same(f"{name} gets other arguments", changes)
+
+    def _check_same(self, difference: str, changes: list[Change]) -> None:
+        if changes:
+            lines = [line for change in changes for line in change.lines()]
+            raise self._mismatch(f"{difference} (- recorded, + now)", *lines)
+
     def _result_sent(self, call: CallState) -> tuple[int, Any] | None:
         """Return where the next recorded request has this call's result, and its content."""
         steps = self._part.steps if self._part else ()
@@ -160,10 +202,13 @@ class ReplayBackend(ReplaySender):
             return
         asked = messages_of(self._step.request()) if self._step else []
         at, sent = self._result_sent(call) or (len(asked) + 1 + call.index, None)
-        changes = self._player.changes(("messages", at, "content"), record.content, now)
-        if changes and sent != record.content:
-            lines = [line for change in changes for line in change.lines()]
-            raise self._mismatch(f"{name} gives another result (- recorded, + now)", *lines)
+        path = "messages", at, "content"
+        changes = self._player.changes(path, record.content, now, f"result of {name}")
+        if sent != record.content:
+            self._check_same(f"{name} gives another result", changes)
+        # An ignored part of another length would move the cut.
+        if not changes and max(len(now), len(record.content)) > record.limit:
+            call.told = record.content
 
     def _no_result(self, name: str) -> AgentError:
         path = self._fixture.path
@@ -204,6 +249,7 @@ class ForkBackend(ReplayBackend):
         super().__init__(Player(path), live, run_tools)
         self._ahead = iter(_first_steps(self._fixture, at))
         self._is_resuming = at is None
+        self.note, self.refused = live.note, live.refused  # type: ignore[method-assign]
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         if self._is_resuming:
@@ -247,6 +293,60 @@ class ForkBackend(ReplayBackend):
         call.key = key
         if call.name in self._live.config.toolbox:
             Write(self._live.ledger, call, ()).add_unknown(key)
+
+
+class ReplayUntilMismatch:
+    """Replays until anything differs, and is live from then on, so that no tool runs twice.
+
+    For a `Client`, `replay` and `live` are only senders, and only `send` is called.
+    """
+
+    def __init__(self, player: Player, replay: ReplayBackend, live: LiveBackend) -> None:
+        self._player, self._replay, self._live = player, replay, live
+
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
+        with suppress(ReplayMismatch):
+            if not self._player.misses:
+                info = yield from self._replay.start(first_request)
+                if self._live.given.resume or self._player.expects(first_request(info)):
+                    return info
+                self._player.miss(self._player.mismatch("The first request differs."))
+        return (yield from self._live.start(first_request))
+
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
+        with suppress(ReplayMismatch):
+            return (yield from self._current.send(request, reply))
+        return (yield from self._live.send(request, reply))
+
+    def run(
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        try:
+            yield from self._current.run(call, earlier, before_write)
+        except ReplayMismatch:
+            if call.is_pending and not call.awaits_decision:
+                yield from self._live.run(call, earlier, before_write)
+
+    def note(self, reply: Reply, parsed: ParsedReply) -> None:
+        with suppress(ReplayMismatch):
+            self._current.note(reply, parsed)
+
+    def refused(self, call: CallState) -> None:
+        with suppress(ReplayMismatch):
+            self._current.refused(call)
+
+    def window(self) -> Effects[int | None]:
+        return self._current.window()
+
+    def sleep(self, seconds: float) -> Effects[None]:
+        return self._current.sleep(seconds)
+
+    def remember(self, info: ModelInfo) -> None:
+        self._current.remember(info)
+
+    @property
+    def _current(self) -> Backend:
+        return self._live if self._player.misses else self._replay
 
 
 def _first_steps(fixture: Fixture, at: int | None) -> list[Step]:

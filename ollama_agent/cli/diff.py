@@ -1,19 +1,20 @@
 """The commands that compare, diff and textconv, and the layout of a diff as text or Markdown."""
 
 import codecs
-import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
-from .._util.text import call_text, one_line, plural
+from .._util.text import call_text, fenced, one_line, plural
 from ..payloads import Payload
 from ..recording import diff as diffs
+from ..recording.align import common_ends
 from ..recording.compare import verdict
 from ..recording.diff import Diff, Shared
-from ..recording.jsondiff import Rule, common_ends
+from ..recording.jsondiff import Rule
 from ..recording.lone import outline
 from ..results import Json
 from . import options
@@ -22,6 +23,7 @@ from .terminal import note, out, out_json
 
 _ENTRIES = 10
 _NAMES = 3
+_COLORS = {"-": "red", "+": "green"}
 
 
 @options.command()
@@ -77,10 +79,10 @@ def textconv(file: Path) -> None:
 
 
 class Row(NamedTuple):
-    """A line that says where, with the old and the new value if there are any."""
+    """A line that says where, and the lines of a diff under it."""
 
     label: str
-    excerpts: tuple[str, ...] = ()
+    lines: Sequence[str] = ()
 
 
 class Report(NamedTuple):
@@ -96,7 +98,7 @@ def report_of(found: Diff, show_all: bool = False) -> Report:
     blocks: dict[str, list[Row]] = {}
     for section in found.sections:
         title = "" if section.part == "file" else f"step {section.step} {section.part}"
-        entries = [Row(change.label, change.excerpts()) for change in section.changes]
+        entries = [Row(change.label, change.rows()) for change in section.changes]
         blocks.setdefault(title, []).extend(entries)
     return Report(verdict(found.sections), blocks)
 
@@ -112,17 +114,17 @@ def _of_tree(tree: Diff, show_all: bool) -> Report:
         more = f" and {len(fixtures) - len(shown):,} more" if shown != fixtures else ""
         return ", ".join(map(one_line, shown)) + more
 
-    def entry(shared: Shared, what: str, excerpts: tuple[str, ...]) -> Row:
+    def entry(shared: Shared, what: str, lines: list[str]) -> Row:
         count = len(shared.fixtures)
         where = f"{plural(count, 'fixture')} ({names(shared.fixtures)})"
-        return Row(f"{where if count > 1 else names(shared.fixtures)}{what}", excerpts)
+        return Row(f"{where if count > 1 else names(shared.fixtures)}{what}", lines)
 
     calls = [
         entry(each, "", _calls_text(each.change.old, each.change.new))
         for each in tree.shared_calls()
     ]
     changes = [
-        entry(each, f": {each.part} {each.change.label}", each.change.excerpts())
+        entry(each, f": {each.part} {each.change.label}", each.change.rows(show_all))
         for each in tree.shared_changes()
     ]
     blocks = {
@@ -148,7 +150,7 @@ def _headline(tree: Diff) -> str:
     return f"{plural(len(tree.changed), 'fixture')} changed{others}."
 
 
-def _calls_text(old: list[Json], new: list[Json]) -> tuple[str, str]:
+def _calls_text(old: list[Json], new: list[Json]) -> list[str]:
     """Write the calls from the first that differs to the last."""
     head, tail = common_ends(old, new)
 
@@ -159,7 +161,7 @@ def _calls_text(old: list[Json], new: list[Json]) -> tuple[str, str]:
         listed = ["…"] * bool(head) + (changed or ["no call"]) + ["…"] * bool(tail)
         return one_line(", ".join(listed))
 
-    return text(old), text(new)
+    return [f"- {text(old)}", f"+ {text(new)}"]
 
 
 def print_text(report: Report) -> None:
@@ -169,20 +171,14 @@ def print_text(report: Report) -> None:
             out(f"\n{title}", "blue")
         for entry in entries:
             out(f"  {entry.label}")
-            for sign, color, excerpt in zip("-+", ("red", "green"), entry.excerpts, strict=False):
-                out(f"    {sign} {excerpt}", color)
+            for line in entry.lines:
+                out(f"    {line}", _COLORS.get(line[0]))
 
 
 def print_markdown(report: Report) -> None:
     """Print a report with its entries in code fences, where no text is a link or a mention."""
     out(f"**{report.headline}**")
     for title, entries in report.blocks.items():
-        lines = []
-        for entry in entries:
-            lines.append(f"# {entry.label}")
-            lines += [f"{sign} {text}" for sign, text in zip("-+", entry.excerpts, strict=False)]
-        body = "\n".join(lines)
-        fence = "`" + max(["``", *re.findall(r"`+", body)], key=len)
         if title:
             out(f"\n#### {title[0].upper()}{title[1:]}")
-        out(f"\n{fence}diff\n{body}\n{fence}")
+        out(fenced([line for each in entries for line in (f"# {each.label}", *each.lines)], "diff"))

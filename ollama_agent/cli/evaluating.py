@@ -3,22 +3,29 @@
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Unpack, cast
 
 import click
 
 from .. import examples
-from .._util.text import one_line
-from ..evals import Evaluation, Trial, evaluate, load_cases
+from .._util.text import fenced, one_line
+from ..evals import Evaluation, ModelScore, Trial, evaluate, load_cases
 from ..evals import rerun as reruns
-from ..evals.report import comparison_lines, failure_lines, score_table
+from ..evals.report import (
+    comparison_lines,
+    failure_lines,
+    field_rows,
+    markdown_table,
+    score_rows,
+    table,
+)
 from ..evals.run import run_trials
 from ..loop.config import Calling
 from ..recording.store import load
 from . import options
-from .loading import build_agent, build_client
+from .loading import build_agent, build_client, named_object
 from .options import PATH, AgentFlags, ServerFlags, option
 from .terminal import note, out, out_json
 
@@ -70,6 +77,9 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
     "--min SHARE", "The share that must pass, such as 0.9.", "least", default="1", callback=_share
 )
 @option("--jobs N", "Run N cases at once.", type=click.IntRange(1, 256), default=1)
+@option("--output SPEC", "The type of every answer, as file.py:name or module:name.")
+@option("--check SPEC", "A function that judges every result, named in the same way.")
+@option("--markdown", "Print Markdown for a pull-request comment.")
 @options.as_json
 def eval_(
     cases: tuple[str, ...],
@@ -80,6 +90,9 @@ def eval_(
     baseline: Path | None,
     least: float,
     jobs: int,
+    output: str | None,
+    check: str | None,
+    markdown: bool,
     as_json: bool,
     **flags: Any,
 ) -> None:
@@ -88,6 +101,8 @@ def eval_(
     CASES is a file with one JSON case a line, a fixture or a tree of fixtures, or `shop` for the
     example's cases. Reads run for real, and writes never do.
     """
+    if markdown and as_json:
+        raise click.UsageError("Choose either --markdown or --json.")
     paths = [
         examples.CASES if name == "shop" and not Path(name).exists() else name for name in cases
     ]
@@ -103,10 +118,14 @@ def eval_(
         record=record,
         baseline=baseline,
         jobs=jobs,
+        output=named_object(output) if output else None,
+        check=named_object(check) if check else None,
         on_trial=report,
     )
     if as_json:
         out_json(evaluation.model_dump())
+    elif markdown:
+        _print_markdown(evaluation)
     else:
         _print_evaluation(evaluation, record)
     sys.exit(0 if evaluation.passes(least) else 1)
@@ -118,15 +137,41 @@ eval_.params = [param for param in eval_.params if param.name not in ("model", "
 
 def _print_evaluation(evaluation: Evaluation, record: Path | None) -> None:
     for score in evaluation.models:
-        # One example of each failure is enough, however often the case was repeated.
-        for trial in {t.case: t for t in score.trials if not t.passed}.values():
-            out(f"{score.model}: {one_line(trial.case)} failed", "red")
-            recorded = [f"fixture   {record / trial.fixture}"] if record and trial.fixture else []
-            out("".join(f"  {line}\n" for line in [*failure_lines(trial), *recorded]))
-    out(score_table(evaluation.models))
+        for title, *lines in _failures(score, record):
+            out(title, "red")
+            out("".join(f"{line}\n" for line in lines))
+    out("\n\n".join(map(table, _tables(evaluation))))
+    for lines in _comparisons(evaluation):
+        out("\n".join(["", *lines]))
+
+
+def _print_markdown(evaluation: Evaluation) -> None:
+    out("\n\n".join(map(markdown_table, _tables(evaluation))))
+    for lines in _comparisons(evaluation):
+        out(fenced(lines))
+    if failures := [
+        line for s in evaluation.models for each in _failures(s, None) for line in each
+    ]:
+        out(f"\n<details><summary>Failed cases</summary>\n{fenced(failures)}\n\n</details>")
+
+
+def _tables(evaluation: Evaluation) -> Iterator[list[list[object]]]:
+    return filter(None, (score_rows(evaluation.models), field_rows(evaluation.models)))
+
+
+def _failures(score: ModelScore, record: Path | None) -> Iterator[list[str]]:
+    # One example of each failure is enough, however often the case was repeated.
+    for trial in {t.case: t for t in score.trials if not t.passed}.values():
+        recorded = [f"fixture   {record / trial.fixture}"] if record and trial.fixture else []
+        title = f"{score.model}: {one_line(trial.case)} failed"
+        yield [title, *(f"  {line}" for line in [*failure_lines(trial), *recorded])]
+
+
+def _comparisons(evaluation: Evaluation) -> Iterator[list[str]]:
+    where = " in the baseline" if evaluation.baseline else ""
     for score in evaluation.models:
         if score.comparison:
-            out("\n".join(["", f"{score.model}:", *comparison_lines(score.comparison)]))
+            yield [f"{score.model}:", *comparison_lines(score.comparison, where)]
 
 
 @options.command()

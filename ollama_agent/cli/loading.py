@@ -104,6 +104,14 @@ def _parse_option(option: str) -> tuple[str, Any]:
         return name, text
 
 
+def named_object(spec: str) -> Any:
+    """Return the function or type that `file.py:name` or `module:name` names."""
+    place, _, name = spec.rpartition(":")
+    if not (place and callable(found := getattr(_load(place), name, None))):
+        raise DefinitionError(f"{spec} names no function or type. Write file.py:name.")
+    return found
+
+
 def _named_agent(spec: str) -> Agent:
     if spec in examples.AGENTS:
         return examples.example(spec)
@@ -146,7 +154,7 @@ def _load(place: str, is_file: bool = False) -> ModuleType:
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))
     try:
         with redirect_stdout(sys.stderr):
-            return _execute(path) if is_file else importlib.import_module(place)
+            return _loaded(path.resolve()) if is_file else importlib.import_module(place)
     except AgentError:
         raise
     except (Exception, SystemExit) as error:
@@ -164,6 +172,12 @@ def _load(place: str, is_file: bool = False) -> ModuleType:
         raise DefinitionError(
             f"Cannot load {place}{where}: {type(error).__name__}: {one_line(str(error))}. {advice}."
         ) from None
+
+
+def _loaded(path: Path) -> ModuleType:
+    """Run a file once for a command, however many of its options name it."""
+    modules: dict[Path, ModuleType] = click.get_current_context().meta.setdefault(__name__, {})
+    return modules.get(path) or modules.setdefault(path, _execute(path))
 
 
 def _execute(path: Path) -> ModuleType:

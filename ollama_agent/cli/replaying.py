@@ -1,5 +1,6 @@
 """Commands that play a fixture offline: replay and demo."""
 
+import re
 from pathlib import Path
 from typing import Unpack, cast
 
@@ -28,6 +29,9 @@ from .running import repeat_of
 from .show import print_timeline
 from .terminal import note, out, out_json
 
+_CORRECTION = re.compile(r"(?s)(?<=\AThat does not fit the schema: ).*")
+"""A fixture has only the schema of a typed answer, whose errors are worded unlike the type's."""
+
 
 @options.command()
 @click.argument("fixture", type=PATH)
@@ -35,12 +39,14 @@ from .terminal import note, out, out_json
 @options.run_tools
 @option("--run-reads", "Run only the tools that do not write for real.")
 @options.ignoring
+@option("--substitute NAME=VALUE", "Today's value for a recorded name.", multiple=True)
 @options.as_json
 def replay(
     fixture: Path,
     run_tools: bool,
     run_reads: bool,
     ignore: list[Rule],
+    substitute: tuple[str, ...],
     as_json: bool,
     **flags: Unpack[AgentFlags],
 ) -> None:
@@ -58,7 +64,8 @@ def replay(
         return _play(fixture, as_json)
     player = Player(
         fixture,
-        ignore=ignore,
+        ignore=[*ignore, _CORRECTION],
+        substitute=dict(each.partition("=")[::2] for each in substitute),
         run_tools="reads" if run_reads else run_tools,
         how_to_record=f"ollama-agent run PROMPT --record {fixture}, with the same agent",
     )

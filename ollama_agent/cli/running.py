@@ -12,6 +12,7 @@ from ..errors import DefinitionError
 from ..events import Event, Request
 from ..payloads import load_payload
 from ..quirks.model import offered_tools
+from ..recording.endpoints import CHAT, endpoint_in
 from ..recording.fixture import Turn
 from ..recording.folder import check_is_latest
 from ..recording.store import load
@@ -146,9 +147,10 @@ def send(
     dict. With --json, a streamed response is merged into one object.
     """
     given = load_payload(payload)
-    if given.endpoint not in ("", "/api/chat"):
+    named = [endpoint_in(a) or a for a in given.addresses if endpoint_in(a) or "/api/" in a]
+    if named and CHAT not in named:
         raise DefinitionError(
-            f"{given.name} is a request to {given.endpoint}, and `send` posts only to /api/chat."
+            f"{given.name} is a request to {named[0]}, and `send` posts only to {CHAT}."
         )
     if given.form:
         note(f"Sending the JSON from {given.form}. No address or header in it is used.")

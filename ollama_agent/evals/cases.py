@@ -4,22 +4,40 @@ import base64
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
+from pydantic_core import to_jsonable_python
 
 from .._util import jsonio
 from .._util.text import one_line, spell_path
 from ..errors import DefinitionError
 from ..loop import history
 from ..recording.fixture import Fixture
+from ..recording.manifest import CallRecord
 from ..recording.store import fixtures_in, load
-from ..results import Call, Json
+from ..results import Call, Json, Result
 
 Defaults = Mapping[str, Json]
 """For each tool, the values of the parameters that a call may leave out."""
+
+Check = Callable[[Result[Any]], object]
+"""Returns True if a run is right. Else it returns False or the reason, or fails an `assert`."""
+
+_AFTER_LETTER = r"(?<![a-z\u00df-\u052f])"
+"""Not after a Latin, Greek or Cyrillic letter. Other scripts may have no spaces between words."""
+_ANY = TypeAdapter[Any](Any)
 
 
 class _Strict(BaseModel):
@@ -51,7 +69,10 @@ class Case(_Strict):
         list[Annotated[str, Field(min_length=1)]],
         BeforeValidator(lambda texts: [texts] if isinstance(texts, str) else texts),
     ] = []
-    """Texts that the answer must hold, in any letter case."""
+    """Texts that the answer must hold, in any letter case, but not inside a word or a number."""
+    output: Json = {}
+    """Fields of the typed answer, with their right values."""
+    check: Check | None = Field(default=None, exclude=True)
     results: Json = {}
     """By tool, what it returns in place of running."""
     first_round: bool = False
@@ -141,13 +162,51 @@ def _runs(fixture: Fixture) -> Iterator[Case]:
                 history=turn.asked.history,
                 calls=[
                     ExpectedCall(name=record.name, arguments=record.arguments, result=record.output)
-                    for record in turn.results
-                    if not record.refused
+                    for record in _without_repeats(turn.results)
                 ],
                 tool_choice=turn.asked.tool_choice,
                 format=turn.format,
                 images=turn.asked.question.get("images") or [],
             )
+
+
+def _without_repeats(records: list[CallRecord]) -> Iterator[CallRecord]:
+    """Yield the calls that an evaluation would run. There, a write is approved and made once."""
+    writes = set()
+    for record in (each for each in records if not each.refused):
+        write = record.name, jsonio.canonical(record.arguments)
+        if not (record.repeat or (write in writes and record.status in ("denied", "unknown"))):
+            yield record
+        writes |= {write} if record.writes else set()
+
+
+def holds(answer: str, text: str) -> bool:
+    """Whether `text` begins a word of the answer, and no number goes on past either end."""
+    text = text.casefold()
+    before = r"(?<!\d)(?<!\d[.,])" if text[0].isdigit() else _AFTER_LETTER * text[0].islower()
+    after = r"(?:\.0+)?(?![.,]?\d)" * text[-1].isdigit()
+    return bool(re.search(before + re.escape(text) + after, answer.casefold()))
+
+
+def field_scores(expected: Json, output: Any) -> dict[str, bool]:
+    """Say for each named field whether a typed answer has it right."""
+    given = jsonio.fields(_ANY.dump_python(output))
+    return {name: name in given and _has(value, given[name]) for name, value in expected.items()}
+
+
+def _has(expected: Any, given: Any) -> bool:
+    """Whether a field is right. In an object, only the named fields count."""
+    if _is_choice(expected):
+        return any(_has(each, given) for each in expected["any_of"])
+    if isinstance(expected, dict) and isinstance(given, dict):
+        return all(name in given and _has(value, given[name]) for name, value in expected.items())
+    if isinstance(expected, list) and isinstance(given, list | tuple):
+        return len(expected) == len(given) and all(map(_has, expected, given))
+    if isinstance(given, Decimal) and type(expected) in (int, float, Decimal):
+        return given == Decimal(str(expected))
+    if isinstance(expected, list | Set) and isinstance(given, Set):
+        return set(map(jsonio.compact, expected)) == set(map(jsonio.compact, given))
+    return _fits(to_jsonable_python(expected), to_jsonable_python(given), loose=False)
 
 
 def calls_match(

@@ -2,7 +2,9 @@
 
 import math
 import os
+import re
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, Self
@@ -20,6 +22,7 @@ Count = tuple[int, int]
 """How many were right, and of how many."""
 
 _CHANCE = 0.05
+_NUMBERED = re.compile(r"(^|-)(line|case)-\d+$")
 
 
 class Trial(BaseModel):
@@ -28,6 +31,8 @@ class Trial(BaseModel):
     case: str
     repeat: int = 1
     prompt: str = ""
+    key: str = ""
+    """A digest of the case, less its id."""
     passed: bool
     expected: list[Json] | None = None
     calls: list[Json] = []
@@ -35,6 +40,8 @@ class Trial(BaseModel):
     calls_right: bool | None = None
     answer: str = ""
     answer_right: bool | None = None
+    fields: dict[str, bool] = {}
+    """Whether the typed answer has each field right that the case names."""
     problems: list[str] = []
     error: str | None = None
     requests: int = 0
@@ -52,7 +59,7 @@ class Comparison(BaseModel):
 
     model: str
     cases: int
-    """How many the two evaluations share, with the same id and prompt."""
+    """How many the two evaluations share."""
     fixed: list[str]
     broken: list[str]
     p_value: float
@@ -70,6 +77,7 @@ class ModelScore(BaseModel):
     with_call: Count
     without_call: Count
     answers: Count
+    fields: dict[str, Count] = {}
     errors: int
     tokens: int
     seconds: float
@@ -90,6 +98,10 @@ class ModelScore(BaseModel):
             with_call=_count(trial.calls_right for trial in trials if trial.expected),
             without_call=_count(trial.calls_right for trial in trials if not trial.expected),
             answers=_count(trial.answer_right for trial in trials),
+            fields={
+                name: _count(trial.fields.get(name) for trial in trials)
+                for name in dict.fromkeys(name for trial in trials for name in trial.fields)
+            },
             errors=sum(trial.error is not None for trial in trials),
             tokens=sum(trial.tokens for trial in trials),
             seconds=sum(trial.seconds for trial in trials),
@@ -103,9 +115,10 @@ class ModelScore(BaseModel):
 
     def compare_with(self, baseline: "ModelScore", folder: str = ".") -> None:
         """Set `comparison` and each trial's `change`. `folder` leads to the baseline's fixtures."""
-        # An id such as `line-3` passes to another case when a line is added above it.
-        prompts = {trial.case: trial.prompt for trial in self.trials}
-        alike = [trial for trial in baseline.trials if prompts.get(trial.case) == trial.prompt]
+        ids = _same_cases(baseline.trials, self.trials)
+        alike = [
+            t.model_copy(update={"case": ids[t.case]}) for t in baseline.trials if t.case in ids
+        ]
         before, now = _shares(alike), _shares(self.trials)
         shared = [case for case in now if case in before]
         fixed = [case for case in shared if now[case] > before[case]]
@@ -114,7 +127,7 @@ class ModelScore(BaseModel):
         self.comparison = Comparison(
             model=baseline.model, cases=len(shared), fixed=fixed, broken=broken, p_value=p_value
         )
-        fixtures = {(trial.case, trial.repeat): trial.fixture for trial in baseline.trials}
+        fixtures = {(trial.case, trial.repeat): trial.fixture for trial in alike}
         for trial in (trial for trial in self.trials if trial.case in before):
             if now[trial.case] != before[trial.case]:
                 trial.change = "fixed" if now[trial.case] > before[trial.case] else "broken"
@@ -155,6 +168,27 @@ def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
         raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None
 
 
+def _same_cases(before: Sequence[Trial], now: Sequence[Trial]) -> dict[str, str]:
+    """Return today's id for each case of a baseline that is still there."""
+    old, new = ({trial.case: trial for trial in trials} for trials in (before, now))
+    prompts = Counter(trial.prompt for trial in old.values())
+
+    def by_id(trial: Trial) -> object:
+        # An id such as `line-3` passes to another case when lines move.
+        is_unsure = _NUMBERED.search(trial.case) and prompts[trial.prompt] > 1
+        return trial.case, trial.prompt, is_unsure and jsonio.canonical(trial.expected)
+
+    ids: dict[str, str] = {}
+    for key_of in (lambda t: t.key and (t.case, t.key), lambda t: t.key, by_id):
+        free: dict[object, list[str]] = {}
+        for trial in old.values():
+            free.setdefault(key_of(trial), []).append(trial.case)
+        for trial in list(new.values()):
+            if (key := key_of(trial)) and free.get(key):
+                ids[old.pop(free[key].pop(0)).case] = new.pop(trial.case).case
+    return ids
+
+
 def _shares(trials: Iterable[Trial]) -> dict[str, float]:
     outcomes: dict[str, list[bool]] = {}
     for trial in trials:
@@ -188,9 +222,9 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def score_table(scores: Iterable[ModelScore]) -> str:
-    """Lay out a row for each model. Tokens and time are means for one run."""
-    rows = [
+def score_rows(scores: Iterable[ModelScore]) -> list[list[object]]:
+    """Return a heading, and a row for each model. Tokens and time are means for one run."""
+    rows: list[dict[str, object]] = [
         {
             "model": score.model,
             "passed": share_text((score.passed, score.total)),
@@ -204,7 +238,26 @@ def score_table(scores: Iterable[ModelScore]) -> str:
         }
         for score in scores
     ]
-    return table([list(rows[0]), *(list(row.values()) for row in rows)])
+    return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+
+def field_rows(scores: Sequence[ModelScore]) -> list[list[object]]:
+    """Return a heading, and a row for each field of the typed answers, if cases name any."""
+    rows: list[list[object]] = [
+        [name, *(share_text(score.fields[name]) for score in scores)] for name in scores[0].fields
+    ]
+    return [["field", *(score.model for score in scores)], *rows] if rows else []
+
+
+def markdown_table(rows: Sequence[Sequence[object]]) -> str:
+    """Lay out rows. Text that could be a link or a mention is put in backticks."""
+
+    def cell(value: object) -> str:
+        text = one_line(str(value)).replace("|", "\\|").replace("`", "'")
+        return text if re.fullmatch(r"[a-z\d ,()%/-]*|[\d.]+ s", text) else f"`{text}`"
+
+    head, *body = (list(map(cell, row)) for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *body))
 
 
 def share_text(count: Count) -> str:
@@ -231,13 +284,13 @@ def failure_lines(trial: Trial) -> Iterator[str]:
         yield f"error     {one_line(trial.error)}"
 
 
-def comparison_lines(comparison: Comparison) -> Iterator[str]:
+def comparison_lines(comparison: Comparison, where: str = "") -> Iterator[str]:
     fixed, broken, p = comparison.fixed, comparison.broken, comparison.p_value
     verdict = "The difference could be chance" if p >= _CHANCE else "That is unlikely to be chance"
     shared = plural(comparison.cases, "shared case")
     counts = f"on {shared}: {len(fixed)} fixed, {len(broken)} broken."
     chance = f" {verdict} (p = {p:.2g})." if fixed or broken else ""
-    yield f"Against {comparison.model} in the baseline, {counts}{chance}"
+    yield f"Against {comparison.model}{where}, {counts}{chance}"
     for label, cases in (("fixed", fixed), ("broken", broken)):
         if cases:
             yield f"  {label:<7} {', '.join(cases)}"

@@ -13,9 +13,9 @@ from ..agent import Agent
 from ..errors import DefinitionError
 from ..loop.config import Calling
 from ..recording.store import Location
-from .cases import Case, load_cases
-from .report import Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
-from .trial import for_case, run_options, run_trial
+from .cases import Case, Check, load_cases
+from .report import EVALUATION, Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
+from .trial import Setup, for_case, run_options, run_trial
 
 T = TypeVar("T")
 _OTHER_NAMES = {"anyOf", "patternProperties"}
@@ -33,6 +33,8 @@ def evaluate(
     baseline: Location | None = None,
     jobs: int = 1,
     context: Any = None,
+    output: Any = None,
+    check: Check | None = None,
     on_trial: Callable[[str, Trial], object] | None = None,
 ) -> Evaluation:
     """Run the real agent on each case, and score it. Reads run for real, and writes never do.
@@ -40,12 +42,13 @@ def evaluate(
     Args:
         cases: A case file, a fixture or a tree of them, or `Case` objects.
         models: The models to try, by default the agent's own.
-        calling: The modes to try on each model. With no `baseline`, the first stands in for one.
+        calling: The modes to try on each. With no `baseline`, the first model and mode stand in.
         repeat: How often each case runs.
         record: A folder that keeps every run. Runs that it holds already are replayed.
         baseline: The folder of an earlier evaluation, to compare with.
         jobs: How many cases run at once.
-        context: Given to every run.
+        context, output: Given to every run.
+        check: Judges the result of every run, as a case's own `check` does.
         on_trial: Called with the model and each trial, as it ends.
     """
     if "" in (cases, record, baseline):  # Say from an unset variable.
@@ -63,12 +66,14 @@ def evaluate(
         for mode in modes
     }
     before = _baselines(baseline, record, list(tested)) if baseline else {}
+    kept = load_evaluation(record).models if record and Path(record, EVALUATION).exists() else []
+    setup = Setup(context, output, check)
     for case in listed:
-        _check(agent, case, context)
+        _check(agent, case, setup)
 
     def attempt(model: str, case: Case, number: int) -> Trial:
         name = f"{_folder_name(model)}/{_folder_name(case.id)}{f'+{number}' * (number > 1)}"
-        trial = run_trial(tested[model], case, context, Path(record) / name if record else None)
+        trial = run_trial(tested[model], case, setup, Path(record) / name if record else None)
         trial.fixture = name if record else None
         return trial
 
@@ -78,11 +83,11 @@ def evaluate(
         evaluation.baseline = Path(os.path.relpath(baseline, record or ".")).as_posix()
         for score in evaluation.models:
             score.compare_with(before[score.model], evaluation.baseline)
-    for at, score in enumerate(() if baseline else evaluation.models):
-        if (first := evaluation.models[at - at % len(modes)]) is not score:
-            score.compare_with(first, first.model)
+    for at, score in enumerate(() if baseline else evaluation.models[1:], start=1):
+        score.compare_with(evaluation.models[at - at % len(modes) if at % len(modes) else 0])
     if record:
-        save_evaluation(evaluation, Path(record))
+        by_name = {score.model: score for score in (*kept, *evaluation.models)}
+        save_evaluation(evaluation.model_copy(update={"models": [*by_name.values()]}), Path(record))
     return evaluation
 
 
@@ -118,13 +123,19 @@ def _with_ids(cases: list[Case]) -> list[Case]:
     return named
 
 
-def _check(agent: Agent, case: Case, context: Any) -> None:
+def _check(agent: Agent, case: Case, setup: Setup) -> None:
     """Raise if a case cannot run or cannot pass, so that this is known before any runs."""
     prepared = for_case(agent, case)
-    if case.first_round and case.answer_contains and case.calls:
+    if case.first_round and (case.answer_contains or case.output) and case.calls:
+        key = "output" if case.output else "answer_contains"
         raise DefinitionError(
-            f"The case {case.id} has `first_round`, so it gets no answer for `answer_contains`. "
+            f"The case {case.id} has `first_round`, so it gets no answer for `{key}`. "
             "Remove one of them."
+        )
+    if case.output and setup.output is None and not prepared.format:
+        raise DefinitionError(
+            f"The case {case.id} has `output`, but its answer has no type. "
+            "Give `output=` or --output, or a `format`."
         )
     # The Berkeley leaderboard's own cases list arguments that their tools lack.
     for call in () if case.match == "bfcl" else case.calls or ():
@@ -136,7 +147,7 @@ def _check(agent: Agent, case: Case, context: Any) -> None:
                 f"It takes {', '.join(schema['properties']) or 'none'}."
             )
     try:
-        with prepared.events(case.prompt, **run_options(case, context)):
+        with prepared.events(case.prompt, output=setup.output, **run_options(case, setup.context)):
             return
     except DefinitionError as error:
         raise DefinitionError(f"The case {case.id} cannot run. {error}") from None

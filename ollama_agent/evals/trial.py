@@ -1,13 +1,17 @@
 """Run one case, live or from its recording, with stand-ins for its writes, and judge it."""
 
 import base64
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from .._util import jsonio
+from .._util.text import one_line
 from ..agent import Agent, RunOptions, with_runtime
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
 from ..events import Request
@@ -16,13 +20,15 @@ from ..recording.recorder import Recorder
 from ..results import Call, Result
 from ..tools.arguments import Validated
 from ..tools.execute import WritePolicy
+from ..tools.failures import describe
 from ..tools.tool import Tool
-from .cases import Case, Defaults, call_fits, calls_match
+from .cases import Case, Check, Defaults, call_fits, calls_match, field_scores, holds
 from .report import Trial
 
 NO_RESULT = object()
 _WRITE_DONE = "Done."
 _AS_JSON = "(as JSON)"
+_OTHER_CALLS = "The calls are not the expected ones."
 
 _RAN = ("ok", "failed", "unknown")
 
@@ -71,7 +77,8 @@ def for_case(agent: Agent, case: Case) -> Agent:
 
 class _StandIn(Tool[..., Any]):
     def __init__(self, tool: Tool[..., Any], case: Case, given: GivenResults) -> None:
-        super().__init__(tool, state=None, reconcile=None)
+        # A copy, since reading the tool's signature again for each run would be slow.
+        vars(self).update(vars(tool), state=None, reconcile=None)
         self._given = given
         if tool.writes or tool.name in case.results:  # It never runs, so it needs no context.
             self.function, self.injected = lambda *args, **kwargs: _WRITE_DONE, {}
@@ -99,24 +106,42 @@ def run_options(case: Case, context: Any) -> RunOptions:
     }
 
 
-def run_trial(agent: Agent, case: Case, context: Any, fixture: Path | None) -> Trial:
-    """Run a case. It goes live only if `fixture` lacks the requests that it sends today."""
-    options = run_options(case, context)
+class Setup(NamedTuple):
+    """What all the cases of an evaluation share."""
+
+    context: Any = None
+    output: Any = None
+    check: Check | None = None
+
+
+def run_trial(agent: Agent, case: Case, setup: Setup, fixture: Path | None) -> Trial:
+    """Run a case. It goes live only if `fixture` lacks what it sends and is given today."""
     if fixture is None:
-        return _judged(agent, case, *_run(agent, case, options))
+        return _judged(agent, case, setup, *_run(agent, case, setup, {}))
     with suppress(FixtureError, ReplayMismatch):
         if (player := Player(fixture)).fixture.outcome == "ok":
-            result, error = _run(agent, case, options | {"replay": player})
+            result, error = _run(agent, case, setup, {"replay": player})
             player.check_all_used()
-            ran = (call for call in result.calls if call.status == "ok")
-            given = GivenResults(agent, case)
-            if all(given.take(call) in (NO_RESULT, call.output) for call in ran):
-                return _judged(agent, case, result, error).model_copy(update={"replayed": True})
+            given = _given(agent, case, result)
+            is_current = player.fixture.manifest.given in (None, list(given)) and all(
+                result.calls[at].output == value for at, value in given.items()
+            )
+            if is_current and not isinstance(error, OllamaError):
+                trial = _judged(agent, case, setup, result, error)
+                return trial.model_copy(update={"replayed": True})
     with Recorder(fixture) as recorder:
-        result, error = _run(agent, case, options | {"record": recorder})
-        # A run that failed is a finished trial too, unless the server was only busy.
-        recorder.close("failed" if isinstance(error, OllamaError) and error.transient else "ok")
-    return _judged(agent, case, result, error)
+        result, error = _run(agent, case, setup, {"record": recorder})
+        recorder.note_given(list(_given(agent, case, result)))
+        # A run that failed is a finished trial too, unless that was the server's doing.
+        recorder.close("failed" if isinstance(error, OllamaError) else "ok")
+    return _judged(agent, case, setup, result, error)
+
+
+def _given(agent: Agent, case: Case, result: Result) -> dict[int, Any]:
+    """Return the results that the case gives a run's calls, by their positions."""
+    given = GivenResults(agent, case)
+    taken = ((at, given.take(call)) for at, call in enumerate(result.calls) if call.status == "ok")
+    return {at: to_jsonable_python(value) for at, value in taken if value is not NO_RESULT}
 
 
 def ends_evaluation(error: AgentError) -> bool:
@@ -137,9 +162,9 @@ def judge(
     calls_right = None
     if case.calls is not None:
         calls_right = calls_match(case.calls, calls, defaults, case.match == "bfcl")
-    lacking = [text for text in case.answer_contains if text.casefold() not in answer.casefold()]
+    lacking = [text for text in case.answer_contains if not holds(answer, text)]
     problems = [
-        *["The calls are not the expected ones."] * (calls_right is False),
+        *[_OTHER_CALLS] * (calls_right is False),
         *(f"The answer lacks {text!r}." for text in lacking),
     ]
     expected = [call.model_dump(exclude={"result"}) for call in case.calls or ()]
@@ -157,8 +182,11 @@ def judge(
     )
 
 
-def _run(agent: Agent, case: Case, options: RunOptions) -> tuple[Result, AgentError | None]:
-    with for_case(agent, case).events(case.prompt, **options) as events:
+def _run(
+    agent: Agent, case: Case, setup: Setup, fixtures: RunOptions
+) -> tuple[Result, AgentError | None]:
+    options = run_options(case, setup.context) | fixtures
+    with for_case(agent, case).events(case.prompt, output=setup.output, **options) as events:
         try:
             for event in events:
                 if case.first_round and isinstance(event, Request) and _ran(events.so_far):
@@ -170,17 +198,56 @@ def _run(agent: Agent, case: Case, options: RunOptions) -> tuple[Result, AgentEr
     return events.so_far, None
 
 
-def _judged(agent: Agent, case: Case, result: Result, error: AgentError | None) -> Trial:
+def _judged(
+    agent: Agent, case: Case, setup: Setup, result: Result, error: AgentError | None
+) -> Trial:
     answer, cause = ("", str(error)) if error else (result.text, None)
     trial = judge(case, _ran(result), answer, cause, defaults_for(agent, case))
     if isinstance(error, OllamaError) and not trial.expected and not trial.calls:
         trial.calls_right = None  # A server that fails has not chosen to make no call.
     usage = result.usage
     trial.requests, trial.tokens, trial.seconds = usage.requests, usage.total_tokens, usage.seconds
+    trial.key = jsonio.digest(case.model_dump(mode="json", exclude={"id"}, exclude_defaults=True))
+    invalid = [str(call.output) for call in result.calls if call.status == "invalid"]
+    # An invalid call is forgiven only if the model went on to one that ran.
+    since = takewhile(lambda call: call.status not in _RAN, reversed(result.calls))
+    if trial.calls_right and any(call.status == "invalid" for call in since):
+        trial.calls_right = False
+        trial.problems.insert(0, _OTHER_CALLS)
     if trial.calls_right is False:
-        invalid = [str(call.output) for call in result.calls if call.status == "invalid"]
         trial.problems += invalid[-1:]
+    trial.fields = field_scores(case.output, None if error else result.output)
+    wrong = (
+        []
+        if error
+        else [
+            f"`{name}` is not {one_line(jsonio.compact(case.output[name]), 80)}."
+            for name, is_right in trial.fields.items()
+            if not is_right
+        ]
+    )
+    checks = [check for check in (setup.check, case.check) if check]
+    wrong += [] if error else filter(None, (_objection(check, result) for check in checks))
+    if checks or case.output:
+        trial.answer_right = trial.answer_right is not False and not (wrong or error)
+    trial.problems += wrong
+    trial.passed = not (trial.problems or error)
     return trial
+
+
+def _objection(check: Check, result: Result) -> str:
+    """Say why a check does not pass a run, if it does not. One that raises fails only its case."""
+    name = getattr(check, "__name__", "check")
+    try:
+        verdict = check(result)
+    except Exception as error:
+        return f"{name} raised {describe(error)}"
+    if inspect.iscoroutine(verdict):
+        verdict.close()
+        raise DefinitionError(f"The check {name} is async. Make it a plain function.")
+    if isinstance(verdict, str) and verdict:
+        return verdict
+    return "" if verdict else f"{name} returned {verdict!r}, and not True."
 
 
 def _ran(result: Result) -> list[Call]:

@@ -52,7 +52,7 @@ def _of_type(output: Any) -> OutputSchema:
         try:
             return adapter.validate_json(text)
         except ValidationError as error:
-            raise argument_error(error) from None
+            raise argument_error(error) from error
 
     try:
         adapter = TypeAdapter(output)

@@ -7,7 +7,14 @@ from typing import Any, Literal, NamedTuple
 from .._util import jsonio
 from .._util.effects import Clock, Effects
 from .._util.text import plural
-from ..errors import ContextOverflow, DefinitionError, IncompleteReply, MalformedCall, Paused
+from ..errors import (
+    ContextOverflow,
+    DefinitionError,
+    IncompleteReply,
+    InvalidAnswer,
+    MalformedCall,
+    Paused,
+)
 from ..events import ToolCall
 from ..quirks import recovery
 from ..quirks.model import ModelInfo
@@ -63,6 +70,7 @@ class Mistake(NamedTuple):
 
     for_caller: str
     for_model: str
+    misfit: ArgumentError | None = None
 
 
 class Run:
@@ -228,8 +236,9 @@ class Run:
             for call in due:
                 if call.is_pending:
                     call.end(unfinished)
-            tools = (config.toolbox.get(call.name) for call in reply.calls)
-            sizes = [(tool and tool.max_result) or config.max_result for tool in tools]
+            sizes = [
+                calls.result_limit(config.toolbox, c.name, config.max_result) for c in reply.calls
+            ]
             calls.append_round(state.messages, reply.text, reply.thinking, reply.calls, sizes)
             state.calls += [call.snapshot() for call in reply.calls]
         state.repeats.count(reply.calls, config.toolbox)
@@ -270,11 +279,12 @@ class Run:
                 return Mistake(
                     f"gave an answer that does not fit its schema ({error})",
                     f"That does not fit the schema: {error}. Give the corrected JSON.",
+                    error,
                 )
         return None
 
     def _correct(self, reply: ParsedReply, mistake: Mistake) -> Effects[None]:
-        self._spend_correction(mistake.for_caller)
+        self._spend_correction(mistake.for_caller, mistake.misfit)
         state, reason = self._state, f"The model {mistake.for_caller}; asking again."
         may_call = self._config.toolbox and state.tool_choice != "none"
         had_format = self._awaited.in_json or self._phase.grammar
@@ -314,14 +324,17 @@ class Run:
         self._state.messages += [wire.user(instruction)] if instruction else []
         yield from self._requester.retry(reason)
 
-    def _spend_correction(self, cause: str) -> None:
+    def _spend_correction(self, cause: str, misfit: ArgumentError | None = None) -> None:
         self._state.phase = self._phase.after_mistake
         self._state.corrections += 1
         if self._state.corrections > MAX_CORRECTIONS:
-            raise IncompleteReply(
+            message = (
                 f"The model {cause}, and {MAX_CORRECTIONS} more tries did not help. "
                 "Reword the prompt, or use a larger model."
             )
+            if misfit:
+                raise InvalidAnswer(message, misfit.errors()) from misfit.__cause__
+            raise IncompleteReply(message)
 
     def _drop_old_content(self) -> str:
         """Make room if the agent allows it, and say what was dropped."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from .._util.effects import Effects
 from .._util.jsonio import compact
 from .._util.text import plural
-from ..errors import CallCutOff, ContextOverflow, IncompleteReply, WindowFull
+from ..errors import CallCutOff, ContextOverflow, CutOff, WindowFull
 from ..quirks.model import DEFAULT_WINDOW
 from ..results import Json, Usage
 from ..wire.reply import Reply
@@ -75,7 +75,7 @@ class Window:
             if usage.total_tokens >= size - _SLACK:
                 self.state.has_grown_for_reply = True
                 return self._grow(payload, size, WindowFull(cause))
-        raise IncompleteReply(f"{cause} {_RAISE_LIMITS}")
+        raise CutOff(f"{cause} {_RAISE_LIMITS}")
 
     def room_for_call(self, payload: Json, error: CallCutOff) -> Effects[Remedy]:
         """Mend a call that ended early. The server does not say whether a limit ended it.
@@ -89,7 +89,7 @@ class Window:
             raise error
         cause = "The reply was cut off inside a call."
         if limit and (has_grown or limit < room):
-            raise IncompleteReply(f"{cause} {_RAISE_LIMITS}") from error
+            raise CutOff(f"{cause} {_RAISE_LIMITS}") from error
         if has_grown:
             raise error
         self.state.has_grown_for_reply = True

@@ -6,8 +6,10 @@ The text is only parsed: nothing in it is ever executed.
 import codecs
 import re
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._util import jsonio
 from ..errors import DefinitionError
@@ -28,8 +30,10 @@ class Payload(NamedTuple):
     """A JSON file's own bytes, or else the JSON that was found."""
     form: str = ""
     """What the JSON was taken out of, such as "a curl command"."""
-    endpoint: str = ""
-    """The API path that a curl command names."""
+    addresses: Sequence[str] = ()
+    """The URLs and paths that stand beside the JSON, less their queries."""
+    replies: Sequence[Any] = ()
+    """The responses that a log has beside the request."""
 
     def request(self) -> Json:
         """Return the body as one object."""
@@ -37,6 +41,13 @@ class Payload(NamedTuple):
         if len(values) > 1 or not isinstance(values[0], dict):
             raise DefinitionError(f"{self.name} is not a request: give one JSON object.")
         return values[0]
+
+
+def unwrapped(payload: Payload) -> Payload:
+    """Return the request inside a payload that `any_json` left whole, if there is one."""
+    with suppress(ValueError):
+        return payload if payload.form else _parse(payload.name, payload.body, Path(), False)
+    return payload
 
 
 def load_payload(source: Path | str, any_json: bool = False) -> Payload:
@@ -78,7 +89,7 @@ def _parse(name: str, data: bytes, folder: Path, any_json: bool) -> Payload:
     is_lone_request = len(values) == 1 and logs.is_request(first)
     if is_lone_request or (any_json and not is_log) or not (body := logs.request_in(values)):
         return Payload(name, data)
-    return Payload(name, body, "a log record")
+    return Payload(name, body, "a log record", *logs.beside_request(values))
 
 
 def _is_event_stream(data: bytes) -> bool:
@@ -98,10 +109,11 @@ def _parse_text(name: str, text: str, folder: Path, as_json: ValueError) -> Payl
 
 def _find(name: str, text: str, folder: Path, as_json: ValueError) -> Payload:
     if sent := curl.parse(text, folder):
-        return Payload(name, sent.body, "a curl command", sent.endpoint)
+        return Payload(name, sent.body, "a curl command", sent.addresses)
     if body := logs.payload_in(text):
-        return Payload(name, body, "a log line or a Python dict")
+        return Payload(name, body, "a log line or a Python dict", *logs.beside_request([text]))
     raise ValueError(
         f"it is not JSON ({jsonio.cause(as_json)}), and holds no request. "
-        "Give JSON, a curl command, a log line or a Python dict"
+        "Give JSON, a curl command, a log line or a Python dict. Of an object such as the "
+        "`ollama` package's response, print `model_dump_json()`"
     )

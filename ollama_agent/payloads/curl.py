@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._util import jsonio
 from .._util.text import one_line
 from . import shell
+from .logs import ADDRESS
 from .shell import UNKNOWN, Command, Script
 
 _PROMPT = r"^[ \t]*+(?:[$%>] +|(?:PS )?[A-Z]:\\[^>\n]*> *)?"
@@ -19,7 +20,6 @@ _ASSIGNMENT = re.compile(rf"{_PROMPT}(?P<name>(?:export )?\w++=)", re.M)
 _LATER_CURL = re.compile(r"(?:\||;|&&)\s*+curl\s")
 # LiteLLM logs a command that no shell could run, with a Python dict between the quotes.
 _PYTHON_BODY = re.compile(r"^-d '\{'\w", re.M)
-_ENDPOINT = re.compile(r"^[^\s{]*?(/(?:api|v1)/[\w/]*\w)/?(?:\?\S*)?$")
 # Signs of Windows count only before the body's first brace, after which any text may come.
 _EXE = r"\Acurl\.exe(?!.*\\\n)"
 _POWERSHELL = re.compile(rf"\APS |{_EXE}.*'\Z|[ \t]`[ \t]*\n|@'\n", re.S)
@@ -38,7 +38,7 @@ class Sent(NamedTuple):
     """What a command would send."""
 
     body: bytes
-    endpoint: str
+    addresses: list[str]
 
 
 def as_command(url: str, body: bytes) -> str:
@@ -114,8 +114,8 @@ def _sent(command: Command, read: Callable[[str], str]) -> Sent:
             f"the curl command's body depends on {one_line(body.split(UNKNOWN)[1], 60)}, and "
             "nothing is run to find out. Put the value in its place"
         )
-    paths = (found[1] for word in command.words if (found := _ENDPOINT.match(word[:2000])))
-    return Sent(body.encode(), next(paths, ""))
+    words = (word[:2000] for word in command.words if not word.lstrip().startswith("{"))
+    return Sent(body.encode(), [path for word in words for path in ADDRESS.findall(word)])
 
 
 def _data_options(words: list[str]) -> Iterator[tuple[str, str]]:

@@ -14,6 +14,9 @@ from .._util.text import one_line
 MAX_PYTHON = 16 * 1024 * 1024
 """The longest Python literal. Parsing one takes about a hundred times its size in memory."""
 
+ADDRESS = re.compile(r"((?:/\w{1,40}){1,3})/?(?![\w/.-])")
+"""The end of a URL or a path."""
+
 _MAX_DEPTH = 4
 _IN_DOUBLE, _IN_SINGLE = r'(?:[^"\\\n]++|\\.)*+', r"(?:[^'\\\n]++|\\.)*+"
 _STRING = re.compile(f"\"{_IN_DOUBLE}\"|'{_IN_SINGLE}'")
@@ -57,6 +60,9 @@ def payload_in(text: str) -> bytes | None:
     objects = list(_objects(text, 0))
     requests = (each for found in objects for each in _requests(found, 0))
     body = _only(requests, lambda at: f"line {text.count(chr(10), 0, at) + 1}")
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    if not body and len(objects) == len(lines) > 1 and all(map(_is_one_object, lines)):
+        return jsonio.as_lines(each.value for each in objects)  # The printed chunks of a stream.
     if body or len(objects) != 1:
         return body
     # A part of a broken document must not pass for the whole.
@@ -64,6 +70,35 @@ def payload_in(text: str) -> bytes | None:
     around = text[:start].strip(), text[_object_end(text, start) :].strip()
     is_whole = objects[0].offset == start and around[0] != "[" and not around[1]
     return objects[0].body if is_whole else None
+
+
+def _is_one_object(text: str) -> bool:
+    return text.startswith("{") and _object_end(text, 0) == len(text)
+
+
+def beside_request(records: list[Any]) -> tuple[list[str], list[Any]]:
+    """Return the addresses and the responses that log records have outside their request."""
+    addresses: list[str] = []
+    replies: list[Any] = []
+
+    def search(value: Any, depth: int) -> None:
+        if _is_reply(value):
+            replies.append(value)
+        elif isinstance(value, str):
+            # Before the first brace and after the last, no address can be a prompt's own.
+            addresses.extend(ADDRESS.findall(value.partition("{")[0]))
+            addresses.extend(ADDRESS.findall(value.rpartition("}")[2]))
+            for found in _within(value, 0, depth):
+                search(found.value, depth + 1)
+        elif isinstance(value, dict | list) and not is_request(value):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                count = len(replies)
+                search(item, depth)
+                if key == "response" and len(replies) == count:
+                    replies.append(item)
+
+    search(records, -1)
+    return addresses, replies
 
 
 def _only(requests: Iterable[_Found], place: Callable[[int], str]) -> bytes | None:
@@ -92,7 +127,10 @@ def _requests(found: _Found, depth: int) -> Iterator[_Found]:
 
 def _is_reply(value: Any) -> bool:
     """Whether a value is a reply. It is not searched, since a model may quote a request."""
-    return isinstance(value, dict) and bool(value.keys() & {"done", "choices"})
+    match value:
+        case {"done": _} | {"choices": _} | {"message": {"role": "assistant"}}:
+            return True
+    return False
 
 
 def _within(text: str, offset: int, depth: int) -> list[_Found]:

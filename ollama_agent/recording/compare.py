@@ -4,32 +4,51 @@ from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from .._util.jsonio import fields
+from ..quirks.recovery import ParsedReply
+from ..quirks.text_calls import as_object
 from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import messages_of
-from .endpoints import merge_body, parse_body
+from . import endpoints
+from .change import ABSENT, Change
+from .endpoints import CHAT, merge_body, parse_body
 from .fixture import Fixture, Step
-from .jsondiff import ABSENT, TOKEN_COUNTS, Change, Differ, Rules, as_rules
+from .jsondiff import TOKEN_COUNTS, Differ, Rule, Rules, as_rules
 from .manifest import CallRecord
+from .substitute import with_values
 
-Cause = Literal["sent", "tool", "model", "ending", "file"]
+Cause = Literal["sent", "tool", "model", "loop", "ending", "file"]
 VERDICTS: dict[Cause, str] = {
     "sent": "the request changed",
     "tool": "a tool's result changed",
     "model": "the model answered differently",
+    "loop": "the agent made something else of the reply",
     "ending": "the run ended differently",
     "file": "the files differ",
 }
+_PLAIN, _RAW = Differ(profile="diff"), Differ(profile="raw")
 
 
 class Section(NamedTuple):
     """The changes in one part of a step."""
 
     step: int
-    part: Literal["request", "response", "results", "ending", "file"]
+    part: Literal["request", "response", "calls", "results", "ending", "file"]
     cause: Cause
     changes: list[Change]
+
+
+class Request(NamedTuple):
+    """A request's own fields, and the endpoint that it goes to."""
+
+    path: str
+    payload: Json
+
+    def as_read(self) -> Json:
+        """Return what Ollama reads of it, in the shape of `/api/chat`."""
+        chat = endpoints.as_chat_request(*self)
+        ignored = endpoints.ignored_fields(*self) if chat is self.payload else {}
+        return _with_misplaced({name: v for name, v in chat.items() if name not in ignored})
 
 
 def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> list[Section]:
@@ -38,14 +57,18 @@ def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> 
     Each request repeats the conversation, so a change is listed only where it first appears.
     Token counts are listed only while no other change, even an ignored one, explains them.
     """
-    rules, sections = as_rules(ignore), []
+    rules, sections, is_explained = as_rules(ignore), list[Section](), False
+    if not exact:
+        is_explained = any(b.substitutes.get(k, v) != v for k, v in a.substitutes.items())
+        a, rules = with_values(a, b.substitutes), [*rules, *shared_rules(a, b)]
     seen: set[tuple[object, str, str]] = set()
-    is_explained = False
     for section in _sections(a, b, Differ(rules, "exact" if exact else "diff"), exact):
         changes = section.changes
         keys = [_echo_key(section, change) for change in changes]
         if section.part == "request":
             changes = [each for each, key in zip(changes, keys, strict=True) if key not in seen]
+        elif section.part == "ending" and sections:  # Those explain which error it was.
+            changes = [each for each in changes if each.path != ("error",)]
         seen.update(keys)
         if changes and not exact:
             others = _without_counts(changes) if section.part == "response" else changes
@@ -56,10 +79,16 @@ def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> 
     return sections
 
 
+def shared_rules(a: Fixture, b: Fixture) -> list[Rule]:
+    """Return the rules that both keep. A new rule must not hide the change that it came with."""
+    return [rule for rule in a.rules if rule in b.rules]
+
+
 def changed_calls(a: Fixture, b: Fixture, ignore: Rules = ()) -> Change | None:
     """Return all the calls that the model made in each, unless they are the same."""
-    old, new = _calls(a), _calls(b)
-    return Change(("calls",), old, new) if any(Differ(ignore).changes(old, new)) else None
+    old, new = _calls(with_values(a, b.substitutes)), _calls(b)
+    differ = Differ([*as_rules(ignore), *shared_rules(a, b)])
+    return Change(("calls",), old, new) if any(differ.changes(old, new)) else None
 
 
 def verdict(sections: list[Section]) -> str:
@@ -73,15 +102,59 @@ def verdict(sections: list[Section]) -> str:
 
 
 def compare_values(old: Any, new: Any, ignore: Rules = ()) -> list[Change]:
-    """Compare two lone requests or responses, or any two JSON values."""
-    changes = Differ(ignore, "diff").changes(_with_misplaced(old), _with_misplaced(new))
-    kept = _without_lone_counts(changes)
-    return _without_counts(kept) or kept
+    """Compare two lone responses, or any two JSON values."""
+    changes = _without_lone_counts(Differ(ignore, "diff").changes(old, new))
+    return _without_counts(changes) or changes
 
 
-def _with_misplaced(request: Any) -> Any:
+def request_changes(
+    old: Request, new: Request, differ: Differ, same: tuple[int, int] = (0, 0)
+) -> list[Change]:
+    """Compare what Ollama reads of two requests, and then all else that they hold.
+
+    `same` counts the messages of each that have been compared before.
+    """
+    before, after = old.as_read(), new.as_read()
+    hides_all = old.path == new.path != CHAT and not any(_PLAIN.changes(before, after))
+    if all(same):
+        before["messages"] = after["messages"][: same[1]] + before["messages"][same[0] :]
+    changes = list(differ.changes(before, after))
+    ignored = [
+        {
+            name: value
+            for name, value in endpoints.ignored_fields(*side).items()
+            if side.path == CHAT or not endpoints.is_unset(name, value)
+        }
+        for side in (old, new)
+    ]
+    for name in ignored[0] | ignored[1]:
+        values = [side.get(name, ABSENT) for side in ignored]
+        note = f"Ollama ignores it on {(new if name in ignored[1] else old).path}"
+        changes += differ.changes(values[0], values[1], (name,), note)
+    if hides_all:
+        unread = endpoints.ignored_fields(old.path, old.payload | new.payload)
+        raw = _raw_changes(old.payload, new.payload, differ)
+        changes += [change for change in raw if change.path[0] not in unread]
+    return changes
+
+
+def _raw_changes(old: Any, new: Any, differ: Differ) -> Iterator[Change]:
+    """Yield the changes between two bodies of one endpoint, which converting them may hide."""
+    for change in differ.changes(old, new):
+        sides = change.old, change.new
+        is_null = all(side is None or side is ABSENT for side in sides)
+        is_respelled = change.path[-1:] == ("arguments",) and {str} == set(map(type, sides))
+        if is_respelled:
+            is_respelled = as_object(change.old) == as_object(change.new)
+        if not (is_null or is_respelled or _RAW.covers(change.path)):
+            yield change
+
+
+def _with_misplaced(request: Json) -> Json:
     """Mark each result whose id names another call than its position does. Ids are ignored."""
-    for message, results in wire.rounds(messages_of(fields(request))):
+    if isinstance(messages := request.get("messages"), list):
+        request["messages"] = [each.copy() if isinstance(each, dict) else each for each in messages]
+    for message, results in wire.rounds(messages_of(request)):
         paired = wire.by_call(wire.objects(message.get("tool_calls")), results)
         for position, (at, result) in enumerate(paired.items()):
             if at != position:
@@ -109,46 +182,49 @@ def _without_lone_counts(changes: Iterable[Change]) -> list[Change]:
 
 def _differs(a: Fixture, b: Fixture, step: int) -> bool:
     """Whether a step has a change that only the user's rules hide."""
-    differ, old, new = Differ(profile="diff"), a.step(step), b.step(step)
-    replies = _response_changes(old, new, differ, exact=False)
-    return bool(_without_counts(replies)) or any(differ.changes(old.request(), new.request()))
+    old, new = a.step(step), b.step(step)
+    replies = _response_changes(old, new, _PLAIN, exact=False)
+    return bool(_without_counts(replies)) or any(_PLAIN.changes(old.request(), new.request()))
 
 
 def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[Section]:
+    yield Section(1, "calls", "loop", _call_changes(a.resumed_calls, b.resumed_calls, differ))
     resumed = _result_changes(a.resumed_calls, b.resumed_calls, True, differ)
     yield Section(1, "results", "tool", resumed)
-    earlier: tuple[list[Json], list[Json]] = [], []
+    earlier: list[list[Json]] = [[], []]
     for step, (old, new) in enumerate(zip_longest(a.steps, b.steps), start=1):
         if old is None or new is None:
             counts = Change(("steps",), len(a.steps), len(b.steps))
             yield Section(step, "request", "sent", [counts])
             return
-        before, after = (
-            each.payload() if exact else _with_misplaced(each.request()) for each in (old, new)
-        )
-        asked = messages_of(before), messages_of(after)
-        if all(then and now[: len(then)] == then for now, then in zip(asked, earlier, strict=True)):
-            # Both only add to what was compared a step ago, so that part need not differ again.
-            before["messages"] = earlier[1] + asked[0][len(earlier[0]) :]
-        earlier = asked
-        changes = list(differ.changes(before, after))
-        if exact and not changes:
+        before, after = (Request(each.entry.path, each.payload()) for each in (old, new))
+        asked = [messages_of(endpoints.as_chat_request(*each)) for each in (before, after)]
+        # If both only add to what was compared a step ago, that part need not differ again.
+        adds = all(now[: len(then)] == then for now, then in zip(asked, earlier, strict=True))
+        same = (len(earlier[0]), len(earlier[1])) if adds else (0, 0)
+        if exact:
             changes = exact_changes(old.request_body, new.request_body, differ)
-        from_tools = step > 1 and all(_is_tool_result(change, after) for change in changes)
+        else:
+            changes = request_changes(before, after, differ, same)
+        earlier = asked
+        from_tools = step > 1 and all(_is_tool_result(change, asked[1]) for change in changes)
         yield Section(step, "request", "tool" if from_tools else "sent", changes)
         yield Section(step, "response", "model", _response_changes(old, new, differ, exact))
-        by_agents = bool(old.part and new.part)
+        if by_agents := bool(old.part and new.part):
+            yield Section(step, "calls", "loop", _decision_changes(old, new, differ))
         results = _result_changes(old.results, new.results, by_agents, differ)
         yield Section(step, "results", "tool", results)
     if a.parts and b.parts:
         endings = list(differ.changes(_ending(a), _ending(b)))
+        if (then := a.parts[-1].record.error) and (now := b.parts[-1].record.error):
+            endings += differ.changes(then.type, now.type, ("error",))
         yield Section(max(1, len(b.steps)), "ending", "ending", endings)
 
 
-def _is_tool_result(change: Change, request: Json) -> bool:
+def _is_tool_result(change: Change, messages: list[Json]) -> bool:
     match change.path:
-        case ("messages", int(at), "content"):
-            return bool(request["messages"][at].get("role") == "tool")
+        case ("messages", int(at), "content") if at < len(messages):
+            return messages[at].get("role") == "tool"
     return False
 
 
@@ -171,7 +247,41 @@ def _response_changes(old: Step, new: Step, differ: Differ, exact: bool) -> list
         whole = merge_body(old.response_body), merge_body(new.response_body)
         return changes + list(differ.changes(*whole))
     replies = old.reply.merged(), new.reply.merged()
+    is_whole = old.entry.path == new.entry.path and not (old.streamed or new.streamed)
+    if is_whole and not _without_counts(list(_PLAIN.changes(*replies))):
+        bodies = parse_body(old.response_body), parse_body(new.response_body)
+        changes += _raw_changes(*bodies, differ)
     return changes + _without_lone_counts(differ.changes(*replies))
+
+
+def _decision_changes(old: Step, new: Step, differ: Differ) -> list[Change]:
+    """Compare what two runs made of their replies, unless the replies explain a difference."""
+    then, now = described(old.reading), described(new.reading)
+    changes: list[Change] = []
+    if then != now and old.entry.reading and new.entry.reading:
+        replies = _response_changes(old, new, _PLAIN, exact=False)
+        if not any(change.path[:1] == ("message",) for change in replies):
+            changes += differ.changes(then, now, ("reading",))
+    if not any(differ.changes(then["calls"], now["calls"])):
+        changes += _call_changes(old.results, new.results, differ)
+    return changes
+
+
+def described(reading: ParsedReply) -> Json:
+    """Return how a reply was read, less the ids of its calls."""
+    calls = [{"name": call.name, "arguments": call.proposed} for call in reading.calls]
+    return {"text": reading.text, "calls": calls, "is_malformed": reading.is_malformed}
+
+
+def _call_changes(old: list[CallRecord], new: list[CallRecord], differ: Differ) -> list[Change]:
+    """Compare the arguments that each tool really got, and whether the loop let its call pass."""
+    changes: list[Change] = []
+    for before, after in zip(old, new, strict=False):
+        then, now = (
+            r.model_dump(include={"name", "arguments", "refused"}) for r in (before, after)
+        )
+        changes += differ.changes(then, now, note=f"call to {after.name}")
+    return changes
 
 
 def _result_changes(
@@ -188,6 +298,8 @@ def _result_changes(
                 changes += differ.changes(before.status, after.status, (*path, "status"), note)
             if before.writes is not None and after.writes is not None:
                 changes += differ.changes(before.writes, after.writes, (*path, "writes"), note)
+            if by_agents and before.content == after.content:
+                changes += differ.changes(before.is_json, after.is_json, (*path, "is_json"), note)
             changes += differ.changes(before.content, after.content, path, note)
         elif by_agents:
             result = {"status": record.status, "content": record.content}

@@ -289,10 +289,6 @@ def _request(fields: Json, messages: list[Json], **converted: Any) -> Json:
     if isinstance(options.get("stop"), str):
         options["stop"] = [options["stop"]]
     rest.pop("stream_options", None)
-    if rest.get("tool_choice") in ("auto", {"type": "auto"}):
-        del rest["tool_choice"]
-    if "options" in rest:  # Ollama ignores it here, so it must not pass for the real options.
-        rest["options (ignored)"] = rest.pop("options")
     converted["options"] = options or None
     present = {name: value for name, value in converted.items() if value is not None}
     return rest | {"messages": _with_tool_names(messages)} | present

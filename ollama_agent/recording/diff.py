@@ -1,22 +1,20 @@
 """Compare fixtures, trees of fixtures or payloads, at two paths or with a git revision."""
 
-import os
-import subprocess
 import tempfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from .._util import jsonio
-from .._util.text import one_line
-from ..errors import AgentError, FixtureError, SetupError
-from ..payloads import STDIN, load_payload
+from ..errors import AgentError, FixtureError
+from ..payloads import STDIN, Payload, load_payload, unwrapped
 from ..results import Json
-from . import compare, lone
-from .compare import Section
+from . import compare, endpoints, git, lone
+from .change import Change
+from .compare import Request, Section
 from .endpoints import CHAT
-from .jsondiff import Change, Differ, Rule
-from .store import JOURNAL, MANIFEST, NUMBERED, fixtures_in, has_steps, load
+from .jsondiff import Differ, Rule
+from .store import fixtures_in, has_steps, load
 
 
 @dataclass
@@ -41,7 +39,7 @@ class Diff:
     unreadable: dict[str, str] = field(default_factory=dict)
     unchanged: int = 0
     notes: list[str] = field(default_factory=list)
-    """How the inputs were read."""
+    """How the inputs were read, and what Ollama ignores in them."""
 
     @property
     def is_same(self) -> bool:
@@ -106,20 +104,24 @@ def diff(a: Path, b: Path, exact: bool = False, ignore: Sequence[Rule] = ()) -> 
         return _of_payloads(a, b, exact, ignore)
     if not any(has_steps([file.name for file in path.iterdir()]) for path in (a, b)):
         return _of_trees(a, b, exact, ignore)
-    sections = compare.compare(load(a), load(b), exact, ignore)
-    return Diff(changed={"": sections} if sections else {})
+    old, new = load(a), load(b)
+    sections = compare.compare(old, new, exact, ignore)
+    steps = (step for each in (old, new) for step in each.steps)
+    notes = dict.fromkeys(r for s in steps for r in endpoints.remarks(s.entry.path, s.payload()))
+    return Diff(changed={"": sections} if sections else {}, notes=list(notes))
 
 
 def diff_revision(revision: str, path: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
     """Compare `path` with what it was at a git revision."""
     with tempfile.TemporaryDirectory() as folder:
         old, name = Path(folder, path.resolve().name or "root"), f"{revision}:{path}"
-        _export(revision, path, old)
+        untouched = git.export(revision, path, old)
         try:
-            if old.exists() == path.exists() or old.is_file() or path.is_file():
+            is_alike = old.exists() == path.exists() or old.is_file() or path.is_file()
+            if is_alike and not untouched:
                 found = diff(old, path, exact, ignore)
-            else:  # All of it was added or removed.
-                found = _of_trees(old, path.resolve(), exact, ignore)
+            else:
+                found = _of_trees(old, path.resolve(), exact, ignore, untouched)
         except AgentError as error:  # Messages name the revision, and not its temporary copy.
             raise type(error)(str(error).replace(str(old), name)) from None
     found.unreadable = {k: cause.replace(str(old), name) for k, cause in found.unreadable.items()}
@@ -128,25 +130,40 @@ def diff_revision(revision: str, path: Path, exact: bool, ignore: Sequence[Rule]
 
 def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
     old, new = (load_payload(path, any_json=True) for path in (a, b))
+    if lone.as_requests(old, old) or lone.as_requests(new, new):
+        old, new = unwrapped(old), unwrapped(new)
+    requests = None if exact else lone.as_requests(old, new)
     if exact:
         changes = compare.exact_changes(old.body, new.body, Differ(ignore, "exact"))
+    elif requests:
+        changes = compare.request_changes(requests[0], requests[1], Differ(ignore, "diff"))
     else:
         changes = compare.compare_values(lone.as_chat(old), lone.as_chat(new), ignore)
+    if has_replies := bool(old.replies and new.replies):
+        then, now = (lone.as_chat(Payload("", jsonio.as_lines(e.replies))) for e in (old, new))
+        replies = compare.compare_values(then, now, ignore)
+        changes += [change._replace(path=("response", *change.path)) for change in replies]
     found = Diff(changed={"": [Section(0, "file", "file", changes)]} if changes else {})
-    for each in (old, new):
+    for at, each in enumerate((old, new)):
+        path, payload = requests[at] if requests else Request(lone.endpoint(each), {})
         if each.form:
-            found.notes.append(f"Reading {each.name} as {each.form}: only its JSON is compared.")
-        if not exact and (path := lone.endpoint(each)) != CHAT:
+            what = "request and response are" if has_replies else "JSON is"
+            found.notes.append(f"Reading {each.name} as {each.form}: only its {what} compared.")
+        if not exact and path != CHAT:
             found.notes.append(f"Reading {each.name} as {path}. --exact compares it as it is.")
+        found.notes += [f"{each.name}: {remark}" for remark in endpoints.remarks(path, payload)]
     return found
 
 
-def _of_trees(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
-    """Compare the fixtures that have the same path under `a` and `b`."""
-    old, new = fixtures_in(a), fixtures_in(b)
-    if not (old or new):
+def _of_trees(
+    a: Path, b: Path, exact: bool, ignore: Sequence[Rule], untouched: Collection[str] = ()
+) -> Diff:
+    """Compare the fixtures that have the same path under `a` and `b`, less the `untouched`."""
+    old, new = fixtures_in(a), {k: v for k, v in fixtures_in(b).items() if k not in untouched}
+    if not (old or new or untouched):
         raise FixtureError(f"There is no fixture in {a} or in {b}. Check the path.")
     tree = Diff(is_tree=True, added=sorted(new.keys() - old), removed=sorted(old.keys() - new))
+    tree.unchanged = len(untouched)
     for name in sorted(old.keys() & new):
         try:
             before, after = load(old[name]), load(new[name])
@@ -167,60 +184,9 @@ def _grouped(changes: Iterator[tuple[str, str, Change]]) -> list[Shared]:
     for name, part, change in changes:
         # One tool or message has other indexes in other fixtures.
         place = tuple(key for key in change.path if isinstance(key, str))
-        edit = jsonio.canonical(change.trimmed().as_json() | {"path": [part, *place, change.note]})
+        edits = [hunk[1:] for hunk in change.hunks(width=jsonio.MAX_BYTES)]
+        edit = jsonio.canonical([part, *place, change.note, edits])
         group = groups.setdefault(edit, Shared(part, change))
         if group.fixtures[-1:] != [name]:
             group.fixtures.append(name)
     return sorted(groups.values(), key=lambda group: -len(group.fixtures))
-
-
-def _export(revision: str, path: Path, target: Path) -> None:
-    """Write what `path` was at `revision` to `target`: a file, or the fixtures of a folder."""
-    path = path.resolve()
-    folder = next(each for each in (path, *path.parents) if each.is_dir())
-    _git(folder, f"{path} is not in a git repository", "rev-parse", "--git-dir")
-    commit = _git(
-        folder,
-        f"git knows no revision {revision!r}",
-        *("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"),
-    )
-    inside = PurePosixPath(path.relative_to(folder).as_posix())
-    listing = _git(folder, "git failed", "ls-tree", "-rz", commit.decode().strip(), f"./{inside}")
-    files: list[tuple[bytes, Path]] = []
-    for line in listing.split(b"\0")[:-1]:
-        entry, _, name = line.partition(b"\t")
-        mode, _, blob = entry.split()
-        file = PurePosixPath(os.fsdecode(name)).relative_to(inside)
-        is_wanted = file.name in ("", MANIFEST, JOURNAL) or NUMBERED.fullmatch(file.name)
-        if is_wanted and mode.startswith(b"100") and ".." not in file.parts:
-            files.append((blob, target / file))
-    _write_blobs(folder, files)
-
-
-def _write_blobs(folder: Path, files: list[tuple[bytes, Path]]) -> None:
-    """Write blobs to their files, through one process and with one in memory at a time."""
-    with tempfile.TemporaryFile() as wanted:
-        wanted.writelines(blob + b"\n" for blob, _ in files)
-        wanted.seek(0)
-        command = ["git", "cat-file", "--batch"]
-        with subprocess.Popen(command, cwd=folder, stdin=wanted, stdout=subprocess.PIPE) as git:
-            assert git.stdout
-            for _, file in files:
-                size = git.stdout.readline().rpartition(b" ")[2].strip()
-                if not size.isdigit():
-                    raise FixtureError(f"git cannot read {file.name}. Fetch the revision first.")
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(git.stdout.read(int(size)))
-                git.stdout.readline()
-
-
-def _git(folder: Path, failure: str, *arguments: str) -> bytes:
-    try:
-        done = subprocess.run(
-            ["git", "--literal-pathspecs", *arguments], cwd=folder, capture_output=True
-        )
-    except FileNotFoundError:
-        raise SetupError("--git needs git, which is not on PATH. Install it.") from None
-    if done.returncode:
-        raise FixtureError(f"{failure} ({one_line(done.stderr.decode(errors='replace'))}).")
-    return done.stdout

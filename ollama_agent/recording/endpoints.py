@@ -1,7 +1,7 @@
 """The endpoints that run a model, each read as the `/api/chat` exchange that says the same.
 
 The conversion is for reading and comparing. What is stored, matched and served is the true bytes.
-A request field with no counterpart keeps its name, so that a diff still shows it.
+A request field with no counterpart keeps its name. One that Ollama does not read is left out.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._util import jsonio
 from ..results import Json
-from ..wire.messages import functions_of, messages_of, objects
+from ..wire.messages import FIELDS, functions_of, ignored_settings, messages_of, objects
 from ..wire.messages import is_streamed as is_native_streamed
 from ..wire.reply import Reply
 from . import conversions
@@ -42,10 +42,53 @@ _CONVERSIONS = {
 }
 PATHS = (CHAT, *_CONVERSIONS)
 
+_SAMPLING = "temperature top_p max_tokens seed stop frequency_penalty presence_penalty logprobs"
+_READ = {
+    CHAT: " ".join(FIELDS),
+    "/api/generate": "prompt suffix system template context raw images format options think "
+    "keep_alive truncate shift logprobs top_logprobs width height steps",
+    "/api/embed": "input dimensions truncate options keep_alive",
+    "/api/embeddings": "prompt options keep_alive",
+    "/v1/chat/completions": f"{_SAMPLING} messages tools stream_options response_format "
+    "reasoning reasoning_effort top_logprobs",
+    "/v1/completions": f"{_SAMPLING} prompt suffix stream_options",
+    "/v1/embeddings": "input dimensions encoding_format",
+    "/v1/responses": "input instructions tools max_output_tokens temperature top_p text "
+    "reasoning truncation",
+    "/v1/messages": "messages system tools max_tokens temperature top_p top_k stop_sequences "
+    "thinking output_config",
+}
+"""The fields that Ollama acts on, besides `model` and `stream`. It drops any other in silence."""
+
 
 def endpoint_of(url_path: str) -> str | None:
     """Return the endpoint that a URL's path ends in. A gateway may put a prefix before it."""
     return next((path for path in PATHS if url_path.endswith(path)), None)
+
+
+def endpoint_in(url: str) -> str | None:
+    """Also know an OpenAI endpoint under a base that lacks `/v1`, as a placeholder may."""
+    under_any_base = (p for p in PATHS if p.startswith("/v1/") and url.endswith(p[len("/v1") :]))
+    return endpoint_of(url) or next(under_any_base, None)
+
+
+def ignored_fields(path: str, payload: Json) -> Json:
+    """Return the fields of a request that Ollama does not act on at this endpoint."""
+    read = {"model", "stream", "_debug_render_only", *_READ.get(path, "").split()}
+    return {name: v for name, v in payload.items() if path in _READ and name not in read}
+
+
+def remarks(path: str, payload: Json) -> list[str]:
+    """Say what Ollama ignores in a request."""
+    if path == CHAT:
+        return ignored_settings(payload)
+    ignored = (name for name, v in ignored_fields(path, payload).items() if not is_unset(name, v))
+    return [f"Ollama ignores the field {name!r} on {path}." for name in ignored]
+
+
+def is_unset(name: object, value: Any) -> bool:
+    """Whether a field under `/v1` asks for nothing that leaving it out would not."""
+    return value is None or (name == "tool_choice" and value in ("auto", {"type": "auto"}))
 
 
 def is_streamed(path: str, payload: Json) -> bool:
@@ -74,8 +117,10 @@ def decode_request(path: str, body: bytes) -> Json:
 def as_chat_request(path: str, payload: Json) -> Json:
     """Return the request in the shape of `/api/chat`. A malformed one is returned as it is."""
     if path != CHAT:
+        ignored = ignored_fields(path, payload)
+        read = {name: value for name, value in payload.items() if name not in ignored}
         with suppress(*_MALFORMED):
-            return _CONVERSIONS[path].request(payload) | {"stream": is_streamed(path, payload)}
+            return _CONVERSIONS[path].request(read) | {"stream": is_streamed(path, payload)}
     return payload
 
 
@@ -155,11 +200,15 @@ def _by_request(request: Json) -> str:
         part.get("type") in ("tool_use", "tool_result") for part in parts
     ):
         return "/v1/messages"
-    calls = [call for message in messages for call in functions_of(message, "tool_calls")]
-    has_text_arguments = any(isinstance(call.get("arguments"), str) for call in calls)
-    if parts or has_text_arguments or "stream_options" in request:
+    if parts or has_text_arguments(request) or "stream_options" in request:
         return "/v1/chat/completions"
     return "/api/chat"
+
+
+def has_text_arguments(request: Json) -> bool:
+    """Whether a call's arguments are JSON text, which `/v1` needs and `/api/chat` refuses."""
+    calls = (call for each in messages_of(request) for call in functions_of(each, "tool_calls"))
+    return any(isinstance(call.get("arguments"), str) for call in calls)
 
 
 def _chunks(body: bytes) -> list[Any]:

@@ -20,7 +20,7 @@ from ..quirks import recovery
 from ..quirks.recovery import Expected, ParsedReply
 from ..quirks.text_calls import as_object
 from ..results import Json
-from ..tools.calls import MAX_RESULT, CallState, Outcome, append_round, identify
+from ..tools.calls import CallState, Outcome, append_round, identify
 from ..tools.json_calling import result_in
 from ..wire import messages as wire
 from ..wire.messages import Message, by_call, functions_of, messages_of, objects
@@ -250,7 +250,9 @@ class Fixture:
     def __init__(self, path: Path, manifest: Manifest, bodies: Sequence[Bodies] = ()) -> None:
         """Raise ValueError if the manifest refers to a run that it lacks."""
         self.path, self.format, self.outcome = path, manifest.format, manifest.outcome
-        self.lookups, self.secrets = manifest.lookups, manifest.secrets
+        self.manifest, self.lookups, self.secrets = manifest, manifest.lookups, manifest.secrets
+        self.substitutes = {each.name: each.value for each in manifest.substitutes}
+        self.rules = [each.rule for each in manifest.ignore]
         self.parts = list(self._join_pauses(manifest.runs))
         self.steps: list[Step] = []
         for at, entry in enumerate(manifest.exchanges):
@@ -313,6 +315,10 @@ class Fixture:
                 f"{self.path} holds only requests to {paths}, and this needs {endpoints.CHAT}. "
                 "Read it with `show` or `diff`, or serve it with `proxy --replay`."
             )
+
+    @property
+    def ends_in_pause(self) -> bool:
+        return bool(self.parts and self.parts[-1].record.paused)
 
     @property
     def server_version(self) -> str | None:
@@ -390,7 +396,7 @@ def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
         calls.append(call)
     if calls:
         identify(calls, len(messages))
-        append_round(messages, read.text, read.thinking, calls, [MAX_RESULT] * len(calls))
+        append_round(messages, read.text, read.thinking, calls, [r.limit for r in step.results])
     elif is_last and read.text and step.reply.is_complete:
         messages.append(wire.assistant(read.text, read.thinking))
 

@@ -7,7 +7,6 @@ import getpass
 import glob
 import itertools
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -17,12 +16,10 @@ from pathlib import Path
 from .._util import jsonio
 from ..errors import FixtureError
 from .manifest import CallRecord, Ending
-from .store import JOURNAL, MANIFEST, NUMBERED, has_steps, peek
+from .store import ATTEMPT, JOURNAL, MANIFEST, NUMBERED, has_steps, peek
 
 _PENDING_MANIFEST = f"{MANIFEST}.pending"
 _LITTER = (".DS_Store", "Thumbs.db")
-
-_SUFFIX = re.compile(r"\.(partial|unfinished-\d+)$")
 
 
 class Folder:
@@ -58,16 +55,24 @@ class Folder:
             self._journal.flush()
 
     def finish(
-        self, manifest: bytes, outcome: Ending, is_same: Callable[[Path, Path], bool]
+        self, manifest: bytes, outcome: Ending, is_same: Callable[[Path, Path], bool], waits: bool
     ) -> Path:
-        """Return where the recording is. Only a good one displaces a good fixture."""
+        """Return where the recording is. Only a good one displaces a good fixture.
+
+        One that `waits` at a pause displaces no finished fixture, since its resume may fail.
+        """
         with self._reporting(), self._open:
             self._set_manifest(manifest)
             self._journal.close()
             (self.path / JOURNAL).unlink()
             if self.path == self.target:
                 return self.path
-            if outcome == "ok" and is_same(self.target, self.path):
+            paused = paused_beside(self.target)
+            if outcome == "ok" and paused.is_dir() and _contents(paused):
+                self._discard(paused)
+            if waits and _is_finished(self.target):
+                self.path = self.path.rename(paused)
+            elif outcome == "ok" and is_same(self.target, self.path):
                 shutil.rmtree(self.path)
                 self.path, self.is_unchanged = self.target, True
             elif outcome == "ok" or (outcome == "failed" and not _is_worth_keeping(self.target)):
@@ -149,6 +154,16 @@ def _is_worth_keeping(path: Path) -> bool:
     return not fixture or fixture.outcome == "ok" or bool(fixture.unfinished_writes)
 
 
+def _is_finished(path: Path) -> bool:
+    fixture = peek(path)
+    return not fixture or (fixture.outcome == "ok" and not fixture.ends_in_pause)
+
+
+def paused_beside(target: Path) -> Path:
+    """Return where a recording waits for its resume while `target` holds a finished one."""
+    return target.with_name(f"{target.name}.paused")
+
+
 def _partial(target: Path) -> Path:
     """Return where a recording goes while `target` holds an earlier one."""
     return target.with_name(f"{target.name}.partial")
@@ -175,9 +190,9 @@ def unfinished_writes(path: Path) -> list[CallRecord]:
 
 def unfinished_writes_beside(path: Path) -> list[CallRecord]:
     path = path.resolve()
-    name = _SUFFIX.sub("", path.name)
+    name = ATTEMPT.sub("", path.name)
     others = (each for each in path.parent.glob(f"{glob.escape(name)}*") if each != path)
-    attempts = (each for each in others if _SUFFIX.sub("", each.name) == name)
+    attempts = (each for each in others if ATTEMPT.sub("", each.name) == name)
     return [call for attempt in attempts for call in unfinished_writes(attempt)]
 
 

@@ -9,18 +9,30 @@ from ..errors import FixtureError
 from ..payloads import Payload
 from ..payloads.logs import is_request
 from . import endpoints
-from .endpoints import merge_body, parse_body
+from .change import JsonPath
+from .compare import Request
+from .endpoints import CHAT, merge_body, parse_body
 from .fixture import Bodies, Fixture
-from .jsondiff import Differ, JsonPath
+from .jsondiff import Differ
 from .manifest import FORMAT, Entry, Manifest
+from .store import NUMBERED, peek
 
 _FIRST_KEYS = ("model", "role", "name")
 _DIFFER = Differ(profile="git")
 
 
+def named_endpoint(payload: Payload) -> str | None:
+    """Return the endpoint that a command or a log line names, or the manifest beside a file."""
+    file = Path(payload.name)
+    if (numbered := NUMBERED.fullmatch(file.name)) and (fixture := peek(file.parent)):
+        return next((s.entry.path for s in fixture.steps if s.number == int(numbered[1])), None)
+    named = set(filter(None, map(endpoints.endpoint_in, payload.addresses)))
+    return named.pop() if len(named) == 1 else None
+
+
 def endpoint(payload: Payload) -> str:
-    """Return the endpoint that a curl command names, or else the one that the JSON suggests."""
-    if named := endpoints.endpoint_of(payload.endpoint):
+    """Return the endpoint that is named, or else the one that the JSON suggests."""
+    if named := named_endpoint(payload):
         return named
     value = parse_body(payload.body)
     return (
@@ -28,12 +40,33 @@ def endpoint(payload: Payload) -> str:
     )
 
 
+def as_requests(old: Payload, new: Payload) -> list[Request] | None:
+    """Return two requests with their endpoints. None unless both are requests.
+
+    One that names no endpoint goes where the other does, if it has the same fields.
+    """
+    values = [parse_body(each.body) for each in (old, new)]
+    if not all(map(is_request, values)):
+        return None
+    paths, named = [*map(endpoint, (old, new))], [*map(named_endpoint, (old, new))]
+    as_text = list(map(endpoints.has_text_arguments, values))
+    is_alike = values[0].keys() == values[1].keys() and as_text[0] == as_text[1]
+    for at, other in ((0, 1), (1, 0)):
+        if named[other] and not named[at] and is_alike:
+            paths[at] = paths[other]
+        # Arguments as text may as well be a mistake, which converting them would hide.
+        if as_text[at] and paths[other] == CHAT and not any(named):
+            paths[at] = CHAT
+    return list(map(Request, paths, values))
+
+
 def as_chat(payload: Payload) -> Any:
     """Return the JSON, in the shape of `/api/chat` if it belongs to another endpoint."""
     value, path = merge_body(payload.body), endpoint(payload)
     if is_request(value):
-        return endpoints.as_chat_request(path, value)
-    if path != endpoints.CHAT and (reply := endpoints.read_reply(path, payload.body)).last:
+        ignored = endpoints.ignored_fields(path, value) if path != CHAT else {}
+        return endpoints.as_chat_request(path, value) | ({"ignored": ignored} if ignored else {})
+    if path != CHAT and (reply := endpoints.read_reply(path, payload.body)).last:
         return reply.merged()
     return value
 

@@ -1,5 +1,6 @@
 """What `manifest.json` holds beside the numbered requests and responses."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -7,7 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from .._util import jsonio
 from ..quirks.model import ModelInfo
 from ..results import Call, Json, Status
+from ..tools.calls import MAX_RESULT, shortened
 from .endpoints import CHAT, PATHS
+from .jsondiff import Rule
 
 FORMAT = 2
 Ending = Literal["ok", "failed", "incomplete"]
@@ -48,6 +51,14 @@ class CallRecord(Record):
     """A `pending` write has its approval, and waits only for an earlier one."""
     key: str = ""
     """A write's idempotency key, if its message has one."""
+    repeat: bool = False
+    """The run had made this write already, and its tool does not allow that twice."""
+    limit: int = MAX_RESULT
+    """How much of `content` the model got."""
+
+    @property
+    def sent(self) -> str:
+        return shortened(self.content, self.limit)
 
     @property
     def output(self) -> Any:
@@ -178,6 +189,39 @@ class Hidden(Record):
     file: str
 
 
+class Substitute(Record):
+    """What a name stood for in this recording."""
+
+    name: str
+    value: str = Field(min_length=1)
+
+
+class Ignored(Record):
+    """A path, or else a pattern, that the recording's test lets differ."""
+
+    path: str = ""
+    pattern: str = ""
+    flags: int = re.UNICODE.value
+
+    @classmethod
+    def of(cls, rule: Rule) -> Self:
+        if isinstance(rule, str):
+            return cls(path=rule)
+        return cls(pattern=rule.pattern, flags=rule.flags)
+
+    @property
+    def rule(self) -> Rule:
+        return re.compile(self.pattern, self.flags & ~re.DEBUG) if self.pattern else self.path
+
+    @model_validator(mode="after")
+    def _compiles(self) -> Self:
+        try:
+            _ = self.rule
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"it is not a regular expression: {error}") from None
+        return self
+
+
 class Manifest(Record):
     format: int = Field(strict=True, ge=1)
     outcome: Ending = "incomplete"
@@ -185,6 +229,10 @@ class Manifest(Record):
     exchanges: list[Entry] = []
     lookups: list[Lookup] = []
     secrets: list[Hidden] = []
+    substitutes: list[Substitute] = []
+    ignore: list[Ignored] = []
+    given: list[int] | None = None
+    """In an evaluation, the positions of the calls whose results the case gave."""
 
     def as_json(self) -> Json:
         return {"format": self.format, "outcome": self.outcome} | super().as_json()

@@ -16,11 +16,13 @@ from ..quirks.model import ModelInfo
 from ..results import Json, RunTools
 from ..wire.messages import is_streamed
 from . import format1
+from .change import ABSENT, Change, JsonPath
 from .endpoints import CHAT, decode_request, response_suffix
 from .fixture import Fixture, Part, Step
-from .jsondiff import ABSENT, Change, Differ, Profile, Rules, as_rules
+from .jsondiff import Differ, Profile, Rules, as_rules
 from .manifest import FORMAT, Failure
 from .store import Location, load
+from .substitute import Substitutes, with_values
 
 _CHANGES_SHOWN = 3
 _CONTENT_TYPES = {
@@ -54,8 +56,9 @@ class Player:
     """Serves each exchange of a fixture once, to the request that matches it.
 
     Pass it as `replay=`. Runs may share a player, in any order and from any thread. `ignore` has
-    the paths and patterns that may differ. With `run_tools`, the tools and the approver run for
-    real; with "reads", only the tools that do not write.
+    the paths and patterns that may differ. `substitute` has today's values for the names that the
+    `Recorder` had. With `run_tools`, the tools and the approver run for real; with "reads", only
+    the tools that do not write.
     """
 
     def __init__(
@@ -63,12 +66,15 @@ class Player:
         fixture: Location | Fixture,
         *,
         ignore: Rules = (),
+        substitute: Substitutes | None = None,
         run_tools: RunTools = False,
         how_to_record: str = "",
     ) -> None:
         check_run_tools(run_tools)
-        self.fixture = fixture if isinstance(fixture, Fixture) else load(fixture, with_secrets=True)
+        recorded = fixture if isinstance(fixture, Fixture) else load(fixture, with_secrets=True)
+        self.fixture = with_values(recorded, substitute)
         self.run_tools = run_tools
+        self.has_run_write = False
         self.misses: list[AgentError] = []
         hidden = sorted({each.name for each in self.fixture.secrets})
         self._rules = [*map(_name_or_value, hidden), *as_rules(ignore)]
@@ -111,6 +117,12 @@ class Player:
         """Whether `step` matches the request of a step in another recording."""
         differ = self._differ("agent" if other.part else "client", other.entry.path)
         return bool(self._first(_Request(other.entry.path, other.request_body, differ), [step]))
+
+    def expects(self, body: bytes) -> bool:
+        """Whether a step that has not been served matches an agent's request."""
+        with self._lock:
+            request = _Request(CHAT, body, self._differ("agent"))
+            return bool(self._first(request, self._unused.values()))
 
     def model_info(self, first_request: Callable[[ModelInfo], bytes]) -> ModelInfo:
         """Return that of the recorded run which a new one repeats, or else of the next in line."""
@@ -159,11 +171,12 @@ class Player:
         kept = {n: s for n, s in self._unused.items() if not (s.part and s.part.was_stopped)}
         self._unused = kept or self._unused
 
-    def changes(self, path: tuple[str | int, ...], old: str, new: str) -> list[Change]:
-        """Return how two texts at this place in a request differ, apart from what is ignored."""
-        old, new = secrets.hide(old), secrets.hide(new)
-        places = (path[:length] for length in range(len(path), 0, -1))  # A rule covers all below.
-        return min((list(self._differ("agent").changes(old, new, at)) for at in places), key=len)
+    def changes(self, path: JsonPath, old: object, new: object, note: str = "") -> list[Change]:
+        """Return how two values at this place differ, apart from what is ignored."""
+        differ = self._differ("agent")
+        if old == new or differ.covers(path):
+            return []
+        return list(differ.changes(_without_secrets(old), _without_secrets(new), path, note))
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """Return an error with these lines, and how to record again."""

@@ -2,34 +2,39 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 from .._util import jsonio, secrets
+from .._util.swap import Swap
 from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
 from ..results import Json
 from ..wire.messages import functions_of, messages_of, objects
 from ..wire.reply import Reply
+from .align import common_ends
 from .compare import compare
 from .endpoints import CHAT, read_reply, request_suffix, response_suffix
 from .fixture import Fixture
 from .folder import Folder
-from .jsondiff import CALL_IDS, common_ends
+from .jsondiff import CALL_IDS, Rules, as_rules
 from .manifest import (
     FORMAT,
     Ending,
     Entry,
     Failure,
     Hidden,
+    Ignored,
     Lookup,
     Manifest,
     Record,
     RunRecord,
+    Substitute,
     apply,
 )
 from .player import Player
-from .store import MANIFEST, Location, load
+from .store import MANIFEST, Location, load, peek
+from .substitute import Substitutes, as_texts
 
 
 class Recorder:
@@ -37,10 +42,23 @@ class Recorder:
 
     Use it in a `with` block and pass it as `record=`. `after` is a fixture whose steps the new one
     starts with. `path` is where the recording is: beside an older fixture, until it replaces that.
+    `substitute` names the values that differ between runs. `ignore` has the rules that the fixture
+    keeps for `diff` and for recording again, by default those of the older fixture.
     """
 
-    def __init__(self, path: Location, after: Fixture | None = None) -> None:
+    def __init__(
+        self,
+        path: Location,
+        after: Fixture | None = None,
+        *,
+        substitute: Substitutes | None = None,
+        ignore: Rules | None = None,
+    ) -> None:
+        if ignore is None:
+            ignore = earlier.rules if (earlier := after or peek(Path(path))) else ()
         self._manifest: Json = {"format": FORMAT, "outcome": "incomplete"}
+        self._manifest["ignore"] = [Ignored.of(rule).as_json() for rule in as_rules(ignore)]
+        self._unseen = (after.substitutes if after else {}) | as_texts(substitute)
         self._lock = threading.RLock()
         self._folder = Folder(Path(path), jsonio.encode(self._manifest))
         self._is_closed = False
@@ -60,7 +78,8 @@ class Recorder:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self.close(None if error is None else outcome_of(error))
+            outcome = None if error is None else outcome_of(error)
+            self._finish(outcome, _is_equivalent, waits=isinstance(error, Paused))
         except FixtureError:
             if error is None:
                 raise
@@ -74,13 +93,26 @@ class Recorder:
 
     def close(self, outcome: Ending | None = None) -> None:
         """Write the manifest. With no `outcome`, it is the worst among those recorded."""
+        self._finish(outcome, _is_equivalent)
+
+    def discard(self) -> None:
+        """Close, and keep the older fixture, whatever was recorded."""
+        self._finish("ok", lambda old, new: True)
+
+    def note_given(self, positions: list[int]) -> None:
+        """Note which calls got their results from an evaluation's case."""
+        self._manifest["given"] = positions
+
+    def _finish(
+        self, outcome: Ending | None, is_same: Callable[[Path, Path], bool], waits: bool = False
+    ) -> None:
         with self._lock:
             if self._is_closed:
                 return
             self._is_closed, manifest = True, Manifest.model_validate(self._manifest)
             manifest.outcome = outcome or Fixture(self.path, manifest).worst_outcome
             encoded = jsonio.encode(manifest.as_json())
-            self.path = self._folder.finish(encoded, manifest.outcome, _is_equivalent)
+            self.path = self._folder.finish(encoded, manifest.outcome, is_same, waits)
 
     def add_run(self, run: RunRecord) -> int:
         """Store a run, and return its index. A history that an earlier run left is not repeated."""
@@ -107,7 +139,7 @@ class Recorder:
             self._check_open()
             number = len(self._manifest.get("exchanges", ())) + 1
             name = f"{number:03}.request.{request_suffix(entry.path)}"
-            self._folder.write(name, self._without_secrets(name, body))
+            self._folder.write(name, self._to_store(name, body))
             return self._add("exchanges", entry) + 1
 
     def add_response(
@@ -148,16 +180,24 @@ class Recorder:
         with self._lock:
             self._check_open()
             line = jsonio.compact([kind, index, fields]).encode()
-            if kind != "secrets" and (hidden := self._without_secrets(MANIFEST, line)) != line:
+            if kind != "secrets" and (hidden := self._to_store(MANIFEST, line)) != line:
                 line, fields = hidden, jsonio.decode(hidden)[2]
             self._folder.log(line)
             apply(self._manifest, kind, index, fields)
 
     def _write_response(self, number: int, body: bytes, streamed: bool) -> None:
         name = f"{number:03}.response.{response_suffix(self._path_of(number), streamed)}"
-        self._folder.write(name, self._without_secrets(name, body))
+        self._folder.write(name, self._to_store(name, body))
 
-    def _without_secrets(self, file: str, data: bytes) -> bytes:
+    def _to_store(self, file: str, data: bytes) -> bytes:
+        """Return `data` without secrets, and note those and the substitutes that it holds."""
+        with self._lock:
+            swap = Swap(dict.fromkeys(self._unseen.values(), ""), is_whole=True)
+            swap.body(data, joined=())
+            seen = {name: value for name, value in self._unseen.items() if value in swap.found}
+            self._unseen = {name: v for name, v in self._unseen.items() if name not in seen}
+            for name, value in seen.items():
+                self._add("substitutes", Substitute(name=name, value=value))
         data, found = secrets.hide_in_body(data)
         for name in sorted(found):
             self._add_once("secrets", Hidden(name=name, file=file))
@@ -227,26 +267,27 @@ def _is_equivalent(old_path: Path, new_path: Path) -> bool:
     except FixtureError:
         return False
     # A resume finds its fixture by the id of the pause, which is new in every run.
-    if new.parts and new.parts[-1].record.paused:
+    if new.ends_in_pause:
         return False
+    player = Player(old, ignore=[*CALL_IDS, *new.rules], substitute=new.substitutes)
     return (
-        _as_replayed(old) == _as_replayed(new)
-        and all(map(Player(old, ignore=CALL_IDS).would_serve, old.steps, new.steps))
+        _as_replayed(player.fixture) == _as_replayed(new)
+        and all(map(player.would_serve, player.fixture.steps, new.steps))
         and list(_own_call_ids(old)) == list(_own_call_ids(new))
-        and not compare(old, new)
+        and not compare(old, new, ignore=new.rules)
     )
 
 
 def _as_replayed(fixture: Fixture) -> object:
-    """Return what replay takes from the manifest, less the ids of calls and pauses."""
+    """Return what replay takes from the manifest, and `diff` does not compare."""
     runs = [part.record for part in fixture.parts]
     return (
         fixture.outcome,
         [(run.outcome, run.tool_choice, run.format, run.options, run.remote_tools) for run in runs],
         [(bool(run.paused), bool(run.resumes), [*run.decisions.values()]) for run in runs],
         [(step.entry.path, step.entry.run, step.entry.nested) for step in fixture.steps],
-        [record.model_dump(exclude={"writes", "key"}) for record in fixture.records],
-        [(lookup.path, lookup.request) for lookup in fixture.lookups],
+        [(record.index, record.status, record.approved) for record in fixture.records],
+        (fixture.lookups, fixture.substitutes, fixture.manifest.given),
     )
 
 

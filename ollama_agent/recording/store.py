@@ -10,10 +10,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .._util import jsonio, secrets
+from .._util import jsonio
 from .._util.text import first_problem, one_line
 from ..errors import FixtureError
-from . import endpoints, format1
+from . import endpoints, format1, substitute
 from .fixture import Bodies, Fixture
 from .manifest import FORMAT, Entry, Manifest, apply
 
@@ -23,16 +23,38 @@ _Files = dict[tuple[int, str], Path]
 MANIFEST = "manifest.json"
 JOURNAL = "journal.ndjson"
 NUMBERED = re.compile(r"([0-9]{3,9})\.(request\.(?:json|form)|response\.(?:json|ndjson|sse))")
+ATTEMPT = re.compile(r"\.(partial|paused|unfinished-\d+|replaced-\d+)$")
+"""Ends the name of a recording that lies beside the fixture which it was meant to replace."""
 _NOT_OURS = (".git", "node_modules", "site-packages", "__pycache__")
 _RESTORE = "Restore it from version control, or record the fixture again."
 
 
-def walk(root: Path, with_hidden: bool = False) -> Iterator[tuple[Path, list[str]]]:
-    """Yield each folder at or under `root` where a fixture may be, with its files' names."""
-    for folder, children, files in os.walk(root):
-        wanted = (name for name in children if with_hidden or not name.startswith("."))
-        children[:] = sorted(name for name in wanted if name not in _NOT_OURS)
-        yield Path(folder), files
+def is_searched(name: str) -> bool:
+    """Whether a folder of this name may be, or hold, one of a tree's fixtures."""
+    return not (name.startswith(".") or name in _NOT_OURS or ATTEMPT.search(name))
+
+
+def walk(root: Path, to_browse: bool = False) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder at or under `root` where a fixture may be, with its files' names.
+
+    `to_browse` adds hidden folders and leftover attempts, and follows no link out of `root`.
+    """
+    for folder, children, files in os.walk(root, followlinks=not to_browse):
+        path = Path(folder)
+        children[:] = sorted(
+            name
+            for name in children
+            if (name not in _NOT_OURS if to_browse else is_searched(name))
+            and not leads_back(path / name)
+        )
+        yield path, files
+
+
+def leads_back(path: Path) -> bool:
+    """Whether this is a link to a folder that the way to it has passed through."""
+    return path.is_symlink() and any(
+        each.resolve().is_relative_to(path.resolve()) for each in path.absolute().parents
+    )
 
 
 def has_steps(files: list[str]) -> bool:
@@ -52,7 +74,8 @@ def fixtures_in(root: Path) -> dict[str, Path]:
 def peek(path: Path, with_secrets: bool = False) -> Fixture | None:
     """Read only the manifest, which may hold a write's intent even if another file is damaged."""
     with suppress(FixtureError, ValueError):
-        return Fixture(path, _read_manifest(path, with_secrets))
+        fixture = Fixture(path, _read_manifest(path))
+        return substitute.with_secrets(fixture) if with_secrets else fixture
     return None
 
 
@@ -72,7 +95,7 @@ def load(location: Location, with_secrets: bool = False) -> Fixture:
     files = {(int(m[1]), m[2]): path / m[0] for m in map(NUMBERED.fullmatch, names) if m}
     numbers = {number for number, _ in files}
     if MANIFEST in names:
-        manifest = _read_manifest(path, with_secrets)
+        manifest = _read_manifest(path)
         # A recorder that was killed may have begun a file that it never listed.
         if manifest.outcome != "incomplete":
             manifest.exchanges += [
@@ -86,10 +109,8 @@ def load(location: Location, with_secrets: bool = False) -> Fixture:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
     try:
         bodies = [_bodies(path, files, *entry) for entry in enumerate(manifest.exchanges, start=1)]
-        for name, value in _secrets_of(manifest) if with_secrets else ():
-            swap = name.encode(), jsonio.compact(value)[1:-1].encode()
-            bodies = [Bodies(b[0].replace(*swap), b[1].replace(*swap), b.streamed) for b in bodies]
-        return Fixture(path, manifest, bodies)
+        fixture = Fixture(path, manifest, bodies)
+        return substitute.with_secrets(fixture) if with_secrets else fixture
     except ValueError as error:
         raise FixtureError(f"{path / MANIFEST} is damaged: {error}. {_RESTORE}") from None
 
@@ -139,7 +160,7 @@ def _read_response(file: Path, entry: Entry) -> bytes:
     return body
 
 
-def _read_manifest(path: Path, with_secrets: bool) -> Manifest:
+def _read_manifest(path: Path) -> Manifest:
     file = path / MANIFEST
     data = _parse(file, _read(file))
     try:
@@ -157,33 +178,12 @@ def _read_manifest(path: Path, with_secrets: bool) -> Manifest:
             for line in _read(file).split(b"\n")[:-1]:
                 apply(data, *_parse(file, line))
         format1.upgrade(data)
-        manifest = Manifest.model_validate(data)
-        for name, value in _secrets_of(manifest) if with_secrets else ():
-            manifest = Manifest.model_validate(data := _replaced(data, name, value))
-        return manifest
+        return Manifest.model_validate(data)
     except ValidationError as error:
         where, problem = first_problem(error)
         raise FixtureError(f"{file} is damaged at {where}: {problem}. {_RESTORE}") from None
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise FixtureError(f"{file} is damaged: {one_line(str(error))}. {_RESTORE}") from None
-
-
-def _secrets_of(manifest: Manifest) -> list[tuple[str, str]]:
-    """Return what stands for each secret in a fixture, with today's value if it has one."""
-    values = {f"${{{each.name}}}": secrets.value_of(each.name) for each in manifest.secrets}
-    return [(name, value) for name, value in values.items() if value]
-
-
-def _replaced(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, dict):
-        if value.get("is_json") and isinstance(
-            value.get("content"), str
-        ):  # A result, as JSON text.
-            value = value | {"content": value["content"].replace(old, jsonio.compact(new)[1:-1])}
-        return {key.replace(old, new): _replaced(item, old, new) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_replaced(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
 
 
 def _read(file: Path) -> bytes:

@@ -11,10 +11,13 @@ from ..quirks.model import offered_tools
 from ..results import Call, Json, Usage
 from ..tools.calls import CallState
 from ..tools.json_calling import result_in
-from ..wire.messages import functions_of, ignored_settings, messages_of, objects
+from ..wire.messages import functions_of, messages_of, objects
 from ..wire.reply import Reply
+from . import endpoints
+from .align import common_ends
+from .change import Change
 from .fixture import Fixture, Step
-from .jsondiff import CALL_IDS, Change, Differ, common_ends
+from .jsondiff import CALL_IDS, Differ
 
 _NOT_SETTINGS = ("model", "messages", "tools")
 
@@ -32,10 +35,14 @@ _DIFFER = Differ(CALL_IDS)
 def timeline(fixture: Fixture) -> Json:
     """Describe a fixture in plain JSON values, for `show`, `replay` and the page."""
     steps, delays, latest = list[Json](), Delays(), dict[bool, list[Json]]()
+    remarked: set[str] = set()
     for step in fixture.steps:
-        request = step.request()
+        request = endpoints.as_chat_request(step.entry.path, payload := step.payload())
         messages, shown = messages_of(request), _step(step, request)
         earlier, latest[step.entry.nested] = latest.get(step.entry.nested, []), messages
+        remarks = endpoints.remarks(step.entry.path, payload)
+        shown["notes"] += [remark for remark in remarks if remark not in remarked]
+        remarked.update(remarks)
         shown["delay"] = delays.of(step.number, request, step.reply)
         if step.part and earlier and step is not step.part.steps_since_question[0]:
             shown["added"] = list(map(_message, _added_messages(earlier, messages)))
@@ -65,7 +72,6 @@ def request_timeline(fixture: Fixture) -> Json:
     shown, request = timeline(fixture), fixture.steps[0].request()
     shown["steps"][0] |= {
         "error": None,
-        "notes": ignored_settings(request) if fixture.steps[0].is_chat else [],
         "tool_definitions": objects(request.get("tools")),
     }
     return shown | {"outcome": "ok", "error": None}
@@ -283,5 +289,5 @@ def _delay(kind: str, message: str, seconds: float, change: Change | None = None
         "seconds": seconds,
         "message": message,
         "first_difference": change.where if change else None,
-        "excerpts": list(change.excerpts()) if change else [],
+        "excerpts": ["".join(side[:1]) for side in change.hunks()[0][1:]] if change else [],
     }

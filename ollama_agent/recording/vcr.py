@@ -8,6 +8,7 @@ import json
 import zlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -17,6 +18,7 @@ import yaml
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
+from ..payloads.logs import is_request
 from ..results import Json
 from ..wire.reply import Reply
 from . import endpoints
@@ -29,6 +31,8 @@ _FORMATS = (
 )
 
 _MAX_DEPTH = 200
+_PIECE_COST = 64
+"""About the memory that a string takes besides its text."""
 _BINARY = ("tag:yaml.org,2002:binary", "!binary", "tag:yaml.org,2002:python/bytes")
 # libyaml's parser is many times faster, but not every PyYAML is built with it.
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -101,20 +105,37 @@ def _pair(interaction: Json) -> _Pair | str:
     request = interaction["request"]
     method, url_path = request["method"].lstrip(":").upper(), urlsplit(request["uri"]).path
     line = one_line(f"{method} {url_path}", 100)
-    if method != "POST" or not (path := endpoints.endpoint_of(url_path)):
+    if method != "POST":
+        return line
+    path = endpoints.endpoint_of(url_path)
+    try:
+        payload = endpoints.decode_request(path or "", sent := _body(request))
+    except (ValueError, KeyError):
+        return f"{line} (its body cannot be read)" if path else line
+    # Under a placeholder or a gateway's own address, the bodies show the endpoint.
+    if not (path or (is_request(payload) and "model" in payload)):
         return line
     response = interaction["response"]
-    try:
-        sent = _bytes(request["body"])
-        streamed = endpoints.is_streamed(path, endpoints.decode_request(path, sent))
-    except ValueError:
-        return f"{line} (its body cannot be read)"
-    # Older vcrpy releases wrote httpx responses as `content` and `status_code`.
-    body = _bytes(response["content" if "content" in response else "body"])
+    body = _body(response)
     status = response["status_code"] if "status_code" in response else response["status"]["code"]
     if body.startswith(b"\x1f\x8b"):
         body = zlib.decompressobj(wbits=31).decompress(body, jsonio.MAX_BYTES + 1)
+    path = path or endpoints.endpoint_in(url_path) or endpoints.guess_path(payload, body)
+    streamed = endpoints.is_streamed(path, payload)
     return _Pair(path, sent, endpoints.read_reply(path, body, int(status), streamed))
+
+
+def _body(message: Json) -> bytes:
+    """Return a body. A serializer may have parsed it, and older vcrpy calls it `content`."""
+    if "parsed_body" not in message:
+        return _bytes(message["content" if "content" in message else "body"])
+    size, pieces = 0, []
+    # In pieces, since YAML's aliases let a small file stand for a huge value.
+    for piece in json.JSONEncoder(ensure_ascii=False).iterencode(message["parsed_body"]):
+        if (size := size + len(piece) + _PIECE_COST) > jsonio.MAX_BYTES:
+            raise FixtureError("A `parsed_body` of the cassette is too large. Leave it out.")
+        pieces.append(piece)
+    return "".join(pieces).encode()
 
 
 def _bytes(body: Any) -> bytes:
@@ -131,7 +152,7 @@ def _bytes(body: Any) -> bytes:
 
 
 def _load_yaml(data: bytes) -> Any:
-    """Read the first document as dicts, lists, strings and bytes, or raise ValueError."""
+    """Read the first document as JSON values and bytes, or raise ValueError."""
     try:
         return _document(yaml.parse(data, _Parser))
     except yaml.YAMLError as error:
@@ -167,7 +188,10 @@ def _document(events: Iterator[yaml.Event]) -> Any:
     return next((value(event, 0) for event in events if isinstance(event, yaml.NodeEvent)), None)
 
 
-def _scalar(event: yaml.ScalarEvent) -> str | bytes | None:
+def _scalar(event: yaml.ScalarEvent) -> Any:
     if event.tag in _BINARY:
         return base64.b64decode(event.value)
-    return None if event.implicit[0] and event.value in ("null", "~") else event.value
+    if event.implicit[0]:  # Without quotes, it may be a number, a boolean or null.
+        with suppress(ValueError):
+            return None if event.value == "~" else jsonio.decode(event.value)
+    return event.value

@@ -154,7 +154,7 @@ def comparison(a: Fixture, b: Fixture) -> Json:
             "step": section.step,
             "part": section.part,
             "path": printable(change.where),
-            "excerpts": change.excerpts(),
+            "hunks": [hunk._asdict() for hunk in change.hunks()],
         }
         for section in sections
         for change in section.changes

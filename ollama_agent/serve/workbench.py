@@ -24,7 +24,6 @@ from ..recording.manifest import Entry
 from ..recording.store import has_steps, load, walk
 from ..results import Json
 from ..wire.http import HttpRequest, Server, exchange
-from ..wire.messages import ignored_settings
 from . import views
 from .guard import EditedRequest, Policy
 
@@ -129,7 +128,7 @@ class Workbench:
         if not self._folder:
             return
         for root in (self._folder, *_baseline_of(self._folder)):
-            for folder, files in walk(root, with_hidden=True):
+            for folder, files in walk(root, to_browse=True):
                 name = f"./{Path(os.path.relpath(folder, self._folder.parent)).as_posix()}"
                 yield name.encode(errors="backslashreplace").decode(), folder, files
 
@@ -147,7 +146,7 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
     after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
     return views.comparison(before, after) | {
         "response": reply.body.decode(errors="replace"),
-        "warnings": ignored_settings(payload) if old.is_chat else [],
+        "warnings": endpoints.remarks(path, payload),
     }
 
 

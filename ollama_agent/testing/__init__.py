@@ -9,6 +9,7 @@ from ..recording import endpoints
 from ..recording.jsondiff import Rules
 from ..recording.player import Player
 from ..recording.store import Location
+from ..recording.substitute import Substitutes
 from .script import ScriptedModel, ScriptedReply, ScriptError, call, error, reply, scripted
 
 if TYPE_CHECKING:
@@ -26,12 +27,17 @@ __all__ = [
 ]
 
 
-def load_fixture(httpx_mock: "HTTPXMock", fixture: Location, ignore: Rules = ()) -> None:
+def load_fixture(
+    httpx_mock: "HTTPXMock",
+    fixture: Location,
+    ignore: Rules = (),
+    substitute: Substitutes | None = None,
+) -> None:
     """Answer the endpoints that `fixture` holds, on any host.
 
     A request that differs raises `ReplayMismatch`; pytest-httpx fails the test if one is missing.
     """
-    player = Player(fixture, ignore=ignore)
+    player = Player(fixture, ignore=ignore, substitute=substitute)
 
     def answer(request: httpx.Request) -> httpx.Response:
         path, sent = endpoints.endpoint_of(request.url.path) or endpoints.CHAT, request.read()

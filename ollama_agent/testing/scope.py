@@ -1,8 +1,9 @@
 """One fixture for everything that talks to Ollama while a test runs."""
 
 import threading
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from .. import backends
 from ..backends import Scope
@@ -14,62 +15,88 @@ from ..recording.store import load, peek
 from ..results import RunTools
 
 
+class Marked(NamedTuple):
+    """What a test's markers say. It may add to `substitute` until its first request."""
+
+    ignore: list[Rule]
+    substitute: dict[str, object]
+    run_tools: RunTools
+
+
 class FixtureScope(Scope):
     """Replays or records a test's fixture. A test that sends nothing needs none, and makes none.
 
-    `record` is "none", "missing" or "all". `command` records the test, once a mode is appended.
+    `record` is a value of `--ollama-record`. `command` records the test, once one is appended.
     """
 
-    def __init__(
-        self, path: Path, record: str, command: str, ignore: Iterable[Rule], run_tools: RunTools
-    ) -> None:
+    def __init__(self, path: Path, record: str, command: str, marked: Marked) -> None:
         super().__init__()
-        self.misses: list[AgentError] = []
-        self._path = path
+        self.path, self.marked = path, marked
+        self._command = command
         self._lock = threading.Lock()
-        self._is_recording = self._has_passed = False
+        self._has_passed = False
         self._recorder: Recorder | None = None
         self._player: Player | None = None
-        self._unusable = FixtureError(
-            f"There is no fixture at {path}. Record it with: {command}missing"
-        )
-        try:
-            self._is_recording = record == "all" or (record == "missing" and _is_missing(path))
-            if path.exists() and not self._is_recording:
-                self._player = Player(
-                    path, ignore=ignore, run_tools=run_tools, how_to_record=f"{command}all"
-                )
-                self.misses = self._player.misses
-        except FixtureError as error:
-            self._unusable = error
+        self._failures: list[AgentError] = []
+        self._is_recording = record == "all" or (record != "none" and _is_missing(path))
+        # A test whose writes run cannot be replayed first and recorded afterwards.
+        if record == "changed" and marked.run_tools is True and not self._is_recording:
+            self.is_updating = self._is_recording = _is_readable(path)
         self._outer, backends.active_scope = backends.active_scope, self
 
+    @property
+    def misses(self) -> list[AgentError]:
+        """What fails the test, even if its code has caught it."""
+        mismatches = self._player.misses if self._player and not self.is_updating else []
+        return mismatches + self._failures
+
+    @property
+    def may_record_now(self) -> bool:
+        """Whether the replay differed, and has run no write that recording would run again."""
+        differs = any(isinstance(miss, ReplayMismatch) for miss in self.misses)
+        return differs and not (self._player and self._player.has_run_write)
+
     def player(self) -> Player | None:
-        if not (self._player or self._is_recording):
-            self.misses.append(self._unusable)
-            raise self._unusable
-        return self._player
+        with self._lock:
+            try:
+                if self._player is None and (self.is_updating or not self._is_recording):
+                    self._player = self._open()
+            except FixtureError as error:
+                self._failures.append(error)
+                raise
+            return self._player
+
+    def _open(self) -> Player:
+        if not self.path.exists():
+            raise FixtureError(
+                f"There is no fixture at {self.path}. Record it with: {self._command}missing"
+            )
+        return Player(self.path, **self.marked._asdict(), how_to_record=f"{self._command}all")
 
     def recorder(self) -> Recorder | None:
         with self._lock:
             if self._is_recording and self._recorder is None:
-                self._recorder = Recorder(self._path)
+                ignore, substitute, _ = self.marked
+                self._recorder = Recorder(self.path, ignore=ignore, substitute=substitute)
             return self._recorder
 
     def check(self) -> None:
         """Check that a test whose own code has passed did all that was recorded, and no more."""
-        try:
-            if self._player and not self.misses:
-                self._player.check_all_used()
-        except ReplayMismatch as error:
-            self.misses.append(error)
+        is_used = self._player or _is_readable(self.path)
+        if not self.misses and is_used and (player := self.player()):
+            try:
+                player.check_all_used()
+            except ReplayMismatch as error:
+                player.miss(error)
         self._has_passed = not self.misses
 
     def close(self) -> None:
         """End the scope. A recording is good if its test passed, which may expect an error."""
         backends.active_scope = self._outer
-        is_outdated = self._has_passed and self._path.exists()
+        is_outdated = self._has_passed and self.path.exists()
         if recorder := self.recorder() if is_outdated else self._recorder:
+            if self.is_updating and self._player and not self._player.misses:
+                recorder.discard()
             recorder.close("ok" if self._has_passed else "failed")
 
 
@@ -79,6 +106,14 @@ def is_format_1(path: Path) -> bool:
     return bool(fixture and fixture.format == 1 and fixture.outcome == "ok")
 
 
+def _is_readable(path: Path) -> bool:
+    with suppress(FixtureError):
+        return bool(load(path))
+    return False
+
+
 def _is_missing(path: Path) -> bool:
     """Whether there is no good fixture. One that went wrong is not worth keeping."""
-    return not path.exists() or not any(path.iterdir()) or load(path).outcome != "ok"
+    with suppress(FixtureError):  # A damaged one is reported, and not recorded over.
+        return not path.is_dir() or not any(path.iterdir()) or load(path).outcome != "ok"
+    return False

@@ -4,10 +4,11 @@ import ast
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from datetime import datetime
 from decimal import Context, Decimal
 from functools import partial
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
@@ -57,6 +58,16 @@ class ArgumentError(Exception):
     def __init__(self, problems: Iterable[Problem | str]) -> None:
         self.problems = list(problems)
         super().__init__("; ".join(one_line(str(problem), 400) for problem in self.problems[:5]))
+
+    def errors(self) -> Sequence[Mapping[str, Any]]:
+        """Return pydantic's errors if those caused this, or else the problems in their form."""
+        if isinstance(self.__cause__, ValidationError):
+            return self.__cause__.errors()
+        paths = (each.path if isinstance(each, Problem) else () for each in self.problems)
+        return [
+            {"type": "value_error", "loc": path, "msg": str(problem)}
+            for path, problem in zip(paths, self.problems, strict=True)
+        ]
 
 
 class Validated(NamedTuple):
@@ -259,6 +270,29 @@ def comparable(value: Any, schema: Json) -> Any:
     if hasattr(value, "get_secret_value"):  # All of these have the same JSON form.
         value = value.get_secret_value()
     return to_jsonable_python(value, bytes_mode="hex", fallback=str)
+
+
+def stable(value: Any, schema: Json, given: Any = None) -> Any:
+    """Return validated JSON that is the same in every process: with its sets sorted.
+
+    With what the model has `given`, it also lacks the fields that a factory has filled in.
+    """
+    options = [schema, *map(fields, schema.get("anyOf", ()))]
+    if isinstance(value, list):
+        shape = next((each for each in options if "items" in each), {})
+        pairs = zip_longest(value, given[: len(value)] if isinstance(given, list) else ())
+        items = [stable(item, fields(shape.get("items")), each) for item, each in pairs]
+        return sorted(items, key=jsonio.canonical) if shape.get("uniqueItems") else items
+    if not isinstance(value, dict):
+        return value
+    listed = {name: fields(p) for each in options for name, p in each.get("properties", {}).items()}
+    return {
+        name: stable(item, listed.get(name, {}), fields(given).get(name))
+        for name, item in value.items()
+        if name not in listed
+        or name in (given if isinstance(given, dict) else value)
+        or "default" in listed[name]
+    }
 
 
 def argument_error(error: ValidationError) -> ArgumentError:

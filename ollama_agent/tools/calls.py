@@ -12,7 +12,7 @@ from .._util.text import one_line
 from ..results import Call, Status
 from ..wire import messages as wire
 from ..wire.messages import Message
-from .arguments import ArgumentError
+from .arguments import ArgumentError, stable
 
 if TYPE_CHECKING:
     from .tool import Tool
@@ -81,6 +81,9 @@ class CallState:
     seconds: float = 0.0
     key: str = ""
     """A write's idempotency key, as `Write.stored_key` gives it."""
+    is_repeat: bool = False
+    told: str | None = None
+    """In a replay, the recorded result, if the model gets that in place of an equal one."""
 
     def __post_init__(self) -> None:
         self.proposed = self.arguments
@@ -109,6 +112,8 @@ class CallState:
             self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
             return
         self.arguments, self.writes = jsonio.decode(jsonio.compact(as_json)), tool.writes
+        if self.values is not as_json:  # Else the tool gets lists, in the model's order.
+            self.arguments = stable(self.arguments, tool.inlined)
 
     def refuse(self, outcome: Outcome) -> None:
         self.is_refused = True
@@ -152,12 +157,18 @@ def append_round(
     # From the first unknown write on, results say their status, for runs that get this history.
     has_unknown = any("status" in message for message in messages)
     for call, limit in zip(calls, limits, strict=True):
-        message = wire.result(call.id, call.name, shortened(as_text(call.output), limit))
+        text = shortened(call.told or as_text(call.output), limit)
+        message = wire.result(call.id, call.name, text)
         if has_unknown := has_unknown or call.status == "unknown":
             message["status"] = call.status
         if call.key:
             message["key"] = call.key
         messages.append(message)
+
+
+def result_limit(toolbox: Toolbox, name: str, default: int) -> int:
+    """Return how many characters of a tool's result the model gets."""
+    return (toolbox[name].max_result if name in toolbox else None) or default
 
 
 def as_text(output: Any) -> str:

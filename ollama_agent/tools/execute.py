@@ -14,6 +14,7 @@ from .._util.effects import Clock, Effects, concurrently
 from ..events import ToolResult
 from . import failures
 from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
+from .arguments import stable
 from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, not_run, unknown
 from .functions import Source, values_for
 from .invoke import Invocation
@@ -59,7 +60,8 @@ def apply_decisions(
     for call in calls:
         approved, decision = call.arguments, decisions.get(call.id, Defer())
         call.validate(toolbox)
-        if call.arguments != approved:
+        schema = toolbox[call.name].inlined if call.name in toolbox else {}
+        if stable(call.arguments, schema) != stable(approved, schema):
             call.arguments = approved
             call.refuse(not_run("its arguments are not the ones that were approved."))
         elif not (decision is True or isinstance(decision, Defer)):
@@ -143,7 +145,7 @@ class Executor:
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
         write = Write(self.ledger, call, earlier)
-        call.key = write.stored_key(INTERRUPTED)
+        call.key, call.is_repeat = write.stored_key(INTERRUPTED), write.is_repeat
         outcome = yield from self._guarded(write, earlier, before_write)
         call.key = write.stored_key(outcome)
         return outcome

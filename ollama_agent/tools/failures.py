@@ -13,8 +13,9 @@ from types import FrameType
 import httpx
 
 from .._util import secrets
+from .._util.secrets import chain_of
 from .._util.text import one_line
-from ..errors import AgentError, NotApplied, OutcomeUnknown, chain_of
+from ..errors import AgentError, NotApplied, OutcomeUnknown
 
 _REFUSED_BY_SYSTEM = (
     *(ConnectionRefusedError, FileNotFoundError, FileExistsError, PermissionError),

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 ROLES = ("system", "user", "assistant", "tool")
 M = TypeVar("M", bound=Mapping[str, Any])
 
-_FIELDS = {
+FIELDS = {
     *("model", "messages", "tools", "stream", "format", "options", "keep_alive", "think"),
     *("truncate", "shift", "logprobs", "top_logprobs", "_debug_render_only"),
 }
@@ -22,7 +22,7 @@ _INSTEAD = {
     "max_tokens": "use the option `num_predict`",
     "tool_choice": "`Agent.run(tool_choice=...)` enforces it",
     **dict.fromkeys(_OPTIONS, "put it inside `options`"),
-    **dict.fromkeys(_FIELDS, "put it outside `options`"),
+    **dict.fromkeys(FIELDS, "put it outside `options`"),
 }
 
 
@@ -147,7 +147,7 @@ def objects(value: Any) -> list[dict[str, Any]]:
 
 def ignored_settings(payload: Mapping[str, Any]) -> list[str]:
     options = payload.get("options")
-    ignored = [("field", name) for name in payload if name not in _FIELDS]
+    ignored = [("field", name) for name in payload if name not in FIELDS]
     if isinstance(options, Mapping):
         ignored += [("option", name) for name in options if name not in _OPTIONS]
     misplaced = [

@@ -152,7 +152,7 @@ def test_the_script_of_ollamas_request_log_finds_its_body(tmp_path):
         f'curl --request POST --url "{URL}" --data-binary @"${{SCRIPT_DIR}}/1_api_chat_body.json"\n'
     )
     payload = load_payload(script)
-    assert (payload.body, payload.endpoint) == (TEXT.encode(), "/api/chat")
+    assert (payload.body, payload.addresses[-1]) == (TEXT.encode(), "/api/chat")
 
 
 def test_a_body_file_that_is_in_two_places_is_ambiguous(tmp_path, monkeypatch):

@@ -3,7 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ollama_agent.recording.jsondiff import MAX_EDITS, Differ, Item, align
+from ollama_agent.recording.align import MAX_EDITS, Item, align
+from ollama_agent.recording.jsondiff import Differ
 
 ITEMS = st.lists(st.builds(Item, st.sampled_from("ua"), st.sampled_from("xyz")), max_size=14)
 

@@ -54,7 +54,7 @@ def test_only_the_changed_part_of_a_long_string_is_shown():
     (change,) = Differ().changes(
         "x" * 9000 + "21 °C" + "y" * 9000, "x" * 9000 + "22 °C" + "y" * 9000
     )
-    old, new = change.excerpts()
+    old, new = change.rows()
     assert ("21 °C" in old, "22 °C" in new, len(old) < 70) == (True, True, True)
 
 

@@ -102,10 +102,10 @@ def test_a_request_is_converted_as_ollama_does():
     }
     assert endpoints.as_chat_request(COMPLETIONS, payload) == {
         "messages": [{"role": "user", "content": "Look.", "images": ["AAAA"]}],
-        **{"format": {"type": "object"}, "think": False, "stream": False, "n": 2},
+        **{"format": {"type": "object"}, "think": False, "stream": False},
         "options": {"seed": 0, "stop": ["END"]},
-        "options (ignored)": {"num_ctx": 9},
     }
+    assert endpoints.ignored_fields(COMPLETIONS, payload).keys() == {"n", "options"}
 
 
 @given(st.text(), st.dictionaries(st.text(), st.text(), max_size=2), st.integers(1, 9))

@@ -122,3 +122,35 @@ def test_aliases_cannot_pass_the_size_limit(cli, tmp_path, monkeypatch):
 )
 def test_plain_yaml_reads_what_pyyaml_writes(value):
     assert _load_yaml(yaml.safe_dump([value, value]).encode()) == [value, value]
+
+
+@pytest.mark.parametrize("uri", ["<BASE>/chat/completions", "<URL>", "https://example.com/llm"])
+def test_placeholders_and_parsed_bodies_import(cli, tmp_path, uri):
+    sent = {
+        "model": "m",
+        "messages": [{"role": "user", "content": "5"}],
+        "seed": 5,
+        "stream": False,
+    }
+    reply = {"choices": [{"message": {"content": "true"}, "finish_reason": "stop"}]}
+    response = {"parsed_body": reply, "status": {"code": 200}}
+    interactions = [
+        {"request": {"method": "POST", "uri": to, "parsed_body": body}, "response": response}
+        for to, body in ((uri, sent), ("https://example.com/messages", {"text": "Hi"}))
+    ]
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump({"interactions": interactions}))
+    assert cli("import", tmp_path / "c.yaml", tmp_path / "f").exit_code == 0
+    (step,) = load(tmp_path / "f").steps
+    assert (step.entry.path, step.payload(), step.reply.text) == (
+        "/v1/chat/completions",
+        sent,
+        "true",
+    )
+
+
+def test_a_parsed_body_of_aliases_is_refused(cli, tmp_path):
+    levels = [f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]" for n in range(1, 12)]
+    request = "{method: POST, uri: /api/chat, parsed_body: *a11}"
+    text = "\n".join(["a0: &a0 " + "x" * 999, *levels, f"interactions: [{{request: {request}}}]"])
+    (tmp_path / "c.yaml").write_text(text)
+    assert "too large" in cli("import", tmp_path / "c.yaml", tmp_path / "f").stderr

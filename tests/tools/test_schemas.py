@@ -450,7 +450,7 @@ def test_a_value_is_not_swapped_for_a_default_that_may_be_its_opposite(run, give
 
 def test_a_constraint_of_a_hand_written_schema_is_not_dodged():
     made = schema_tool({"properties": {"ids": {"type": "array", "minItems": 1}}})
-    with pytest.raises(ArgumentError, match="non-empty"):
+    with pytest.raises(ArgumentError, match=r"`ids`: \[\]"):
         invoke(made, {"ids": []})
 
 

@@ -7,8 +7,13 @@ import { comparePicker, fixtureCard, heading, runBadge, runFacts } from "./run.j
 
 const MOST_CHANGES = 8;
 
-function changeRow({ part, path, excerpts: [before, after] }) {
-  return el("div", "change", el("span", "note", `${part} · ${path}`), el("div", "pair", el("del", "", before), el("ins", "", after)));
+function hunkRows({ line, old, new: now }) {
+  const pair = el("div", "pair", el("del", "", old.join("\n")), el("ins", "", now.join("\n")));
+  return line ? [el("span", "note", `line ${line}`), pair] : [pair];
+}
+
+function changeRow({ part, path, hunks }) {
+  return el("div", "change", el("span", "note", `${part} · ${path}`), hunks.flatMap(hunkRows));
 }
 
 export function changeList(changes) {

@@ -1,0 +1,11 @@
+"""Print the oldest version that pyproject.toml allows of each dependency, and of pytest."""
+
+import re
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+extras = project["optional-dependencies"]
+for requirement in [*project["dependencies"], *extras["import"], *extras["dev"]]:
+    if lowest := re.match(r"([\w-]+)>=([\d.]+)", requirement):
+        print(f"{lowest[1]}=={lowest[2]}")
