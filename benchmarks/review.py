@@ -66,11 +66,14 @@ def tree_row(folder: Path, count: int) -> list[str]:
     git = ["git", "-c", "user.name=bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
     for arguments in (["init", "-q"], ["add", "new"], ["commit", "-qm", "Record"]):
         subprocess.run([*git, *arguments], cwd=folder, check=True)
+    write_tree(folder / "new", 10, is_changed=True)
+    of_ten = measure(folder, "diff", "--git", "HEAD", "new")
     write_tree(folder / "new", count, is_changed=True)
     return [
         f"{count:,}",
         measure(folder, "diff", "old", "new"),
         measure(folder, "diff", "--git", "HEAD", "new", "--markdown"),
+        of_ten,
     ]
 
 
@@ -96,7 +99,11 @@ def payload_row(folder: Path, count: int) -> list[str]:
 
 def main() -> None:
     tables = (
-        (["Fixtures", "Two trees", "`--git`, as Markdown"], tree_row, FIXTURE_COUNTS),
+        (
+            ["Fixtures", "Two trees", "`--git`, as Markdown", "`--git`, ten changed"],
+            tree_row,
+            FIXTURE_COUNTS,
+        ),
         (
             ["Messages", "`diff` of curl and dict", "`show` of a log", "`--curl`", "`textconv`"],
             payload_row,
