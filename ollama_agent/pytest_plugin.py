@@ -150,6 +150,14 @@ def _folders(item: Any) -> dict[str, object]:
     return named
 
 
+def _forget_run(item: Any) -> None:
+    """Drop a test's captured output, its properties and the instance of its class."""
+    item.user_properties.clear()
+    item._report_sections.clear()
+    if vars(item).pop("_instance", None):
+        item._obj = None
+
+
 def _checked(scope: FixtureScope) -> Generator[None, T, T]:
     """Fail on a miss even if the code under test caught it, with the diff and no stack of ours."""
     try:
@@ -172,6 +180,7 @@ class _Replaying:
         self._current: tuple[pytest.Item, FixtureScope] | None = None
         self._scopes: list[FixtureScope] = []
         """Those that the current test has opened."""
+        self._shared: list[FixtureScope] = []
         self._is_due: dict[Path, bool] = {}
         """The fixtures whose replays have differed, and whether each is yet to be recorded."""
 
@@ -211,13 +220,17 @@ class _Replaying:
             reports = [call_and_report(item, "setup", log=False)]
             if reports[0].passed and not item.config.getoption("setuponly", False):
                 reports.append(call_and_report(item, "call", log=False))
-            due = {s.path for s in self._scopes if s.may_record_now} - self._is_due.keys()
-            self._is_due |= dict.fromkeys(due, True)
+            due = {scope.path for scope in self._scopes if scope.differs} - self._is_due.keys()
             # What tests share stays set up, unless its own recording is due.
-            kept = item.parent if due == {fixture_path(item)} else None if due else nextitem
+            is_alone = due == {fixture_path(item)}
+            if any(s.has_written for s in [*self._scopes[:1], *(() if is_alone else self._shared)]):
+                due = set()
+            self._is_due |= dict.fromkeys(due, True)
+            kept = nextitem if not due else item.parent if is_alone else None
             reports.append(call_and_report(item, "teardown", log=False, nextitem=kept))
             if not due:
                 break
+            _forget_run(item)
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
@@ -228,7 +241,16 @@ class _Replaying:
         self._scopes = []
         if item.get_closest_marker("ollama"):
             self._current = item, self._open(item, fixture_path(item))
+            # It must have its name before another pytest fixture sends a request.
+            getattr(item, "fixturenames", []).sort(key=lambda name: name != "tmp_path")
         return (yield)
+
+    @_wrapper
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        report = yield
+        if self._current and not report.passed:
+            self._current[1].has_failed = True
+        return report
 
     @_wrapper
     def pytest_fixture_setup(
@@ -239,6 +261,7 @@ class _Replaying:
         if current and request.scope != "function":
             path = _shared_path(current[0], fixturedef, request)
             with closing(self._open(current[0], path)) as scope:
+                self._shared.append(scope)
                 return (yield from _checked(scope))
         value = yield
         if current and fixturedef.argname == "tmp_path":
@@ -256,7 +279,12 @@ class _Replaying:
         self._current = None
         with closing(current[1]) as scope:
             scope.is_tearing_down = True  # The check for unused exchanges has been made.
-            return (yield)
+            had_failed, missed, scope.has_failed = scope.has_failed, len(scope.misses), True
+            yield
+            scope.has_failed = had_failed
+        if caught := scope.misses[missed:]:
+            pytest.fail(str(caught[0]), pytrace=False)
+        return None
 
 
 class _Unused:

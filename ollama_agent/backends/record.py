@@ -152,6 +152,7 @@ class RecordingBackend(RecordingSender):
     ) -> Effects[None]:
         def record_intent() -> Effects[None]:
             self._set_call(call, INTERRUPTED)
+            self._recorder.has_write = True
             yield from blocking(self._recorder.sync)
             yield from before_write() if before_write else ()
 
@@ -175,7 +176,7 @@ class RecordingBackend(RecordingSender):
 
     def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
         status, output = outcome or (call.status, call.output)
-        content = "" if status == "pending" else as_text(output)
+        content = "" if status == "pending" else call.told or as_text(output)
         is_json = not (status == "pending" or isinstance(output, str))
         record = CallRecord(
             index=call.index,

@@ -241,7 +241,7 @@ def _lone_request(source: str) -> Json:
     request, path = payload.request(), lone.endpoint(payload)
     if not path.startswith("/v1/"):
         return request
-    note(f"Read as a request to {path}.")
+    note(" ".join([f"Read as a request to {path}.", *endpoints.remarks(path, request)]))
     return endpoints.as_chat_request(path, request)
 
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, Unpack, cast
 
@@ -78,7 +79,7 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
 )
 @option("--jobs N", "Run N cases at once.", type=click.IntRange(1, 256), default=1)
 @option("--output SPEC", "The type of every answer, as file.py:name or module:name.")
-@option("--check SPEC", "A function that judges every result, named in the same way.")
+@option("--check SPEC", "A function that judges every result; may be repeated.", multiple=True)
 @option("--markdown", "Print Markdown for a pull-request comment.")
 @options.as_json
 def eval_(
@@ -91,7 +92,7 @@ def eval_(
     least: float,
     jobs: int,
     output: str | None,
-    check: str | None,
+    check: tuple[str, ...],
     markdown: bool,
     as_json: bool,
     **flags: Any,
@@ -109,19 +110,20 @@ def eval_(
     listed = load_cases(*paths)
     agent = build_agent(cast(AgentFlags, flags | {"model": None, "calling": None}))
     report = _progress(len(listed) * repeat * max(1, len(set(models))) * max(1, len(set(modes))))
-    evaluation = evaluate(
-        agent,
-        listed,
-        models=models,
-        calling=modes,
-        repeat=repeat,
-        record=record,
-        baseline=baseline,
-        jobs=jobs,
-        output=named_object(output) if output else None,
-        check=named_object(check) if check else None,
-        on_trial=report,
-    )
+    with redirect_stdout(sys.stderr):  # Tools and checks may print.
+        evaluation = evaluate(
+            agent,
+            listed,
+            models=models,
+            calling=modes,
+            repeat=repeat,
+            record=record,
+            baseline=baseline,
+            jobs=jobs,
+            output=None if output is None else named_object(output),
+            check=list(map(named_object, check)),
+            on_trial=report,
+        )
     if as_json:
         out_json(evaluation.model_dump())
     elif markdown:

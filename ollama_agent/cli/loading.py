@@ -108,7 +108,7 @@ def named_object(spec: str) -> Any:
     """Return the function or type that `file.py:name` or `module:name` names."""
     place, _, name = spec.rpartition(":")
     if not (place and callable(found := getattr(_load(place), name, None))):
-        raise DefinitionError(f"{spec} names no function or type. Write file.py:name.")
+        raise DefinitionError(f"{spec!r} names no function or type. Write file.py:name.")
     return found
 
 

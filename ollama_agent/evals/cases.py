@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from decimal import Decimal
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,6 +37,8 @@ Check = Callable[[Result[Any]], object]
 
 _AFTER_LETTER = r"(?<![a-z\u00df-\u052f])"
 """Not after a Latin, Greek or Cyrillic letter. Other scripts may have no spaces between words."""
+_IN_NUMBER = r"[.,'\u00a0\u202f]"
+_NUMBER_STARTS = rf"(?<!\d)(?<!\d{_IN_NUMBER})(?<!(?<!\w)[-.\u2212])"
 _ANY = TypeAdapter[Any](Any)
 
 
@@ -183,15 +185,18 @@ def _without_repeats(records: list[CallRecord]) -> Iterator[CallRecord]:
 def holds(answer: str, text: str) -> bool:
     """Whether `text` begins a word of the answer, and no number goes on past either end."""
     text = text.casefold()
-    before = r"(?<!\d)(?<!\d[.,])" if text[0].isdigit() else _AFTER_LETTER * text[0].islower()
-    after = r"(?:\.0+)?(?![.,]?\d)" * text[-1].isdigit()
+    before = _NUMBER_STARTS if text[0].isdigit() else _AFTER_LETTER * text[0].islower()
+    zeros = "0*" if re.search(r"\d\.\d+$", text) else r"(?:\.0+)?"
+    after = rf"{zeros}(?!{_IN_NUMBER}?\d)" * text[-1].isdigit()
     return bool(re.search(before + re.escape(text) + after, answer.casefold()))
 
 
 def field_scores(expected: Json, output: Any) -> dict[str, bool]:
-    """Say for each named field whether a typed answer has it right."""
-    given = jsonio.fields(_ANY.dump_python(output))
-    return {name: name in given and _has(value, given[name]) for name, value in expected.items()}
+    """Say for each field, named by its name or its alias, whether a typed answer has it right."""
+    forms = [_ANY.dump_python(output, by_alias=by_alias) for by_alias in (False, True)]
+    return {
+        name: any(_has({name: value}, given) for given in forms) for name, value in expected.items()
+    }
 
 
 def _has(expected: Any, given: Any) -> bool:
@@ -199,13 +204,15 @@ def _has(expected: Any, given: Any) -> bool:
     if _is_choice(expected):
         return any(_has(each, given) for each in expected["any_of"])
     if isinstance(expected, dict) and isinstance(given, dict):
-        return all(name in given and _has(value, given[name]) for name, value in expected.items())
+        named = dict(zip(to_jsonable_python(given), given.values(), strict=False)) | given
+        return all(name in named and _has(value, named[name]) for name, value in expected.items())
     if isinstance(expected, list) and isinstance(given, list | tuple):
         return len(expected) == len(given) and all(map(_has, expected, given))
-    if isinstance(given, Decimal) and type(expected) in (int, float, Decimal):
-        return given == Decimal(str(expected))
     if isinstance(expected, list | Set) and isinstance(given, Set):
         return set(map(jsonio.compact, expected)) == set(map(jsonio.compact, given))
+    if not isinstance(given, str | int | float | None):  # A decimal or a time has many spellings.
+        with suppress(ValueError, TypeError):
+            return bool(history.adapter(type(given)).validate_python(expected) == given)
     return _fits(to_jsonable_python(expected), to_jsonable_python(given), loose=False)
 
 

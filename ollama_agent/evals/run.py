@@ -34,7 +34,7 @@ def evaluate(
     jobs: int = 1,
     context: Any = None,
     output: Any = None,
-    check: Check | None = None,
+    check: Check | Sequence[Check] | None = None,
     on_trial: Callable[[str, Trial], object] | None = None,
 ) -> Evaluation:
     """Run the real agent on each case, and score it. Reads run for real, and writes never do.
@@ -48,7 +48,7 @@ def evaluate(
         baseline: The folder of an earlier evaluation, to compare with.
         jobs: How many cases run at once.
         context, output: Given to every run.
-        check: Judges the result of every run, as a case's own `check` does.
+        check: One function or several, to judge every run as a case's own `check` does.
         on_trial: Called with the model and each trial, as it ends.
     """
     if "" in (cases, record, baseline):  # Say from an unset variable.
@@ -67,7 +67,7 @@ def evaluate(
     }
     before = _baselines(baseline, record, list(tested)) if baseline else {}
     kept = load_evaluation(record).models if record and Path(record, EVALUATION).exists() else []
-    setup = Setup(context, output, check)
+    setup = Setup(context, output, [check] if callable(check) else check or ())
     for case in listed:
         _check(agent, case, setup)
 

@@ -4,7 +4,6 @@ import base64
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,7 +110,7 @@ class Setup(NamedTuple):
 
     context: Any = None
     output: Any = None
-    check: Check | None = None
+    checks: Sequence[Check] = ()
 
 
 def run_trial(agent: Agent, case: Case, setup: Setup, fixture: Path | None) -> Trial:
@@ -205,13 +204,11 @@ def _judged(
     trial = judge(case, _ran(result), answer, cause, defaults_for(agent, case))
     if isinstance(error, OllamaError) and not trial.expected and not trial.calls:
         trial.calls_right = None  # A server that fails has not chosen to make no call.
-    usage = result.usage
+    usage, trial.answer = result.usage, result.text
     trial.requests, trial.tokens, trial.seconds = usage.requests, usage.total_tokens, usage.seconds
     trial.key = jsonio.digest(case.model_dump(mode="json", exclude={"id"}, exclude_defaults=True))
     invalid = [str(call.output) for call in result.calls if call.status == "invalid"]
-    # An invalid call is forgiven only if the model went on to one that ran.
-    since = takewhile(lambda call: call.status not in _RAN, reversed(result.calls))
-    if trial.calls_right and any(call.status == "invalid" for call in since):
+    if trial.calls_right and _has_uncorrected_call(result):
         trial.calls_right = False
         trial.problems.insert(0, _OTHER_CALLS)
     if trial.calls_right is False:
@@ -226,7 +223,7 @@ def _judged(
             if not is_right
         ]
     )
-    checks = [check for check in (setup.check, case.check) if check]
+    checks = [*setup.checks, *filter(None, [case.check])]
     wrong += [] if error else filter(None, (_objection(check, result) for check in checks))
     if checks or case.output:
         trial.answer_right = trial.answer_right is not False and not (wrong or error)
@@ -240,14 +237,26 @@ def _objection(check: Check, result: Result) -> str:
     name = getattr(check, "__name__", "check")
     try:
         verdict = check(result)
-    except Exception as error:
+        if verdict in (True,):  # Not by truth: `(False, "why")` is true. NumPy's True is equal.
+            return ""
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # Such as `sys.exit` and `pytest.fail`.
         return f"{name} raised {describe(error)}"
     if inspect.iscoroutine(verdict):
         verdict.close()
         raise DefinitionError(f"The check {name} is async. Make it a plain function.")
-    if isinstance(verdict, str) and verdict:
-        return verdict
-    return "" if verdict else f"{name} returned {verdict!r}, and not True."
+    return (isinstance(verdict, str) and verdict) or f"{name} returned {verdict!r}, and not True."
+
+
+def _has_uncorrected_call(result: Result) -> bool:
+    """Whether the model made an invalid call, and no later reply made one that ran."""
+    calls = [*result.calls]
+    for message in reversed(result.messages):
+        statuses = {calls.pop().status for _ in message.get("tool_calls") or () if calls}
+        if statuses & {"invalid", *_RAN}:
+            return "invalid" in statuses
+    return False
 
 
 def _ran(result: Result) -> list[Call]:

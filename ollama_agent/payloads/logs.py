@@ -14,7 +14,7 @@ from .._util.text import one_line
 MAX_PYTHON = 16 * 1024 * 1024
 """The longest Python literal. Parsing one takes about a hundred times its size in memory."""
 
-ADDRESS = re.compile(r"((?:/\w{1,40}){1,3})/?(?![\w/.-])")
+ADDRESS = re.compile(r"((?:/\w{1,40}){1,3})/?(?![\w/-]|\.\w)")
 """The end of a URL or a path."""
 
 _MAX_DEPTH = 4
@@ -85,8 +85,9 @@ def beside_request(records: list[Any]) -> tuple[list[str], list[Any]]:
         if _is_reply(value):
             replies.append(value)
         elif isinstance(value, str):
-            # Before the first brace and after the last, no address can be a prompt's own.
-            addresses.extend(ADDRESS.findall(value.partition("{")[0]))
+            # Before the request and after the last brace, no address can be a prompt's own.
+            starts = (each.offset for each in _objects(value, 0) if any(_requests(each, 0)))
+            addresses.extend(ADDRESS.findall(value[: next(starts, value.find("{"))]))
             addresses.extend(ADDRESS.findall(value.rpartition("}")[2]))
             for found in _within(value, 0, depth):
                 search(found.value, depth + 1)
@@ -94,7 +95,7 @@ def beside_request(records: list[Any]) -> tuple[list[str], list[Any]]:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 count = len(replies)
                 search(item, depth)
-                if key == "response" and len(replies) == count:
+                if key in ("response", "error") and item and len(replies) == count:
                     replies.append(item)
 
     search(records, -1)
@@ -129,6 +130,8 @@ def _is_reply(value: Any) -> bool:
     """Whether a value is a reply. It is not searched, since a model may quote a request."""
     match value:
         case {"done": _} | {"choices": _} | {"message": {"role": "assistant"}}:
+            return True
+        case {"type": "message", "role": "assistant"} | {"object": "response"}:
             return True
     return False
 

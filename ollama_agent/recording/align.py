@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 MAX_EDITS = 300
 """The search is quadratic in the edits. Past this many, a longer alignment will do."""
+_OFTEN = 10
 
 Pair = tuple[int | None, int | None]
 
@@ -57,7 +58,15 @@ def _middle(a: Sequence[Item], b: Sequence[Item], gives_up: bool) -> Iterator[Pa
     elif gives_up:
         yield from [*zip_longest(range(len(a)), ()), *zip_longest((), range(len(b)))]
     else:
-        for _, i1, i2, j1, j2 in difflib.SequenceMatcher(None, a, b).get_opcodes():
+        # difflib is slow on items that repeat, so those are told apart by the two after them.
+        counts = Counter(b)
+        old, new = (
+            [tuple(side[at : at + (3 if counts[x] > _OFTEN else 1)]) for at, x in enumerate(side)]
+            for side in (a, b)
+        )
+        runs = Counter(new)
+        matcher = difflib.SequenceMatcher(lambda run: runs[run] > _OFTEN, old, new)
+        for _, i1, i2, j1, j2 in matcher.get_opcodes():
             in_order = zip_longest(range(i2 - i1), range(j2 - j1))
             yield from shifted(_shortest(a[i1:i2], b[j1:j2]) or in_order, i1, j1)
 

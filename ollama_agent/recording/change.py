@@ -14,6 +14,7 @@ JsonPath = tuple[str | int, ...]
 
 _CONTEXT = 24
 _WIDTH = 110
+_LONGEST_EDIT = 2000
 _MOST_ROWS = 60
 _WORD = re.compile(r"[A-Za-z0-9]{1,40}|.", re.S)
 
@@ -54,17 +55,17 @@ class Change(NamedTuple):
         """`where`, as one printable line."""
         return _clip(printable(self.where).replace("\n", " "), 2 * _WIDTH)
 
-    def hunks(self, width: int = _WIDTH) -> list[Hunk]:
-        """Return every edit of a long text, or else both values. No edit takes over `width`."""
+    def hunks(self, width: int = _WIDTH, edit_width: int = _LONGEST_EDIT) -> list[Hunk]:
+        """Return every edit of a long text, each within `edit_width`, or else both values."""
         old, new = self.old, self.new
         if isinstance(old, str) and isinstance(new, str) and _is_long(old, new):
-            return list(_hunks(old.split("\n"), new.split("\n"), width))
+            return list(_hunks(old.split("\n"), new.split("\n"), max(width, edit_width)))
         return [Hunk(0, [_shown(old, width)], [_shown(new, width)])]
 
     def rows(self, is_whole: bool = True) -> list[str]:
         """Return the hunks as a diff's lines, which begin with @, - or +."""
         rows = []
-        for line, old, new in self.hunks():
+        for line, old, new in self.hunks(edit_width=_LONGEST_EDIT if is_whole else _WIDTH):
             rows += [f"@ line {line}"] * bool(line)
             rows += [*(f"- {text}" for text in old), *(f"+ {text}" for text in new)]
         if is_whole or len(rows) <= _MOST_ROWS:

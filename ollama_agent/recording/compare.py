@@ -115,7 +115,7 @@ def request_changes(
     `same` counts the messages of each that have been compared before.
     """
     before, after = old.as_read(), new.as_read()
-    hides_all = old.path == new.path != CHAT and not any(_PLAIN.changes(before, after))
+    hides_all = old.path == new.path != CHAT and _converts_alike(before, after, differ)
     if all(same):
         before["messages"] = after["messages"][: same[1]] + before["messages"][same[0] :]
     changes = list(differ.changes(before, after))
@@ -133,12 +133,17 @@ def request_changes(
         changes += differ.changes(values[0], values[1], (name,), note)
     if hides_all:
         unread = endpoints.ignored_fields(old.path, old.payload | new.payload)
-        raw = _raw_changes(old.payload, new.payload, differ)
+        raw = raw_changes(old.payload, new.payload, differ)
         changes += [change for change in raw if change.path[0] not in unread]
     return changes
 
 
-def _raw_changes(old: Any, new: Any, differ: Differ) -> Iterator[Change]:
+def _converts_alike(old: Json, new: Json, differ: Differ) -> bool:
+    """Whether two converted bodies agree. The user's paths do not fit the raw ones, so count."""
+    return not _without_counts(list(Differ(differ.patterns, "diff").changes(old, new)))
+
+
+def raw_changes(old: Any, new: Any, differ: Differ) -> Iterator[Change]:
     """Yield the changes between two bodies of one endpoint, which converting them may hide."""
     for change in differ.changes(old, new):
         sides = change.old, change.new
@@ -248,9 +253,9 @@ def _response_changes(old: Step, new: Step, differ: Differ, exact: bool) -> list
         return changes + list(differ.changes(*whole))
     replies = old.reply.merged(), new.reply.merged()
     is_whole = old.entry.path == new.entry.path and not (old.streamed or new.streamed)
-    if is_whole and not _without_counts(list(_PLAIN.changes(*replies))):
+    if is_whole and _converts_alike(*replies, differ):
         bodies = parse_body(old.response_body), parse_body(new.response_body)
-        changes += _raw_changes(*bodies, differ)
+        changes += raw_changes(*bodies, differ)
     return changes + _without_lone_counts(differ.changes(*replies))
 
 

@@ -40,12 +40,13 @@ def chat_request(payload: Json) -> Json:
 def _chat_message(given: Json) -> Json:
     rest = dict(given)
     role, content = rest.pop("role"), rest.pop("content", None)
-    rest["thinking"] = rest.pop("reasoning", None)
-    rest["tool_calls"] = [
+    read = {name: rest.pop(name, None) for name in ("name", "tool_call_id")}
+    read["thinking"] = rest.pop("reasoning", None)
+    read["tool_calls"] = [
         _call(made.get("id"), made["function"]["name"], made["function"].get("arguments"))
-        for made in rest.get("tool_calls") or ()
+        for made in rest.pop("tool_calls", None) or ()
     ]
-    return _message(role, content, **rest)
+    return _message(role, content, **read, ignored={name: v for name, v in rest.items() if v})
 
 
 def text_request(payload: Json) -> Json:

@@ -133,15 +133,13 @@ def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
     if lone.as_requests(old, old) or lone.as_requests(new, new):
         old, new = unwrapped(old), unwrapped(new)
     requests = None if exact else lone.as_requests(old, new)
-    if exact:
-        changes = compare.exact_changes(old.body, new.body, Differ(ignore, "exact"))
-    elif requests:
+    if requests:
         changes = compare.request_changes(requests[0], requests[1], Differ(ignore, "diff"))
     else:
-        changes = compare.compare_values(lone.as_chat(old), lone.as_chat(new), ignore)
+        changes = _lone_changes(old, new, exact, ignore)
     if has_replies := bool(old.replies and new.replies):
-        then, now = (lone.as_chat(Payload("", jsonio.as_lines(e.replies))) for e in (old, new))
-        replies = compare.compare_values(then, now, ignore)
+        then, now = (Payload("", jsonio.as_lines(each.replies)) for each in (old, new))
+        replies = _lone_changes(then, now, exact, ignore)
         changes += [change._replace(path=("response", *change.path)) for change in replies]
     found = Diff(changed={"": [Section(0, "file", "file", changes)]} if changes else {})
     for at, each in enumerate((old, new)):
@@ -153,6 +151,18 @@ def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
             found.notes.append(f"Reading {each.name} as {path}. --exact compares it as it is.")
         found.notes += [f"{each.name}: {remark}" for remark in endpoints.remarks(path, payload)]
     return found
+
+
+def _lone_changes(old: Payload, new: Payload, exact: bool, ignore: Sequence[Rule]) -> list[Change]:
+    """Compare two responses, or any two JSON values."""
+    if exact:
+        return compare.exact_changes(old.body, new.body, Differ(ignore, "exact"))
+    changes = compare.compare_values(lone.as_chat(old), lone.as_chat(new), ignore)
+    before, after = (endpoints.parse_body(each.body) for each in (old, new))
+    is_whole = isinstance(before, dict) and isinstance(after, dict)
+    if not changes and is_whole and lone.endpoint(old) == lone.endpoint(new) != CHAT:
+        return list(compare.raw_changes(before, after, Differ(ignore, "diff")))
+    return changes
 
 
 def _of_trees(

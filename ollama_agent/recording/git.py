@@ -4,6 +4,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from .._util.text import one_line
@@ -19,8 +20,8 @@ def export(revision: str, path: Path, target: Path) -> set[str]:
 
     The fixtures within it that git says have not changed are left out, and their names returned.
     """
-    path = path.resolve()
-    folder = next(each for each in (path, *path.parents) if each.is_dir())
+    path = path.parent.resolve() / path.name if _was_there(revision, path) else path.resolve()
+    folder = next(each for each in (path, *path.parents) if each.is_dir() and not each.is_symlink())
     _git(folder, f"{path} is not in a git repository", "rev-parse", "--git-dir")
     verify = "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"
     commit = _git(folder, f"git knows no revision {revision!r}", *verify).strip()
@@ -51,6 +52,14 @@ def export(revision: str, path: Path, target: Path) -> set[str]:
             untouched.add(parent)
     _write_blobs(folder, files)
     return {name for name in untouched if all(map(is_searched, name.split("/")))}
+
+
+def _was_there(revision: str, link: Path) -> bool:
+    """Whether a link is in the revision, where it may have led elsewhere than it does today."""
+    with suppress(FixtureError):
+        listing = "ls-tree", "--end-of-options", revision, f"./{link.name}"
+        return link.is_symlink() and bool(_git(link.parent, "", *listing))
+    return False
 
 
 def _files(

@@ -69,7 +69,7 @@ class Differ:
             re.escape(rule).replace(r"\*", r"[^.\[\]]*") for rule in rules if isinstance(rule, str)
         ]
         self._paths = re.compile("|".join(globs)) if globs else None
-        self._patterns = [rule for rule in rules if not isinstance(rule, str)]
+        self.patterns = [rule for rule in rules if not isinstance(rule, str)]
         self._is_exact = profile == "exact"
 
     def changes(self, old: Any, new: Any, path: JsonPath = (), note: str = "") -> Iterator[Change]:
@@ -127,7 +127,7 @@ class Differ:
 
     def mask(self, text: str) -> str:
         """Return `text` with one placeholder for each part that a pattern matches."""
-        for pattern in self._patterns:
+        for pattern in self.patterns:
             text = pattern.sub("\0", text)
         return text
 

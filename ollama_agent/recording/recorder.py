@@ -64,6 +64,7 @@ class Recorder:
         self._is_closed = False
         self._last_conversation: tuple[int, list[Any]] = 0, []
         self.path = self._folder.path
+        self.has_write = False
         for hidden in after.secrets if after else ():
             self._add_once("secrets", hidden)
         for part in after.parts if after else ():

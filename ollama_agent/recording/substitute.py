@@ -1,5 +1,6 @@
 """Put today's values into a fixture, in place of the recorded ones or of secrets' names."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,8 +33,14 @@ def with_values(fixture: Fixture, substitute: Substitutes | None) -> Fixture:
     """Return the fixture as it would be, had it been recorded with these values."""
     then, now = fixture.substitutes, as_texts(substitute)
     pairs = {old: new for name, old in then.items() if (new := now.get(name, old)) != old}
+    if pairs:  # A value that has stayed may hold one that has not.
+        pairs = {old: old for name, old in then.items() if name in now} | pairs
     # A result or a call may be JSON text, in which a value is escaped once more.
-    escaped = {jsonio.compact(old)[1:-1]: jsonio.compact(new)[1:-1] for old, new in pairs.items()}
+    escaped = {
+        dump(old)[1:-1]: dump(new)[1:-1]
+        for dump in (json.dumps, jsonio.compact)
+        for old, new in pairs.items()
+    }
     return _swapped(fixture, escaped | pairs, is_whole=True)
 
 
@@ -73,6 +80,9 @@ def _in_value(value: Any, swap: Swap) -> Any:
         swapped = {swap.text(key): _in_value(item, swap) for key, item in value.items()}
         if value.get("is_json") and isinstance(result := value.get("content"), str):
             swapped["content"] = swap.body(result.encode(), joined=()).decode()
+        if isinstance(value.get("arguments"), dict):
+            arguments = jsonio.encode(value["arguments"])
+            swapped["arguments"] = jsonio.decode(swap.body(arguments, joined=()))
         return swapped
     if isinstance(value, list | tuple):
         return [_in_value(item, swap) for item in value]

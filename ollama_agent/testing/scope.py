@@ -34,7 +34,10 @@ class FixtureScope(Scope):
         self.path, self.marked = path, marked
         self._command = command
         self._lock = threading.Lock()
+        self.has_failed = False
+        """Set by pytest's reports, since a `unittest` test or a subtest fails without raising."""
         self._has_passed = False
+        self._named: dict[str, object] | None = None
         self._recorder: Recorder | None = None
         self._player: Player | None = None
         self._failures: list[AgentError] = []
@@ -51,20 +54,33 @@ class FixtureScope(Scope):
         return mismatches + self._failures
 
     @property
-    def may_record_now(self) -> bool:
-        """Whether the replay differed, and has run no write that recording would run again."""
-        differs = any(isinstance(miss, ReplayMismatch) for miss in self.misses)
-        return differs and not (self._player and self._player.has_run_write)
+    def differs(self) -> bool:
+        return any(isinstance(miss, ReplayMismatch) for miss in self.misses)
+
+    @property
+    def has_written(self) -> bool:
+        """Whether a write has really run, which running the test again would repeat."""
+        player, recorder = self._player, self._recorder
+        return bool((player and player.has_run_write) or (recorder and recorder.has_write))
 
     def player(self) -> Player | None:
         with self._lock:
             try:
+                self._check_names()
                 if self._player is None and (self.is_updating or not self._is_recording):
                     self._player = self._open()
             except FixtureError as error:
                 self._failures.append(error)
                 raise
             return self._player
+
+    def _check_names(self) -> None:
+        if self._named is None:
+            self._named = dict(self.marked.substitute)
+        if late := self.marked.substitute.keys() - self._named.keys() - {"TMP_PATH"}:
+            raise FixtureError(
+                f"`ollama_substitute` got {min(late)} after the first request. Add it earlier."
+            )
 
     def _open(self) -> Player:
         if not self.path.exists():
@@ -93,11 +109,12 @@ class FixtureScope(Scope):
     def close(self) -> None:
         """End the scope. A recording is good if its test passed, which may expect an error."""
         backends.active_scope = self._outer
-        is_outdated = self._has_passed and self.path.exists()
+        is_good = self._has_passed and not (self.has_failed or self.misses)
+        is_outdated = is_good and self.path.exists()
         if recorder := self.recorder() if is_outdated else self._recorder:
             if self.is_updating and self._player and not self._player.misses:
                 recorder.discard()
-            recorder.close("ok" if self._has_passed else "failed")
+            recorder.close("ok" if is_good else "failed")
 
 
 def is_format_1(path: Path) -> bool:

@@ -286,8 +286,9 @@ def stable(value: Any, schema: Json, given: Any = None) -> Any:
     if not isinstance(value, dict):
         return value
     listed = {name: fields(p) for each in options for name, p in each.get("properties", {}).items()}
+    other = next(filter(None, (fields(each.get("additionalProperties")) for each in options)), {})
     return {
-        name: stable(item, listed.get(name, {}), fields(given).get(name))
+        name: stable(item, listed.get(name, other), fields(given).get(name))
         for name, item in value.items()
         if name not in listed
         or name in (given if isinstance(given, dict) else value)

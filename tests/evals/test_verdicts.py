@@ -1,11 +1,12 @@
 """Typed answers, checks, comparisons, and the verdicts that are easy to get wrong."""
 
 import json
-from datetime import date
+import sys
+from datetime import date, datetime
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from ollama_agent import Agent, CutOff, DefinitionError, IncompleteReply, InvalidAnswer
 from ollama_agent.evals import Case, evaluate, load_evaluation
@@ -44,6 +45,8 @@ def score(agent, *cases, **options):
             ["₹799.", "799rupees", "799.00", "1, 799", "价格799元"],
             ["1799", "7990", "1,799", "799.50", "0.799"],
         ),
+        ("5", ["3-5", "- 5", "No.5"], ["It is -5", "-5", "It is .5", "5'000"]),
+        ("19.9", ["$19.90"], ["19.95"]),
         ("paid", ["PAID!", "(paid)"], ["unpaid"]),
         ("refund", ["Refunded."], ["nonrefundable"]),
         ("售完", ["已经售完了"], []),
@@ -174,3 +177,34 @@ def test_a_cut_off_answer_and_an_invalid_one_can_be_told_apart(run):
     with scripted(lambda request: '{"total": 1}'), pytest.raises(InvalidAnswer) as invalid:
         run(typed)
     assert invalid.value.errors[0]["loc"] == ("total",)
+
+
+@pytest.mark.parametrize("verdict", [(False, "wrong"), ["wrong"], {"passed": False}, 0.1])
+def test_a_check_passes_only_with_true(verdict):
+    with scripted("Hi"):
+        assert score(PLAIN, {}, check=[lambda r: True, lambda r: verdict]).passed == 0
+
+
+@pytest.mark.parametrize("end", [lambda r: sys.exit(0), lambda r: pytest.fail("no")])
+def test_a_check_that_exits_fails_only_its_case(end):
+    with scripted("Hi", "Hi"):
+        assert [each.passed for each in score(PLAIN, {"check": end}, {}).trials] == [False, True]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_call_in_the_same_reply_corrects_nothing(order):
+    with scripted([call("pay"), call("plus", x=1, y=1)][::order], "I have sent it."):
+        assert not score(Agent("m", [Bank().tool, plus]), {"calls": [{"name": "plus"}]}).passed
+
+
+def test_a_field_may_have_an_alias_and_any_spelling():
+    class Due(BaseModel):
+        due_at: datetime = Field(alias="dueAt")
+        counts: dict[int, Decimal]
+
+    said = {"dueAt": "2027-01-02T00:00:00+00:00", "counts": {"1": "12.50"}}
+    wrong = {"dueAt": "2027-01-03T00:00:00Z", "counts": {"1": "12.6"}}
+    cases = said, {"due_at": "2027-01-02T00:00:00Z", "counts": {"1": 12.5}}, wrong
+    with scripted(lambda request: json.dumps(said)):
+        trials = score(PLAIN, *({"output": each} for each in cases), output=Due).trials
+    assert [sum(each.fields.values()) for each in trials] == [2, 2, 0]

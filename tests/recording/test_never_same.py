@@ -409,3 +409,55 @@ def test_a_set_is_one_value_in_every_process(server, make, tmp_path):
     assert (
         state != paused.state and agent.resume(state, approve_all(paused)).calls[0].status == "ok"
     )
+
+
+def test_git_follows_a_link_as_it_was(cli, tmp_path):
+    for name in ("shoes", "hat"):
+        shutil.copytree(examples.FIXTURES / name, tmp_path / name)
+    (link := tmp_path / "current").symlink_to("shoes")
+    for arguments in (["init"], ["add", "."], ["commit", "-m", "Record"]):
+        git(tmp_path, *arguments)
+    assert cli("diff", "--git", "HEAD", link).exit_code == 0
+    link.unlink()
+    link.symlink_to("hat")
+    assert cli("diff", "--git", "HEAD", link).exit_code == 1
+
+
+def logged(reply):
+    return f"POST {json.dumps(CHAT)} -> {json.dumps(reply)}"
+
+
+def claude(text):
+    return {"type": "message", "role": "assistant", "content": [{"type": "text", "text": text}]}
+
+
+def chosen(**choice):
+    return {"choices": [{"message": {"role": "assistant", "content": "Hi"}, **choice}]}
+
+
+WITH_IMAGE = CHAT | {"messages": [{"role": "user", "content": "hi", "images": ["aGk="]}]}
+THINKING = CHAT | {"think": True}
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (logged({"message": {"content": "Hi"}, "done": True}), logged({"error": "boom"})),
+        (logged(claude("Yes")), logged(claude("No"))),
+        (chosen(finish_reason="stop"), chosen(finish_reason="tool_calls")),
+        (curl("localhost/api/chat", WITH_IMAGE), curl(V1, WITH_IMAGE)),
+        (
+            curl("localhost/api/chat", THINKING),
+            f'ctx={{"id":1}} POST {V1} body={json.dumps(THINKING)}',
+        ),
+        (curl("localhost/api/chat", THINKING), f"sent to {V1}. body={json.dumps(THINKING)}"),
+    ],
+)
+def test_what_converting_or_unwrapping_could_hide_differs(diff, pair):
+    assert [diff(*each).exit_code for each in (pair, pair[:1] * 2, pair[1:] * 2)] == [1, 0, 0]
+
+
+def test_an_edit_shows_under_a_line_that_was_added():
+    line = f"{'word ' * 17}%s{' word' * 17}"
+    rows = Change((), f"top\n{line % 'never'}", f"top\nnew\n{line % 'always'}").rows()
+    assert "never" in "".join(rows) and "always" in "".join(rows)

@@ -178,3 +178,26 @@ def test_a_stream_is_swapped_as_its_whole_text_would_be(pieces, is_ascii):
     lines = (json.dumps({"content": piece}, ensure_ascii=is_ascii) + "\n" for piece in pieces)
     swapped = swap.body("".join(lines).encode()).splitlines()
     assert "".join(json.loads(line)["content"] for line in swapped) == swap.text("".join(pieces))
+
+
+@pytest.mark.parametrize("run_tools", [False, True])
+def test_an_integer_is_mapped_in_calls_and_results(server, make, tmp_path, run_tools):
+    def look_up(order: int) -> dict:
+        """Look up an order."""
+        return {"id": order}
+
+    server.script(call("look_up", order=48213), "Found.")
+    with Recorder(tmp_path, substitute={"ID": 48213}) as recorder:
+        make(look_up).run("Find 48213", record=recorder)
+    player = Player(tmp_path, substitute={"ID": 599}, run_tools=run_tools)
+    (made,) = make(look_up).run("Find 599", replay=player).calls
+    assert (made.arguments, made.output) == ({"order": 599}, {"id": 599})
+
+
+def test_a_value_is_escaped_in_a_typed_answer(server, make, tmp_path):
+    server.script('{"path": "/tmp/old/a.py"}')
+    with Recorder(tmp_path, substitute={"FOLDER": "/tmp/old"}) as recorder:
+        make().run("Where?", output=dict[str, str], record=recorder)
+    player = Player(tmp_path, substitute={"FOLDER": "C:\\Users"})
+    found = make().run("Where?", output=dict[str, str], replay=player).output
+    assert found == {"path": "C:\\Users/a.py"}

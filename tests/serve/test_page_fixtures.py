@@ -114,6 +114,17 @@ def test_a_comparison_opens_at_the_first_difference(record, browse):
     expect(page.locator("#step-3 .step")).to_have_count(2)
 
 
+def test_every_edit_of_a_long_text_is_shown(record, browse):
+    lines = [f"Rule {number}." for number in range(1, 41)]
+    record("a", "Yes", prompt="\n".join(lines))
+    for number in (2, 20, 38):
+        lines[number - 1] = f"Edit {number}."
+    record("b", "Yes", prompt="\n".join(lines))
+    page = browse("?name=./runs/a&with=./runs/b")
+    expect(page.locator("#step-1 del")).to_have_text(['"Rule 2."', '"Rule 20."', '"Rule 38."'])
+    expect(page.locator("#step-1 ins")).to_have_text(['"Edit 2."', '"Edit 20."', '"Edit 38."'])
+
+
 def test_a_request_is_edited_sent_and_rendered_and_no_tool_runs(server, record, browse, make):
     bank = Bank()
     record("pay", call("pay", amount=5), "Paid", prompt="Pay five", tools=[bank.tool])

@@ -119,3 +119,41 @@ def test_another_suites_marker_of_the_same_name_is_left_in_peace(pytester):
     pytester.mkdir("llama3").joinpath("weights").touch()
     for options in ([], ["--ollama-record=changed"]):
         pytester.runpytest("-W", "error", *options).assert_outcomes(passed=1)
+
+
+ENDINGS = """
+import os, unittest, pytest
+from ollama_agent import Agent
+
+pytestmark = pytest.mark.ollama
+IS_BAD = "BAD" in os.environ
+
+class TestUnit(unittest.TestCase):
+    def test_fails(self):
+        self.assertFalse(Agent("m").run(str(IS_BAD)) and IS_BAD)
+
+    def test_skips(self):
+        if IS_BAD:
+            self.skipTest("not today")
+        Agent("m").run("Hi")
+
+@pytest.fixture
+def strict():
+    yield
+    assert not IS_BAD
+
+def test_teardown(strict):
+    Agent("m").run(str(IS_BAD))
+"""
+
+
+@pytest.mark.parametrize("mode", ["all", "changed"])
+def test_only_a_test_that_passes_replaces_its_fixture(pytester, server, monkeypatch, mode):
+    server.respond = lambda request: Say("Hi")
+    monkeypatch.setenv("OLLAMA_HOST", server.url)
+    pytester.makepyfile(test_it=ENDINGS)
+    pytester.runpytest("--ollama-record=all").assert_outcomes(passed=3)
+    good = stored(pytester)
+    monkeypatch.setenv("BAD", "1")
+    assert pytester.runpytest(f"--ollama-record={mode}").ret == 1
+    assert {name: stored(pytester)[name] for name in good} == good

@@ -1,4 +1,7 @@
-"""A coding agent that was recorded from granite-tools, in another folder and on another day."""
+"""A coding agent that was recorded from granite-tools, in another folder and on another day.
+
+To record it: DAYS_BACK=30 pytest THIS_FILE --ollama-record=all --basetemp=/tmp/recorded
+"""
 
 import os
 from datetime import date, timedelta
