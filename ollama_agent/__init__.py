@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ReplayMismatch,
         SetupError,
     )
+    from .images import Image
     from .quirks.model import ModelInfo, Template
     from .recording.player import Player
     from .recording.recorder import Recorder
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "agent": "Agent ResumeOptions RunOptions",
     "client": "Client",
+    "images": "Image",
     "quirks.model": "ModelInfo Template",
     "recording.player": "Player",
     "recording.recorder": "Recorder",
@@ -65,6 +67,7 @@ __all__ = [
     "Deny",
     "FixtureError",
     "IdempotencyKey",
+    "Image",
     "IncompleteReply",
     "InvalidAnswer",
     "LimitReached",

@@ -1,43 +1,41 @@
 """A model with tools. It checks what it is given, and makes a run of it."""
 
-import base64
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import chain
 from typing import Any, Self, Unpack, cast
 
 from typing_extensions import TypeForm
 
 from . import backends
-from ._util import log
 from ._util.effects import Clock, Effects, is_async, ready
 from .backends import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
+from .delegation import AgentTool, DelegateOptions
 from .errors import AgentError, DefinitionError
-from .events import Event, HookEvent, RunEnded, RunStarted
+from .events import Event, EventHook, RunEnded, RunStarted
+from .images import Image, ImageSource
 from .loop.backend import Backend
-from .loop.config import Config, EventHook, Settings
-from .loop.history import History, checked, load_examples
-from .loop.output import schema_of
+from .loop.config import Config, Settings
+from .loop.history import History, load_examples
+from .loop.inputs import Decisions, add_system, prompt_input, resume_input
 from .loop.run import Run
-from .loop.state import Resume, RunInput, RunState, restore
+from .loop.state import RunInput, RunState
+from .nesting import RunScope, current
 from .quirks.model import ModelInfo
 from .results import Output, Result, RunTools
 from .streams import AsyncStream, Stream, Work
-from .tools.approval import Approver, Decision, Defer, Deny
-from .tools.functions import injected_parameters, needs_context, values_for
-from .tools.invoke import Invocation
+from .tools.approval import Approver
+from .tools.functions import needs_context
 from .tools.ledger import UnknownWrite
-from .wire import messages as wire
+from .tools.tool import Tool
 from .wire.host import resolve
 from .wire.http import Server
 from .wire.messages import Message
 
-Image = bytes | str | os.PathLike[str]
-Decisions = Mapping[str, Decision]
 _PASS_CONTEXT = "Pass one with `context=`."
 
 
@@ -61,7 +59,7 @@ class RunOptions(ResumeOptions, ForkOptions, total=False):
 
     history: History | None
     """The `messages` of an earlier result."""
-    images: Sequence[Image]
+    images: Sequence[ImageSource | Image]
     """Paths or bytes."""
     tool_choice: str | None
     """For the first step: "none", "required" or a tool's name."""
@@ -194,6 +192,17 @@ class Agent(Config):
         """`resume_stream` for asyncio."""
         return AsyncStream(self._resume("aresume_stream", state, decisions, output, options))
 
+    def as_tool(
+        self, *, name: str, description: str, output: Any = None, **options: Unpack[DelegateOptions]
+    ) -> Tool[..., Any]:
+        """Return a tool that gives this agent a `prompt`, and returns its answer.
+
+        The agent gets the outer run's context, and its approver if it has none. Its pause is the
+        outer run's. `output` is a type for its answer, and the other options are those of `tool`.
+        """
+        backends.check_keywords("Agent.as_tool", options, DelegateOptions)
+        return AgentTool(self, name, description, output, **options)
+
     def warm(self, *, context: Any = None) -> None:
         """Load the model and evaluate the fixed start of the prompt, so that a run need not.
 
@@ -230,7 +239,9 @@ class Agent(Config):
     @property
     def unknown_writes(self) -> list[UnknownWrite]:
         """The writes that may or may not have been applied. Each has a `settle` method."""
-        return [write for write in [*self._runtime.unknown_writes] if write.applied is None]
+        inner = (tool.agent.unknown_writes for tool in self.toolbox.values() if tool.agent)
+        writes = dict.fromkeys(chain([*self._runtime.unknown_writes], *inner))
+        return [write for write in writes if write.applied is None]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.replace()
@@ -246,22 +257,26 @@ class Agent(Config):
 
     def _ask(self, method: str, prompt: str, output: Any, options: RunOptions) -> Work[Result]:
         backends.check_keywords(f"Agent.{method}", options, RunOptions)
-        return self._work(method, _prompt_input(self, prompt, output, options), options)
+        return self._work(method, prompt_input(self, prompt, output, options), options)
 
     def _resume(
         self, method: str, state: str, decisions: Decisions, output: Any, options: ResumeOptions
     ) -> Work[Result]:
         backends.check_keywords(f"Agent.{method}", options, ResumeOptions)
-        given = _resume_input(state, decisions, output, options.get("context"))
+        given = resume_input(state, decisions, output, options.get("context"))
         return self._work(method, given, cast(RunOptions, options))
 
-    def _work(self, method: str, given: RunInput, options: RunOptions) -> Work[Result]:
-        """Prepare a run. Nothing happens until a stream drives it."""
+    def _work(
+        self, method: str, given: RunInput, options: RunOptions, outer: LiveBackend | None = None
+    ) -> Work[Result]:
+        """Prepare a run. Nothing happens until a stream drives it, or the `outer` run does."""
         config, state = self._for_run(given.state, options), given.state
         if given.context is None and config.context_user:
             raise DefinitionError(f"{config.context_user} needs a context. {_PASS_CONTEXT}")
-        clock = Clock(config.max_seconds, state.seconds)
-        server, report = self._server(clock), _reporter(config.on_event, state.id)
+        clock = Clock(config.max_seconds, state.seconds, outer.clock if outer else None)
+        is_followed = method.endswith(("stream", "events"))
+        scope = RunScope.of(state.id, self._runtime.policy, config.on_event, is_followed)
+        server, call, used_before = self._server(clock), scope.outer, state.usage
         so_far: Callable[[], Result] = lambda: Result(  # noqa: E731
             calls=[*state.calls], messages=[*state.messages], usage=state.usage
         )
@@ -270,26 +285,30 @@ class Agent(Config):
             nonlocal so_far
             run = Run(config, given, backend, clock, streamed=method.endswith("stream"))
             so_far = run.result
-            yield from _add_system(config, given)
+            yield from add_system(config, given)
             yield from run.effects()
 
         def effects() -> Effects[None]:
             failure = None
-            report(RunStarted(self.model))
+            scope.report(RunStarted(self.model, *((call.call, call.started_at) if call else ())))
             try:
                 yield from _require_asyncio()
                 clock.start()
-                live = LiveBackend(config, given, server, clock, self._runtime)
-                yield from backends.with_backend(live, options, loop)
+                live = LiveBackend(config, given, server, clock, self._runtime, scope, method)
+                live.ledger.is_resumed |= bool(outer and outer.ledger.is_resumed)
+                yield from backends.with_backend(live, scope, options, loop)
             except BaseException as error:
                 failure = error
                 if isinstance(error, AgentError):
                     error.result = so_far()
                 raise
             finally:
-                report(RunEnded(so_far(), failure))
+                if call:
+                    call.usages.append(state.usage - used_before)
+                scope.report(RunEnded(so_far(), failure))
 
-        return Work(effects(), server, lambda: so_far(), report if config.on_event else None)
+        observe = scope.report if scope.hooks or call else None
+        return Work(effects(), server, lambda: so_far(), observe)
 
     def _for_run(self, state: RunState, options: RunOptions) -> Self:
         """Return the agent with a run's own settings. Its `options` last through a pause."""
@@ -306,14 +325,21 @@ class Agent(Config):
     def _warm(self, context: Any) -> Work[None]:
         if context is None and callable(self.system) and needs_context(self.system):
             raise DefinitionError(f"`system` needs a context. {_PASS_CONTEXT}")
-        server, given = self._server(), _prompt_input(self, ".", None, {"context": context})
+        server, given = self._server(), prompt_input(self, ".", None, {"context": context})
 
         def effects() -> Effects[None]:
-            yield from _add_system(self, given)
-            live = LiveBackend(self, given, server, Clock(), self._runtime)
+            yield from add_system(self, given)
+            live = LiveBackend(self, given, server, Clock(), self._runtime, RunScope(), "warm")
             yield from Run(self, given, live, Clock(), streamed=False).warm()
 
-        return Work(ready(None) if backends.active_scope else effects(), server, lambda: None)
+        is_offline = backends.active_scope or ((call := current()) and call.run.replay)
+        return Work(ready(None) if is_offline else effects(), server, lambda: None)
+
+
+def all_tools(agent: Agent) -> Iterator[Tool[..., Any]]:
+    """Yield an agent's tools, and those of the agents among them."""
+    for tool in agent.toolbox.values():
+        yield from [tool, *(all_tools(tool.agent) if tool.agent else ())]
 
 
 def with_runtime(agent: Agent, **changes: Any) -> Agent:
@@ -321,77 +347,6 @@ def with_runtime(agent: Agent, **changes: Any) -> Agent:
     derived = agent.replace()
     vars(derived)["_runtime"] = dataclasses.replace(agent._runtime, **changes)
     return derived
-
-
-def _prompt_input(config: Config, prompt: str, output: Any, options: RunOptions) -> RunInput:
-    """Check a prompt and its options, and choose the phase that the run begins in."""
-    images, history = options.get("images", ()), options.get("history")
-    if not isinstance(prompt, str) or not (prompt.strip() or images):
-        raise DefinitionError("The prompt is empty or not a string. Give the model some text.")
-    question = wire.user(_text(prompt, "The prompt"))
-    if images:
-        question["images"] = [_encode_image(image) for image in images]
-    earlier = checked(history) if history else []
-
-    choice, names = options.get("tool_choice") or "auto", list(config.toolbox)
-    if choice not in (choices := ["auto", "none", *(["required", *names] if names else [])]):
-        raise DefinitionError(f"`tool_choice` must be one of: {', '.join(choices)}.")
-    schema = schema_of(output, config.format) if output is not None or config.format else None
-    state = RunState([*earlier, question], len(earlier), tool_choice=choice)
-    state.output_schema = schema.source if schema else None
-    if not names or choice == "none":
-        state.phase = "must format" if schema else "must answer"
-        if schema:
-            state.messages[-1] = wire.with_content(question, f"{prompt}\n\n{schema.instruction}")
-    elif choice != "auto":
-        state.phase, state.required = "must call", names if choice == "required" else [choice]
-    return RunInput(state, schema, options.get("context"), earlier, question)
-
-
-def _resume_input(saved: str, decisions: Decisions, output: Any, context: Any) -> RunInput:
-    """Check a paused state, and the decisions on its calls."""
-    state, reply = restore(saved)
-    waiting = [call.id for call in reply.calls if call.awaits_decision]
-    if not isinstance(decisions, Mapping):
-        raise DefinitionError("The decisions must map each call's id to its decision.")
-    for id, decision in decisions.items():
-        if id not in waiting:
-            raise DefinitionError(f"No call {id!r} waits in this state. Use: {', '.join(waiting)}.")
-        if not isinstance(decision, bool | Deny | Defer):
-            raise DefinitionError(f"The decision on {id!r} must be True, False, Deny() or Defer().")
-    format = state.output_schema
-    schema = schema_of(output, format) if output is not None or format else None
-    state.output_schema = schema.source if schema else None
-    *earlier, question = state.messages[: state.question_at + 1]
-    resume = Resume(state.pause_id(reply.calls), reply, dict(decisions))
-    return RunInput(state, schema, context, earlier, question, resume)
-
-
-def _add_system(config: Config, given: RunInput) -> Effects[None]:
-    """Put the system prompt first. A run that resumes has it already."""
-    text = None if given.resume else config.system
-    if callable(text):
-        injected = values_for(injected_parameters(text), given.context)
-        returned = yield from Invocation(functools.partial(text, **injected)).call()
-        text = _text(returned, "What `system` returns")
-    if text:
-        given.state.set_system(text)
-
-
-def _reporter(hook: EventHook | None, run_id: str) -> Callable[[HookEvent], HookEvent]:
-    """Return a function that gives an event its run's ids, and shows it to `on_event`."""
-    invocation_id = os.urandom(8).hex()
-
-    def report(event: HookEvent) -> HookEvent:
-        if hook:
-            vars(event).update(run_id=run_id, invocation_id=invocation_id)
-            try:
-                hook(event)
-            except Exception:  # A broken log or trace must not stop a run between two writes.
-                log.exception("on_event raised")
-        return event
-
-    return report
 
 
 def _example_at(path: str | os.PathLike[str]) -> list[Message]:
@@ -402,23 +357,6 @@ def _example_at(path: str | os.PathLike[str]) -> list[Message]:
             f"The example {path} is {fixture.outcome}. Use a run that went right."
         )
     return fixture.conversation()
-
-
-def _text(value: Any, name: str) -> str:
-    try:
-        return str.encode(value).decode()
-    except (TypeError, ValueError) as error:
-        raise DefinitionError(f"{name} must be text that has a UTF-8 form: {error}.") from None
-
-
-def _encode_image(image: Image) -> str:
-    try:
-        data = image if isinstance(image, bytes) else Path(image).read_bytes()
-    except OSError as error:
-        raise DefinitionError(
-            f"Cannot read the image {str(image)[:200]}: {error.strerror}. Pass a path or bytes."
-        ) from None
-    return base64.b64encode(data).decode()
 
 
 def _require_asyncio() -> Effects[None]:

@@ -7,19 +7,21 @@ from typing import Any, Unpack
 from . import backends
 from ._util import jsonio
 from ._util.effects import Effects
+from ._util.text import plural
 from .backends import FixtureOptions
-from .errors import AgentError, DefinitionError
+from .errors import AgentError, DefinitionError, IncompleteReply
+from .nesting import RunScope, current
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
 from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange
-from .wire.messages import ignored_settings, is_streamed
+from .wire.messages import EMBED_FIELDS, FIELDS, ignored_settings, is_streamed
 from .wire.reply import Reply
 
 Payload = Mapping[str, Any] | bytes
 
 
 class Client:
-    """Sends `/api/chat` payloads. One call is one request: nothing is added, reordered or retried.
+    """Sends payloads as they are. One call is one request: nothing is added, reordered or retried.
 
     `host`, `headers`, `timeout` and `transport` are as for `Agent`. Every method takes `record`
     or `replay`. An error, or a reply without `done`, raises an `AgentError`.
@@ -59,6 +61,16 @@ class Client:
         """`stream` for async code."""
         return AsyncStream(self._work("astream", payload, fixtures))
 
+    def embed(self, payload: Payload, **fixtures: Unpack[FixtureOptions]) -> Json:
+        """Post to `/api/embed`, and return the reply. `embeddings` has a vector for each input."""
+        return Stream[Json, Reply](self._work("embed", payload, fixtures)).finish().last
+
+    async def aembed(self, payload: Payload, **fixtures: Unpack[FixtureOptions]) -> Json:
+        """`embed` for async code."""
+        return (
+            await AsyncStream[Json, Reply](self._work("aembed", payload, fixtures)).finish()
+        ).last
+
     def _work(self, method: str, payload: Payload, fixtures: FixtureOptions) -> Work[Reply]:
         backends.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
         try:
@@ -68,21 +80,41 @@ class Client:
                 raise ValueError("it holds something else")
         except ValueError as error:
             raise DefinitionError(f"The payload must be a JSON object: {error}.") from None
-        for message in ignored_settings(fields):
+        request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
+        if is_embed := method.endswith("embed"):
+            request = request._replace(streamed=False, path="/api/embed")
+        for message in ignored_settings(fields, EMBED_FIELDS if is_embed else FIELDS):
             warnings.warn(message, stacklevel=3)
         server = Server(
             self._host, self._headers, self._timeout, backends.transport(self._transport)
         )
-        request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
-        reply = Reply(streamed=request.streamed)
+        reply, scope = Reply(streamed=request.streamed), RunScope(current())
 
         def post(sender: Sender) -> Effects[None]:
             try:
                 yield from exchange(sender, request, reply)
-                if fault := reply.fault(request.model):
+                fault = _embed_fault(fields, reply) if is_embed else reply.fault(request.model)
+                if fault:
                     raise fault
             except AgentError as error:
                 error.result = Result(reply.text, reply.thinking, usage=reply.usage)
                 raise
+            finally:
+                if scope.outer:
+                    scope.outer.usages.append(reply.usage)
 
-        return Work(backends.with_backend(server, fixtures, post), server, lambda: reply)
+        return Work(backends.with_backend(server, scope, fixtures, post), server, lambda: reply)
+
+
+def _embed_fault(request: Json, reply: Reply) -> AgentError | None:
+    """Return the server's refusal, or an error if there is not one vector for each input."""
+    given, vectors = request.get("input") or [], reply.last.get("embeddings")
+    count = len(given) if isinstance(given, list) else 1
+    if refusal := reply.refusal(str(request.get("model"))):
+        return refusal
+    if isinstance(vectors, list) and len(vectors) == count and all(vectors):
+        return None
+    return IncompleteReply(
+        f"The reply lacks a vector for each of {plural(count, 'input')}. "
+        "Check that the model is one for embeddings."
+    )

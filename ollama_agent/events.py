@@ -1,9 +1,13 @@
 """What a run reports as it happens, to a stream and to `on_event`."""
 
+import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .results import Call, Result, Usage
+from pydantic_core import to_jsonable_python
+
+from .results import Call, Json, Result, Usage
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -14,6 +18,8 @@ class _Event:
     """Set where there is an `on_event`, to tell runs apart. It is the same after a pause."""
     invocation_id: str = field(default="", init=False, compare=False, repr=False)
     """Like `run_id`, but new with each resume."""
+    parent_id: str = field(default="", init=False, compare=False, repr=False)
+    """For an agent inside a tool, the `invocation_id` of the run around it."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +69,13 @@ class ToolResult(_Event):
     seconds: float = field(default=0.0, compare=False)
     ended_at: float = field(default_factory=time.time, compare=False, repr=False)
     """Calls that run at once are reported in their order, so this may be a while ago."""
+    images: tuple[str, ...] = field(default=(), repr=False)
+    """Those that the tool returned, in base64."""
 
 
 @dataclass(frozen=True)
 class Adjusted(_Event):
-    """Requests from here on differ from plain ones, to work around a chat-template bug."""
+    """Requests from here on differ from plain ones, for a template's bug or a model's limit."""
 
     reason: str
 
@@ -84,10 +92,21 @@ class Retry(_Event):
 
 
 @dataclass(frozen=True)
+class Nested(_Event):
+    """An event of an agent inside the call `call_id`. `on_event` gets that event itself."""
+
+    call_id: str
+    event: "Event"
+
+
+@dataclass(frozen=True)
 class RunStarted(_Event):
     """A run starts or resumes. Only `on_event` gets this."""
 
     model: str
+    call: Call | None = None
+    """The call that it runs inside, which began at `called_at`."""
+    called_at: float = field(default=0.0, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -98,5 +117,34 @@ class RunEnded(_Event):
     error: BaseException | None = None
 
 
-Event = Request | Response | Text | Thinking | ToolCall | ToolResult | Adjusted | Retry
+Event = Request | Response | Text | Thinking | ToolCall | ToolResult | Adjusted | Retry | Nested
 HookEvent = Event | RunStarted | RunEnded
+EventHook = Callable[[HookEvent], object]
+
+UNAVAILABLE = "The model server is not available."
+
+
+def as_json(event: HookEvent, *, payloads: bool = False, causes: bool = False) -> Json:
+    """Return an event as JSON values that are fit to send to a browser, with its `type`.
+
+    Only with `payloads` does it have images and the bodies of requests and responses, which hold
+    the system prompt. Only with `causes` does it quote errors, which may name the server's address.
+    """
+    fields = {name: value for name, value in vars(event).items() if name != "run_id"}
+    match event:
+        case Request() | Response():
+            del fields["body"]
+            is_hidden = isinstance(event, Response) and event.status != 200 and not causes
+            if payloads:
+                fields["body"] = "" if is_hidden else event.body.decode(errors="replace")
+        case ToolResult() if not payloads:
+            del fields["images"]
+        case Retry(is_server_error=True) if not causes:
+            fields["reason"] = f"{UNAVAILABLE} Trying again."
+        case Nested():
+            fields["event"] = as_json(event.event, payloads=payloads, causes=causes)
+        case RunEnded(result, error):
+            fields["result"] = {"text": result.text, "calls": result.calls, "usage": result.usage}
+            fields["error"] = error and (str(error) if causes else type(error).__name__)
+    kind = re.sub(r"\B(?=[A-Z])", "_", type(event).__name__).lower()
+    return {"type": kind, **to_jsonable_python(fields)}

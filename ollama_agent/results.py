@@ -30,7 +30,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Usage:
-    """Totals as the server reports them."""
+    """Totals as the server reports them. A run's include the agents and clients in its tools."""
 
     requests: int = 0
     prompt_tokens: int = 0
@@ -50,6 +50,9 @@ class Usage:
             self.seconds + other.seconds,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        return self + Usage(*(-each for each in vars(other).values()))
+
 
 @dataclass(frozen=True)
 class Result(Generic[Output]):
@@ -65,4 +68,4 @@ class Result(Generic[Output]):
     """The whole conversation. Pass it as `history` to go on."""
     usage: Usage = field(default_factory=Usage)
     output: Output = cast(Any, None)  # noqa: RUF009
-    """The answer as the type given as `output`, or as the JSON that `format` asked for."""
+    """The answer as the type given as `output` or `format`, or else a `final` tool's value."""

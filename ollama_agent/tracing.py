@@ -1,5 +1,6 @@
 """Turn a run's events into OpenTelemetry spans, named as its GenAI conventions name them."""
 
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,7 +8,7 @@ from ._util import extras, jsonio
 from ._util.text import one_line
 from .errors import Paused
 from .events import HookEvent, Request, Response, Retry, RunEnded, RunStarted, ToolResult
-from .results import Json, Usage
+from .results import Call, Json, Usage
 from .tools.calls import as_text
 from .wire.messages import messages_of, objects
 from .wire.reply import Reply
@@ -34,6 +35,8 @@ class _OpenRun:
     usage: Usage = field(default_factory=Usage)
     chat: trace.Span | None = None
     """The request that has no response yet."""
+    calls: dict[str, trace.Span] = field(default_factory=dict)
+    """The calls that an agent has started in. Other calls get their spans when they end."""
 
 
 class Tracing:
@@ -46,14 +49,26 @@ class Tracing:
     def __init__(self, provider: trace.TracerProvider | None = None, *, content: bool = False):
         self._tracer = trace.get_tracer("ollama_agent", tracer_provider=provider)
         self._content = content
+        self._settings = provider, content
+        self._lock = threading.Lock()
         self._runs: dict[str, _OpenRun] = {}
+
+    def __eq__(self, other: object) -> bool:
+        """Equal hooks make the same spans, so an agent inside a tool uses only the outer one."""
+        return isinstance(other, Tracing) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(self._settings)
 
     def __call__(self, event: HookEvent) -> None:
         """Start or end the span that this event belongs to."""
         if isinstance(event, RunStarted):
             attributes = _operation("invoke_agent", event.model)
             attributes["ollama_agent.run.id"] = event.run_id
-            span = self._tracer.start_span("invoke_agent", attributes=attributes)
+            parent = None
+            if event.call and (outer := self._runs.get(event.parent_id)):
+                parent = trace.set_span_in_context(self._call(outer, event.call, event.called_at))
+            span = self._tracer.start_span("invoke_agent", parent, attributes=attributes)
             self._runs[event.invocation_id] = _OpenRun(span, event.model)
             return
         run = self._runs[event.invocation_id]
@@ -65,7 +80,7 @@ class Tracing:
             case Retry():
                 self._fail_chat(run, "OllamaError")
             case ToolResult():
-                self._add_call(run, event)
+                self._end_call(run, event)
             case RunEnded():
                 self._end_run(self._runs.pop(event.invocation_id), event.error)
 
@@ -104,28 +119,35 @@ class Tracing:
             self._set_error(span, kind, message)
             span.end()
 
-    def _add_call(self, run: _OpenRun, result: ToolResult) -> None:
-        call, name = result.call, one_line(result.call.name, 128)
+    def _call(self, run: _OpenRun, call: Call, started_at: float) -> trace.Span:
+        """Return a call's span, and start it if that has not been done."""
+        name = one_line(call.name, 128)
         attributes = {
             "gen_ai.operation.name": "execute_tool",
             "gen_ai.tool.name": name,
             "gen_ai.tool.type": "function",
             "gen_ai.tool.call.id": call.id,
-            "ollama_agent.call.status": call.status,
         }
         if self._content:
             attributes["gen_ai.tool.call.arguments"] = jsonio.compact(call.arguments)
-            attributes["gen_ai.tool.call.result"] = as_text(call.output)
-        end = int(result.ended_at * 1e9)
-        span = self._tracer.start_span(
-            f"execute_tool {name}",
-            trace.set_span_in_context(run.span),
-            attributes=attributes,
-            start_time=end - int(result.seconds * 1e9),
-        )
+        with self._lock:  # A tool may start agents on several threads.
+            run.calls[call.id] = run.calls.get(call.id) or self._tracer.start_span(
+                f"execute_tool {name}",
+                trace.set_span_in_context(run.span),
+                attributes=attributes,
+                start_time=int(started_at * 1e9),
+            )
+            return run.calls[call.id]
+
+    def _end_call(self, run: _OpenRun, result: ToolResult) -> None:
+        call = result.call
+        span = self._call(run, call, result.ended_at - result.seconds)
+        span.set_attribute("ollama_agent.call.status", call.status)
+        if self._content:
+            span.set_attribute("gen_ai.tool.call.result", as_text(call.output))
         if call.status in _CALL_ERRORS:
             self._set_error(span, call.status, as_text(call.output))
-        span.end(end)
+        run.calls.pop(call.id).end(int(result.ended_at * 1e9))
 
     def _end_run(self, run: _OpenRun, error: BaseException | None) -> None:
         if isinstance(error, Paused):
@@ -133,6 +155,8 @@ class Tracing:
         elif error:
             self._fail_chat(run, type(error).__name__, str(error))
             self._set_error(run.span, type(error).__name__, str(error))
+        for span in run.calls.values():
+            span.end()
         run.span.set_attributes(_tokens(run.usage))
         run.span.end()
 

@@ -79,4 +79,4 @@ def test_a_run_with_one_call_passes_through_few_files():
             sys.setprofile(None)
     ours = {name for name, file in FILES.items() if file in files and ".testing" not in name}
     assert "ollama_agent.tools.execute" in ours
-    assert len(ours) <= 24, sorted(ours)
+    assert len(ours) <= 26, sorted(ours)

@@ -7,7 +7,7 @@ asyncio is imported where it is used, since it is slow to load and sync programs
 
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 from ..errors import LimitReached
@@ -68,6 +68,24 @@ async def adrive(
                 continue
             try:
                 outcome = await step.arun()
+            except BaseException as error:
+                resume, outcome = effects.throw, error
+
+
+def intercepted(
+    effects: Effects[T], handle: Callable[[Effect | list[Any]], Effects[Any]]
+) -> Effects[T]:
+    """Like `yield from effects`, with `handle` in place of each of their yields."""
+    resume: Callable[[Any], Effect | list[Any]] = effects.send
+    outcome = None
+    with closing(effects):
+        while True:
+            try:
+                step = resume(outcome)
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            try:
+                resume, outcome = effects.send, (yield from handle(step))
             except BaseException as error:
                 resume, outcome = effects.throw, error
 
@@ -156,10 +174,17 @@ def concurrently(tasks: Sequence[Effects[None]]) -> Effects[None]:
 
 
 class Clock:
-    """The time that a run has used, and its `max_seconds`. It counts from `start`."""
+    """The time that a run has used, and its `max_seconds`. It counts from `start`.
 
-    def __init__(self, limit: float | None = None, spent: float = 0.0) -> None:
-        self.limit = limit
+    It has no more time than the `outer` run's has left, and stops together with it.
+    """
+
+    def __init__(
+        self, limit: float | None = None, spent: float = 0.0, outer: "Clock | None" = None
+    ) -> None:
+        left = outer.left if outer else None
+        self.limit = min(filter(None, (limit, left and spent + left)), default=None)
+        self._outer = outer
         self._spent = spent
         self._since: float | None = None
 
@@ -171,7 +196,8 @@ class Clock:
         """Leave the time inside the block uncounted."""
         self._spent, self._since = self.spent, None
         try:
-            yield
+            with self._outer.stopped() if self._outer else nullcontext():
+                yield
         finally:
             self.start()
 

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ def encode(value: Any) -> bytes:
     return to_json(value, indent=2, inf_nan_mode="strings") + b"\n"
 
 
-def compact(value: Any) -> str:
-    return to_json(value, inf_nan_mode="strings").decode()
+def compact(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
+    return to_json(value, inf_nan_mode="strings", fallback=fallback).decode()
 
 
 def as_lines(values: Iterable[Any]) -> bytes:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from .._util.effects import Effects
-from ..errors import DefinitionError
+from ..errors import DefinitionError, FixtureError, ReplayMismatch
+from ..nesting import RunScope
 from ..results import RunTools
 from ..wire.http import Transport
 
@@ -64,24 +65,36 @@ def check_keywords(method: str, given: Mapping[str, object], allowed: type) -> N
         raise TypeError(f"{method}() got an unexpected keyword argument {min(unknown)!r}")
 
 
-def with_backend(live: Any, options: Mapping[str, Any], job: "Job") -> Effects[None]:
+def with_backend(live: Any, run: RunScope, options: Mapping[str, Any], job: "Job") -> Effects[None]:
     """Do `job` with `live`, a `Server` or a `LiveBackend`, or with fixtures in its place."""
     _check(options)
-    replay, fork, run_tools = options.get("replay"), options.get("fork"), options.get("run_tools")
-    scope, backend = (not replay and active_scope) or Scope(), live
-    if player := replay or scope.player():
-        from .replay import replaying
+    source, fork, run_tools = options.get("replay"), options.get("fork"), options.get("run_tools")
+    call = run.outer if run.outer and not run.outer.has_ended else None
+    around = run.outer.run if run.outer else RunScope()
+    # Inside a call, a test's fixture comes through the outer run, unless that has its own.
+    scope, backend = (not (source or call) and active_scope) or Scope(), live
+    player = source or scope.player()
+    is_shared = around.replay and (not player or player is around.replay.player)
+    if player or is_shared:
+        from .replay import Replay, replaying
 
-        backend, job = replaying(player, live, run_tools, job, scope.is_updating)
+        replay = around.replay if is_shared else Replay(player, run_tools, scope.is_updating)
+        backend, job = replaying(replay, live, run, job)
     elif fork:
         from .replay import ForkBackend
 
-        backend = ForkBackend(fork, options.get("at"), live, run_tools)
-    for target in filter(None, (scope.recorder(), options.get("record"))):
+        backend = ForkBackend.at(fork, options.get("at"), live, run_tools)
+    targets = dict.fromkeys([scope.recorder(), *around.recorders, options.get("record")])
+    for target in filter(None, targets):
         from .record import recording
 
-        job = partial(recording, target, live, scope.is_tearing_down, job)
-    yield from job(backend)
+        job = partial(recording, target, live, run, scope.is_tearing_down, job)
+    try:
+        yield from job(backend)
+    except (ReplayMismatch, FixtureError) as error:
+        if call and (is_shared or not (source or options.get("record"))):
+            call.error = error
+        raise
 
 
 def _check(options: Mapping[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,12 +13,13 @@ from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
 from ..loop.state import Resume, RunInput
+from ..nesting import Enclosure, RunScope, WritePolicy
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
 from ..tools.approval import as_json
 from ..tools.calls import CallState
-from ..tools.execute import Executor, WritePolicy, enclosing
+from ..tools.execute import BeforeWrite, Executor
 from ..tools.failures import describe
 from ..tools.ledger import Ledger, UnknownWrite, Write
 from ..wire.http import Server
@@ -100,10 +102,17 @@ class LiveBackend:
     """The `Backend` that sends to the server, and runs calls with an `Executor`."""
 
     def __init__(
-        self, config: Config, given: RunInput, server: Server, clock: Clock, runtime: Runtime
+        self,
+        config: Config,
+        given: RunInput,
+        server: Server,
+        clock: Clock,
+        runtime: Runtime,
+        scope: RunScope,
+        method: str,
     ) -> None:
-        self.config = config
-        self.given = given
+        self.config, self.given, self.scope, self.method = config, given, scope, method
+        self.server, self.clock = server, clock
         self.ledger = Ledger(
             given.state,
             given.context,
@@ -112,16 +121,35 @@ class LiveBackend:
             runtime.unknown_writes,
             is_resumed=bool(given.resume),
         )
-        policy = runtime.policy or enclosing.get() or WritePolicy()
-        executor = Executor(self.ledger, config.approve, clock, config.tool_timeout, policy)
-        self.send, self.run = server.send, executor.run
-        self._server = server
+        self._executor = Executor(
+            self.ledger, config.approve, clock, config.tool_timeout, scope.policy
+        )
+        self.send = server.send
         self._models = runtime.models
+
+    def run(
+        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
+    ) -> Effects[None]:
+        tool: Any = self.config.toolbox[call.name]
+        inside = Enclosure(self.scope, call.snapshot(), call.index)
+        try:
+            yield from inside.around(
+                tool.delegate(call, earlier, self, inside)
+                if tool.agent
+                else self._executor.run(call, earlier, before_write)
+            )
+        finally:
+            self.given.state.usage = sum(inside.usages, self.given.state.usage)
+        yield inside.take_events()
+        if isinstance(inside.error, DefinitionError) and self.scope.outer:
+            self.scope.outer.error = inside.error
+        if inside.error:
+            raise inside.error
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         if self.given.resume:
             self._check_denials(self.given.resume)
-        info = yield from self._models.get(self._server, self.config)
+        info = yield from self._models.get(self.server, self.config)
         grown_before_pause = self.given.state.model_info.num_ctx
         return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
 
@@ -132,13 +160,13 @@ class LiveBackend:
         """Do nothing: only a recording keeps this."""
 
     def window(self) -> Effects[int | None]:
-        return Probe(self._server).window(self.config.model)
+        return Probe(self.server).window(self.config.model)
 
     def sleep(self, seconds: float) -> Effects[None]:
-        return sleep(min(seconds, self._server.timeout))
+        return sleep(min(seconds, self.server.timeout))
 
     def remember(self, info: ModelInfo) -> None:
-        self._models.remember(self._server, self.config.model, info)
+        self._models.remember(self.server, self.config.model, info)
 
     def _check_denials(self, resume: Resume) -> None:
         """Refuse to deny a write that another resume has made: the model would hear "Not run"."""

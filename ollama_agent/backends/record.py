@@ -11,8 +11,10 @@ from .._util import jsonio, secrets
 from .._util.effects import Effects, blocking
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..loop.backend import Backend, FirstRequest, Job
+from ..nesting import RunScope
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply, served_calls
+from ..recording.endpoints import CHAT
 from ..recording.fixture import Fixture
 from ..recording.folder import paused_beside
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
@@ -22,7 +24,7 @@ from ..results import Json
 from ..tools.approval import as_json
 from ..tools.arguments import literal
 from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text, result_limit
-from ..tools.execute import BeforeWrite, enclosing
+from ..tools.execute import BeforeWrite
 from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
 from .live import LiveBackend
@@ -34,15 +36,20 @@ _SETTINGS = (
 
 
 def recording(
-    target: Location | Recorder, live: object, is_optional: bool, job: Job, inner: Any
+    target: Location | Recorder,
+    live: object,
+    scope: RunScope,
+    is_optional: bool,
+    job: Job,
+    inner: Any,
 ) -> Effects[None]:
     """Do `job` with `inner`, and record it. A replay need not repeat what `is_optional`."""
     run = live if isinstance(live, LiveBackend) else None
     if not isinstance(target, Recorder):
         own = Recorder(target, after=_holding_pause(target, run))
-        return (yield from _closing(own, recording(own, live, is_optional, job, inner)))
+        return (yield from _closing(own, recording(own, live, scope, is_optional, job, inner)))
     if run is None:
-        return (yield from job(RecordingSender(target, inner, is_optional)))
+        return (yield from job(RecordingSender(target, inner, scope, is_optional)))
     backend = RecordingBackend(target, inner, is_optional, run)
     try:
         yield from job(backend)
@@ -79,16 +86,28 @@ def _closing(recorder: Recorder, effects: Effects[None]) -> Effects[None]:
 class RecordingSender:
     """Records each exchange. A response is written when it ends, so the disk delays no stream."""
 
-    def __init__(self, recorder: Recorder, inner: Sender, is_optional: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, inner: Sender, scope: RunScope, is_optional: bool
+    ) -> None:
+        call = scope.outer
+        place = call.run.recorders.get(recorder) if call else None
+        self._called_by = (*place, call.index) if call and place else None
+        self._is_nested = is_optional or bool(place)
         self._recorder = recorder
         self._sender = inner
-        self._is_nested = is_optional or enclosing.get() is not None
         self._run: int | None = None
         self._step = 0
         self._last_request = b"{}"
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        entry = Entry(run=self._run, notes=list(request.notes), nested=self._is_nested)
+        entry = Entry(
+            path=request.path,
+            run=self._run,
+            notes=list(request.notes),
+            nested=self._is_nested,
+            called_by=self._called_by,
+            by_client=request.path != CHAT,
+        )
         self._step = self._recorder.add_request(request.body, entry)
         self._last_request, started = request.body, time.monotonic()
         try:
@@ -108,11 +127,12 @@ class RecordingBackend(RecordingSender):
     def __init__(
         self, recorder: Recorder, inner: Backend, is_optional: bool, live: LiveBackend
     ) -> None:
-        super().__init__(recorder, inner, is_optional)
+        super().__init__(recorder, inner, live.scope, is_optional)
         self.sleep, self.remember = inner.sleep, inner.remember
         self._inner = inner
         self._config = live.config
         self._given = live.given
+        self._scope = live.scope
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         info = yield from self._inner.start(first_request)
@@ -126,6 +146,7 @@ class RecordingBackend(RecordingSender):
             question=given.question,
             history=given.history,
             tool_choice=state.tool_choice,
+            in_tool=bool(self._called_by),
             format=jsonio.compact(state.output_schema) if state.output_schema else "",
             options=state.options or {},
             settings={name: value for name in _SETTINGS if (value := getattr(config, name))},
@@ -156,6 +177,7 @@ class RecordingBackend(RecordingSender):
             yield from blocking(self._recorder.sync)
             yield from before_write() if before_write else ()
 
+        self._scope.recorders[self._recorder] = self._run or 0, self._step
         yield from self._inner.run(call, earlier, record_intent)
         self._set_call(call)
 
@@ -175,7 +197,7 @@ class RecordingBackend(RecordingSender):
             self._recorder.end_run(self._run, messages, self._last_request, **ending)
 
     def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
-        status, output = outcome or (call.status, call.output)
+        status, output = outcome[:2] if outcome else (call.status, call.output)
         content = "" if status == "pending" else call.told or as_text(output)
         is_json = not (status == "pending" or isinstance(output, str))
         record = CallRecord(
@@ -185,6 +207,8 @@ class RecordingBackend(RecordingSender):
             status=status,
             content=content,
             is_json=is_json and _stays_json(content),
+            images=list(call.images),
+            is_note=call.is_note,
             recovered=call.recovered,
             refused=call.is_refused,
             writes=None if call.is_refused else call.writes,

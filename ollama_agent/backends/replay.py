@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 from .._util.effects import Effects, ready
 from .._util.text import one_line
@@ -15,11 +15,12 @@ from ..errors import (
     ReplayMismatch,
 )
 from ..loop.backend import Backend, FirstRequest, Job
+from ..nesting import RunScope
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..recording.change import Change
 from ..recording.compare import described
-from ..recording.fixture import Fixture, Part, Step
+from ..recording.fixture import Caller, Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
@@ -28,7 +29,7 @@ from ..recording.store import Location
 from ..results import Json, RunTools
 from ..tools.approval import as_json
 from ..tools.arguments import stable
-from ..tools.calls import Approval, CallState, Outcome, as_text, is_shortened
+from ..tools.calls import Approval, CallState, as_text, is_shortened
 from ..tools.execute import BeforeWrite
 from ..tools.ledger import Write
 from ..wire.http import HttpRequest
@@ -37,15 +38,27 @@ from ..wire.reply import Reply
 from .live import LiveBackend
 
 
-def replaying(
-    source: Location | Player, live: Any, run_tools: RunTools | None, job: Job, goes_live: bool
-) -> tuple[Any, Job]:
+class Replay(NamedTuple):
+    """A fixture to play. With `goes_live`, it plays only until something differs."""
+
+    player: Any
+    """A `Player`, or before `replaying` a path."""
+    run_tools: RunTools | None
+    goes_live: bool = False
+    forked: list[Step] | None = None
+    """For an agent inside a call of a fork, the steps that it plays before it goes live."""
+
+
+def replaying(wanted: Replay, live: Any, run: RunScope, job: Job) -> tuple[Any, Job]:
     """Return the backend, and the job to do with it. A fixture given by path must be used up."""
+    source = wanted.player
     player = source if isinstance(source, Player) else Player(source)
-    replay = ReplaySender(player)
+    run.replay, replay = wanted._replace(player=player), ReplaySender(player, run)
     if isinstance(live, LiveBackend):
-        replay = ReplayBackend(player, live, run_tools)
-    if goes_live:
+        if wanted.forked:
+            return ForkBackend(player, wanted.forked, live, wanted.run_tools), job
+        replay = ReplayBackend(player, live, wanted.run_tools)
+    if wanted.goes_live:
         return ReplayUntilMismatch(player, cast(ReplayBackend, replay), live), job
 
     def using_it_up(backend: Any) -> Effects[None]:
@@ -65,14 +78,19 @@ class ReplaySender:
 
     _profile: Profile = "client"
 
-    def __init__(self, player: Player) -> None:
+    def __init__(self, player: Player, run: RunScope) -> None:
+        call = run.outer
+        is_inside = call and not call.has_ended and call.run.replay
+        is_shared = call and is_inside and call.run.replay.player is player
+        self._caller = Caller(call.run.replayed_step, call.index) if call and is_shared else None
         self._player = player
         self._fixture = player.fixture
         self._step: Step | None = None
         self._part: Part | None = None
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        return self._play(self._player.take(request.body, self._profile), request, reply)
+        step = self._player.take(request.body, self._profile, request.path, caller=self._caller)
+        return self._play(step, request, reply)
 
     def check_all_used(self) -> None:
         """Raise if a step was left out. Where there are pauses, each part answers for itself."""
@@ -100,14 +118,14 @@ class ReplayBackend(ReplaySender):
     _profile: Profile = "agent"
 
     def __init__(self, player: Player, live: LiveBackend, run_tools: RunTools | None) -> None:
-        super().__init__(player)
+        super().__init__(player, live.scope)
         self._live = live
         self._run_tools = player.run_tools if run_tools is None else run_tools
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         given = self._live.given
         if given.resume is None:
-            return ready(self._player.model_info(first_request))
+            return ready(self._player.model_info(first_request, self._caller))
         self._part = self._player.take_resume(given.question, as_json(given.resume.decisions))
         if self._part is None:
             raise self._mismatch("the run resumes, and no recorded run did")
@@ -131,8 +149,9 @@ class ReplayBackend(ReplaySender):
         name = one_line(call.name)
         if record := self._recorded(call):
             self._check_call(record, call, earlier)
-        if self._runs_for_real(call):
+        if self._runs_for_real(call) or self._replays_agent(call, record):
             self._player.has_run_write |= call.writes
+            self._live.scope.replayed_step = self._caller_of(call).step
             yield from self._live.run(call, earlier, before_write)
             if record and not (self._was_interrupted and record.status == "unknown"):
                 self._compare(record, call)
@@ -142,7 +161,8 @@ class ReplayBackend(ReplaySender):
             call.approval = Approval(record.approved)
         else:
             call.key = record.key
-            call.end(Outcome(record.status, record.output))
+            call.end(record.outcome)
+            self._count_usage(call)
 
     def window(self) -> Effects[int | None]:
         return ready(self._step.entry.window if self._step else None)
@@ -154,7 +174,23 @@ class ReplayBackend(ReplaySender):
         """Keep nothing: what a recording says of its server does not hold for today's."""
 
     def _runs_for_real(self, call: CallState) -> bool:
+        if self._live.config.toolbox[call.name].agent:
+            return False
         return bool(self._run_tools) and not (call.writes and self._run_tools == "reads")
+
+    def _replays_agent(self, call: CallState, record: CallRecord | None) -> bool:
+        """Whether the call goes to an agent, whose loop is replayed as the outer one is."""
+        has_steps = call.approval or not record or self._fixture.sent_by(self._caller_of(call))
+        return bool(self._live.config.toolbox[call.name].agent and has_steps)
+
+    def _caller_of(self, call: CallState) -> Caller:
+        paused_at = self._part.paused_step if self._part else 0
+        return Caller(self._number or paused_at, call.index)
+
+    def _count_usage(self, call: CallState) -> None:
+        """Count what a call sent when it was recorded, since it does not run now."""
+        state, steps = self._live.given.state, self._fixture.steps_under(self._caller_of(call))
+        state.usage = sum((step.reply.usage for step in steps), state.usage)
 
     def _recorded(self, call: CallState) -> CallRecord | None:
         resumed = self._part.record.calls if self._part else []
@@ -241,25 +277,33 @@ class ReplayBackend(ReplaySender):
 
 
 class ForkBackend(ReplayBackend):
-    """A replay that plays the steps up to `at`, whatever is asked in them, and then goes live."""
+    """A replay that plays some steps, whatever is asked in them, and then goes live."""
 
     def __init__(
-        self, path: Location, at: int | None, live: LiveBackend, run_tools: RunTools | None
+        self, player: Player, steps: list[Step], live: LiveBackend, run_tools: RunTools | None
     ) -> None:
-        super().__init__(Player(path), live, run_tools)
-        self._ahead = iter(_first_steps(self._fixture, at))
-        self._is_resuming = at is None
+        super().__init__(player, live, run_tools)
+        self._ahead = iter(steps)
         self.note, self.refused = live.note, live.refused  # type: ignore[method-assign]
 
-    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
-        if self._is_resuming:
-            check_is_latest(self._fixture.path)
-            if self._fixture.turn_at().prompt != self._live.given.question["content"]:
+    @classmethod
+    def at(
+        cls, path: Location, step: int | None, live: LiveBackend, run_tools: RunTools | None
+    ) -> Self:
+        """Fork after a step. With none, go on with the recorded run where it stopped."""
+        fixture = (player := Player(path)).fixture
+        fork = cls(player, _first_steps(fixture, step), live, run_tools)
+        if step is None:
+            check_is_latest(fixture.path)
+            if fixture.turn_at().prompt != live.given.question["content"]:
                 raise DefinitionError(
                     "The prompt is not the recorded one. Say where to fork with `at`."
                 )
-            for record in unfinished_writes_beside(self._fixture.path):
-                self._add_unknown(CallState(record.name, record.arguments), record.key)
+            for record in unfinished_writes_beside(fixture.path):
+                fork._add_unknown(CallState(record.name, record.arguments), record.key)
+        return fork
+
+    def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         return self._live.start(first_request)
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
@@ -270,15 +314,31 @@ class ForkBackend(ReplayBackend):
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         record = _record_of(call, self._step.results if self._step else [])
-        if record and record.status == "unknown":
+        scope, inner = self._live.scope, self._inner_steps(call)
+        scope.replay, scope.replayed_step = None, self._number
+        if record and record.status == "unknown" and not inner:
             self._add_unknown(call, record.key)
-        elif not record or record.status == "pending" or self._runs_for_real(call):
-            return self._live.run(call, earlier, before_write)
+        elif inner or not record or record.status == "pending" or self._runs_for_real(call):
+            if inner or (record and record.status != "pending"):
+                scope.replay = Replay(self._player, self._run_tools, forked=inner)
+            yield from self._live.run(call, earlier, before_write)
+            if not (inner and record and record.status == call.status):
+                return
+        else:
+            self._count_usage(call)
         # A user may have edited the result in the request that follows.
         _, sent = self._result_sent(call) or (0, None)
-        is_edited = isinstance(sent, str) and not is_shortened(sent, record.content)
-        call.end(Outcome(record.status, sent if is_edited else record.output))
-        return ready(None)
+        if isinstance(sent, str) and not is_shortened(sent, record.content):
+            call.end(record.outcome._replace(output=sent))
+        elif not inner:
+            call.end(record.outcome)
+
+    def _inner_steps(self, call: CallState) -> list[Step]:
+        """Return the complete replies that a call's agent got, if the call is to one."""
+        is_agent = self._step and self._live.config.toolbox[call.name].agent
+        sent = self._fixture.sent_by(self._caller_of(call)) if is_agent else []
+        parts = [step.part for step in sent if step.part]
+        return [step for part in parts[-1:] for step in part.turn.steps if step.is_complete]
 
     def window(self) -> Effects[int | None]:
         return self._live.window()
@@ -355,6 +415,11 @@ def _first_steps(fixture: Fixture, at: int | None) -> list[Step]:
     if at == 0 or not fixture.chats:
         return []
     last, turn = fixture.chats[-1] if at is None else fixture.step(at), fixture.turn_at(at)
+    if last.caller:
+        raise FixtureError(
+            f"A tool sent step {last.number}, and a fork cannot begin inside a call. "
+            f"Fork at step {last.caller.step}."
+        )
     if turn.begins_at_pause:
         raise FixtureError(
             f"{fixture.path} begins at a pause, so it cannot be forked. Resume its state instead."

@@ -67,8 +67,10 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
         fixture = load(earlier, with_secrets=True)
         if fixture.chats and not (flags["model"] or flags["agent"]):
             agent = agent.replace(model=str(fixture.chats[-1].request().get("model")))
-        if fixture.parts and not flags["calling"] and agent.calling == "auto":
-            agent = agent.replace(calling=fixture.parts[-1].record.settings.get("calling", "auto"))
+        if fixture.outer_parts and not flags["calling"] and agent.calling == "auto":
+            agent = agent.replace(
+                calling=fixture.outer_parts[-1].record.settings.get("calling", "auto")
+            )
     _converse(agent, record or earlier, fixture)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from .._util import jsonio
 from .._util.text import call_text, one_line
 from ..errors import AgentError
-from ..events import Adjusted, Event, Request, Retry, Text, Thinking, ToolCall, ToolResult
+from ..events import Adjusted, Event, Nested, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Call, Result
 from ..streams import Stream
 from ..tools.approval import Decision, Deny
@@ -51,8 +51,11 @@ class _Display:
         self._open_line: type | None = None
 
     def show(self, event: Event) -> None:
+        indent = ""
+        while isinstance(event, Nested):
+            event, indent = event.event, f"{indent}  "
         if isinstance(event, Text | Thinking):
-            if self.is_live:
+            if self.is_live and not indent:  # An inner agent's answer comes as its call's result.
                 if self._open_line is not type(event):
                     self.end_line()
                 self._open_line = type(event)
@@ -61,18 +64,16 @@ class _Display:
         self.end_line()
         match event:
             case Request():
-                self.spinner.start(f"waiting for {self._model}")
+                self.spinner.start(f"waiting for {'an inner agent' if indent else self._model}")
             case ToolCall(call):
-                note(
-                    f"→ {call_text(call.name, call.arguments)}{' (recovered)' * call.recovered}",
-                    "cyan",
-                )
+                made = call_text(call.name, call.arguments) + " (recovered)" * call.recovered
+                note(f"{indent}→ {made}", "cyan")
             case ToolResult(call):
                 told = call.output if isinstance(call.output, str) else jsonio.compact(call.output)
                 status = "" if call.status == "ok" else f"[{call.status}] "
-                note(f"← {status}{one_line(told)}", STATUS_COLORS.get(call.status, "red"))
+                note(f"{indent}← {status}{one_line(told)}", STATUS_COLORS.get(call.status, "red"))
             case Adjusted(reason) | Retry(reason):
-                note(f"· {reason}")
+                note(f"{indent}· {reason}")
 
     def end_line(self) -> None:
         self.spinner.stop()

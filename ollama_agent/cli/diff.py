@@ -98,6 +98,7 @@ def report_of(found: Diff, show_all: bool = False) -> Report:
     blocks: dict[str, list[Row]] = {}
     for section in found.sections:
         title = "" if section.part == "file" else f"step {section.step} {section.part}"
+        title += section.under
         entries = [Row(change.label, change.rows()) for change in section.changes]
         blocks.setdefault(title, []).extend(entries)
     return Report(verdict(found.sections), blocks)

@@ -17,7 +17,7 @@ import click
 from .. import examples
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent
+from ..agent import Agent, all_tools
 from ..client import Client
 from ..errors import AgentError, DefinitionError
 from ..tools.approval import Ladder
@@ -66,7 +66,7 @@ def customise(agent: Agent, flags: AgentFlags) -> Agent:
 
 
 def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
-    names = {name for agent in agents for name in agent.toolbox}
+    names = {tool.name for agent in agents for tool in all_tools(agent)}
     if unknown := set(flags["allow"]) - names:
         known = ", ".join(sorted(names)) or "none"
         raise DefinitionError(

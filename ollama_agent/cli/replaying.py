@@ -15,7 +15,7 @@ from ..recording.fixture import Part
 from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.store import load
-from ..recording.timeline import timeline
+from ..recording.timeline import answers, timeline
 from ..results import Call, Result
 from ..streams import Stream
 from ..tools.approval import Decision, Defer, Deny, Ladder
@@ -75,13 +75,13 @@ def replay(
 
 def _play(fixture: Path, as_json: bool) -> None:
     shown = timeline(load(fixture))
-    answers = [step["text"] for step in shown["steps"] if step["is_answer"] and not step["nested"]]
+    given = answers(shown)
     if as_json:
-        calls = [call for step in shown["steps"] for call in step["calls"]]
-        out_json({"text": answers[-1] if answers else "", "calls": calls, **shown})
+        calls = [call for step in shown["steps"] if not step["called_by"] for call in step["calls"]]
+        out_json({"text": given[-1] if given else "", "calls": calls, **shown})
     else:
         print_timeline(shown, note, answers=False)
-        for answer in answers:
+        for answer in given:
             out(answer)
     if shown["outcome"] != "ok":
         raise AgentError(shown["error"] or f"The recorded run is {shown['outcome']}.")

@@ -94,7 +94,8 @@ def print_timeline(
     timeline: Json, write: Printer = out, answers: bool = True, full: bool = False
 ) -> None:
     """Print a timeline. Without `answers`, those and the final error are left to the caller."""
-    rows, steps = _Rows(write, full), timeline["steps"]
+    steps = timeline["steps"]
+    rows = _Rows(write, full, {step["step"]: step for step in steps})
     server = [f"Ollama {timeline['server']}"] if timeline["server"] else []
     outcome = "paused" if timeline["paused"] else timeline["outcome"]
     heading = [timeline["path"], *timeline["models"], *server, plural(len(steps), "step"), outcome]
@@ -107,15 +108,7 @@ def print_timeline(
         write("\nresumed from a pause that is not in this fixture", "blue")
     for call in timeline["resumed_calls"]:
         rows.call(call)
-    earlier: Json = {"tools": [], "settings": {}, "endpoint": "/api/chat"}
-    earlier["model"] = "".join(timeline["models"])  # The heading is enough for only one.
-    for step in steps:
-        loading = f" ({step['load_seconds']:.1f} s loading)" if step["load_seconds"] >= 0.5 else ""
-        nested = " · sent by a tool" * step["nested"]
-        write(f"\nstep {step['step']} · {_usage(step['usage'])}{loading}{nested}", "blue")
-        rows.request(step, earlier)
-        rows.reply(step, answers)
-        earlier = step
+    rows.steps(timeline["steps"], "".join(timeline["models"]), answers)
     write(f"\ntotal · {_usage(timeline['usage'])}", None)
     if timeline["outcome"] == "incomplete":
         write("The run is incomplete: it was interrupted here.", "yellow")
@@ -127,7 +120,7 @@ def print_timeline(
 
 def print_request(timeline: Json) -> None:
     """Print all of one request, unshortened."""
-    rows, (step,) = _Rows(out, full=True), timeline["steps"]
+    rows, (step,) = _Rows(out, True, {}), timeline["steps"]
     out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
     for remark in step["notes"]:
         rows.add("note", remark, "yellow")
@@ -139,9 +132,22 @@ def print_request(timeline: Json) -> None:
 
 
 class _Rows:
-    def __init__(self, write: Printer, full: bool) -> None:
+    def __init__(self, write: Printer, full: bool, unprinted: dict[int, Json]) -> None:
         self._write = write
         self._full = full
+        self._unprinted = unprinted
+
+    def steps(self, steps: list[Json], model: str, answers: bool) -> None:
+        """Print those that no call has printed under itself. The heading has named `model`."""
+        earlier: Json = {"tools": [], "settings": {}, "endpoint": "/api/chat", "model": model}
+        for step in (step for step in steps if self._unprinted.pop(step["step"], None)):
+            seconds = step["load_seconds"]
+            loading = f" ({seconds:.1f} s loading)" if seconds >= 0.5 else ""
+            nested = " · sent by a tool" * step["nested"]
+            self._write(f"\nstep {step['step']} · {_usage(step['usage'])}{loading}{nested}", "blue")
+            self.request(step, earlier)
+            self.reply(step, answers)
+            earlier = step
 
     def add(self, label: str, text: str, color: str | None = None, whole: bool = False) -> None:
         if not (whole or self._full) and len(text) > _LONGEST:
@@ -173,9 +179,10 @@ class _Rows:
     def message(self, message: Json) -> None:
         if message["thinking"]:
             self.add("thinking", message["thinking"])
-        images = f" [{plural(message['images'], 'image')}]" if message["images"] else ""
         if message["text"] or not message["calls"]:
-            self.add(one_line(message["role"], 9), (message["text"] + images) or "[empty]")
+            self.add(one_line(message["role"], 9), message["text"] or "[empty]")
+        for picture in message["pictures"]:
+            self.add("image", picture)
         for call in message["calls"]:
             self.add("call", _call_text(call), "cyan")
 
@@ -193,12 +200,19 @@ class _Rows:
 
     def call(self, call: Json) -> None:
         self.add("call", _call_text(call) + " (recovered)" * call["recovered"], "cyan")
+        if inner := [self._unprinted[each] for each in call["steps"] if each in self._unprinted]:
+            _Rows(self._indented, self._full, self._unprinted).steps(inner, "", answers=True)
+            self._write("", None)
         if call["paused"]:
             is_waiting = call["status"] == "pending"
             self.add("paused", "not run yet" if is_waiting else "and resumed later", "yellow")
         if call["result"] is not None and call["status"] != "pending":
             label = "result" if call["status"] == "ok" else call["status"]
-            self.add(label, call["result"], STATUS_COLORS.get(call["status"], "red"))
+            color = STATUS_COLORS.get(call["status"], "red")
+            self.add("answer" if call["is_answer"] else label, call["result"], color)
+
+    def _indented(self, text: str, color: str | None) -> None:
+        self._write(textwrap.indent(text, " " * 6), color)
 
 
 def _call_text(call: Json) -> str:

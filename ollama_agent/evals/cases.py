@@ -158,7 +158,7 @@ def _from_fixtures(root: Path) -> Iterator[Case]:
 def _runs(fixture: Fixture) -> Iterator[Case]:
     """Yield each turn that reached an answer, with its calls as the expected ones."""
     for turn in fixture.turns:
-        if turn.outcome == "ok" and turn.prompt and not (turn.is_paused or turn.begins_at_pause):
+        if turn.has_answer and turn.prompt and not turn.begins_at_pause:
             yield Case.model_construct(
                 prompt=turn.prompt,
                 history=turn.asked.history,

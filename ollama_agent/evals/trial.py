@@ -1,6 +1,7 @@
 """Run one case, live or from its recording, with stand-ins for its writes, and judge it."""
 
 import base64
+import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,14 +12,14 @@ from pydantic_core import to_jsonable_python
 
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent, RunOptions, with_runtime
+from ..agent import Agent, RunOptions, all_tools, with_runtime
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
 from ..events import Request
+from ..nesting import WritePolicy
 from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Call, Result
 from ..tools.arguments import Validated
-from ..tools.execute import WritePolicy
 from ..tools.failures import describe
 from ..tools.tool import Tool
 from .cases import Case, Check, Defaults, call_fits, calls_match, field_scores, holds
@@ -59,25 +60,33 @@ def defaults_for(agent: Agent, case: Case) -> Defaults:
 def for_case(agent: Agent, case: Case) -> Agent:
     """Return the agent for one run, with stand-ins for writes and for the results given."""
     given = GivenResults(agent, case)
-    if unknown := {*given.names, *(call.name for call in case.calls or ())} - agent.toolbox.keys():
+    unknown = {call.name for call in case.calls or ()} - agent.toolbox.keys()
+    if unknown := unknown or given.names - {tool.name for tool in all_tools(agent)}:
         raise DefinitionError(
             f"The case {case.id} names {min(unknown)!r}, which is not among the agent's tools: "
             f"{', '.join(agent.toolbox) or 'it has none'}."
         )
-    tools = [
-        _StandIn(tool, case, given) if tool.writes or name in given.names else tool
-        for name, tool in agent.toolbox.items()
-    ]
-    tested = agent.replace(tools=tools, approve=lambda _: True, format=case.format or agent.format)
+    return _with_stand_ins(agent.replace(format=case.format or agent.format), case, given)
+
+
+def _with_stand_ins(agent: Agent, case: Case, given: GivenResults) -> Agent:
+    def tested(tool: Tool[..., Any]) -> Tool[..., Any]:
+        if tool.writes or tool.name in given.names:
+            return _StandIn(tool, case, given)
+        if tool.agent:
+            tool = copy.copy(tool)
+            tool.agent = _with_stand_ins(tool.agent, case, given)
+        return tool
+
+    changed = agent.replace(tools=[*map(tested, agent.toolbox.values())], approve=lambda _: True)
     # A real write that is unknown must not block its stand-in, nor be settled by it.
-    policy = WritePolicy(forbid_nested_writes=True)
-    return with_runtime(tested, unknown_writes=[], policy=policy)
+    return with_runtime(changed, unknown_writes=[], policy=WritePolicy(only_stand_ins=True))
 
 
 class _StandIn(Tool[..., Any]):
     def __init__(self, tool: Tool[..., Any], case: Case, given: GivenResults) -> None:
         # A copy, since reading the tool's signature again for each run would be slow.
-        vars(self).update(vars(tool), state=None, reconcile=None)
+        vars(self).update(vars(tool), state=None, reconcile=None, agent=None, is_stand_in=True)
         self._given = given
         if tool.writes or tool.name in case.results:  # It never runs, so it needs no context.
             self.function, self.injected = lambda *args, **kwargs: _WRITE_DONE, {}

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from .._util import jsonio
 from ..errors import DefinitionError
-from ..events import HookEvent
+from ..events import EventHook
 from ..results import Json
 from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
@@ -23,7 +23,6 @@ from .history import Example
 DEFAULT_MODEL = "qwen2.5:7b"
 Calling = Literal["auto", "native", "json"]
 System = str | Callable[..., str | Awaitable[str]]
-EventHook = Callable[[HookEvent], object]
 
 _LIMITS = ("max_steps", "max_repeats", "max_context", "max_result", "timeout")
 _OPTIONAL_LIMITS = ("max_total_tokens", "max_seconds", "tool_timeout")
@@ -111,6 +110,7 @@ class Config:
         users["`system`"] = callable(self.system) and needs_context(self.system)
         for name, tool in toolbox.items():
             is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
+            is_needed |= bool(tool.agent and tool.agent.context_user)
             guards = tool.state, tool.reconcile
             users[f"The tool {name}"] = is_needed or any(map(needs_context, guards))
         return next((name for name, is_needed in users.items() if is_needed), None)

@@ -1,16 +1,21 @@
-"""Constrain a reply with `format`, sending only what Ollama's grammar survives."""
+"""A run's `output`: the `format` that asks for it, and its value from a reply or a final tool."""
 
+import base64
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from .._util import jsonio
 from ..errors import DefinitionError
+from ..images import Image
 from ..results import Json
 from ..tools import schema
 from ..tools.arguments import ArgumentError, argument_error, schema_checker
+from ..tools.calls import CallState
+from ..tools.functions import return_type
 from ..tools.json_calling import form
 from ..tools.tool import Tool
 
@@ -84,6 +89,23 @@ def _decode(text: str) -> Any:
         return jsonio.decode(text)
     except ValueError as error:
         raise ArgumentError([f"it is not JSON: {error}"]) from None
+
+
+def of_result(call: CallState, tool: Tool[..., Any], schema: OutputSchema | None) -> Any:
+    """Return a final tool's result as a run's `output`. `ArgumentError`: it is no answer."""
+    if call.status != "ok" or call.is_note:
+        raise ArgumentError(["it has no result"])
+    as_json = jsonio.compact(call.output)
+    if schema:
+        return schema.parse(as_json)
+    if call.value is not None:
+        return call.value
+    # A replay has only the images and the JSON, from which the annotation builds the value.
+    if call.images and isinstance(call.output, str):
+        return Image(base64.b64decode(call.images[0]))
+    with suppress(Exception):
+        return TypeAdapter(return_type(tool.function)).validate_json(as_json)
+    return call.output
 
 
 def call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:

@@ -16,7 +16,7 @@ from ..results import Json
 from ..tools.json_calling import AnswerStream, as_plain_chat
 from ..tools.tool import Tool
 from ..wire.http import HttpRequest, exchange
-from ..wire.messages import Message, as_sent
+from ..wire.messages import Message, as_sent, rounds
 from ..wire.reply import Reply
 from .backend import Backend
 from .config import Config
@@ -26,6 +26,7 @@ from .window import Remedy, Window
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _LONGEST_WRAPPING = 200
+_IMAGES = "These are the images in the results above, in order. Go on with my request."
 
 
 class Draft(NamedTuple):
@@ -49,10 +50,23 @@ def native(
     tools: Sequence[Tool[..., Any]],
 ) -> Draft:
     """Return the messages and the `tools` array, with the model's template worked around."""
-    messages, adjustments = _with_examples(config, conversation), list[str]()
+    messages, adjustments = _images_apart(_with_examples(config, conversation)), list[str]()
     if found := info.template if config.adapt else None:
         messages, adjustments = adapt(found, messages, tools)
     return Draft({"messages": messages, "tools": tool_entries(found, tools) or None}, adjustments)
+
+
+def _images_apart(conversation: list[Message]) -> list[Message]:
+    """Move results' images to a user message: some renderers show none in a `tool` message."""
+    if not any("images" in message and message["role"] == "tool" for message in conversation):
+        return conversation
+    messages: list[Message] = []
+    for message, results in rounds(conversation):
+        copies = [result.copy() for result in results]
+        images = [image for result in copies for image in result.pop("images", None) or ()]
+        shown: Message = {"role": "user", "content": _IMAGES, "images": images}
+        messages += [message, *copies, *[shown] * bool(images)]
+    return messages
 
 
 def in_json(config: Config, info: ModelInfo, state: RunState, listing: str) -> Draft:

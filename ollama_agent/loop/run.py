@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
-from .._util import jsonio
+from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.text import plural
 from ..errors import (
@@ -15,7 +15,7 @@ from ..errors import (
     MalformedCall,
     Paused,
 )
-from ..events import ToolCall
+from ..events import Adjusted, Retry, Text, ToolCall
 from ..quirks import recovery
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import Expected, ParsedReply
@@ -23,6 +23,7 @@ from ..results import Json, Result
 from ..tools import calls, execute, json_calling
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
+from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
 from . import output, request
@@ -92,8 +93,8 @@ class Run:
 
     def effects(self) -> Effects[None]:
         """Ask the model and act on each reply, until one is the answer."""
-        yield from self._start()
-        while True:
+        reply = yield from self._start()
+        while not (reply and (yield from self._answer_with_result(reply))):
             reply = yield from self._ask()
             if self._is_json_repeat(reply):
                 yield from self._stop_repeating(reply)
@@ -136,7 +137,8 @@ class Run:
         tools = {name: tool.inlined for name, tool in toolbox.items()}
         return Expected(tools, in_json, is_typed, info.end_of_thinking, info.has_parser)
 
-    def _start(self) -> Effects[None]:
+    def _start(self) -> Effects[ParsedReply | None]:
+        """Learn about the model. If the run resumes, finish its paused reply and return that."""
         self._state.model_info = info = yield from self._backend.start(self._first_request)
         if not info.has_vision and any(each.get("images") for each in self._state.messages):
             raise DefinitionError(
@@ -148,6 +150,7 @@ class Run:
             execute.apply_decisions(due, resume.decisions, self._config.toolbox)
             yield from self._run_round(resume.reply, due, announced=())
             self._after_round(is_usable=True)
+        return resume.reply if resume else None
 
     def _ask(self) -> Effects[ParsedReply]:
         """Get the next reply, and read it."""
@@ -187,7 +190,7 @@ class Run:
         for earlier in reversed(self._state.calls):
             if (earlier.name, earlier.arguments, earlier.status) == repeated:
                 return True
-            if earlier.name in toolbox and toolbox[earlier.name].writes:
+            if earlier.name in toolbox and toolbox[earlier.name].may_write:
                 break
         return False
 
@@ -210,7 +213,9 @@ class Run:
             if call.is_pending and call.name not in allowed:
                 call.refuse(not_run(f"this tool is not available now. {instead}"))
         usable = [call for call in reply.calls if call.is_pending]
-        if limit := state.limit(config) or state.repeats.limit(reply.calls, config.max_repeats):
+        # A final tool needs no further request, so it may run on the last step.
+        limit = None if self._final_tool(reply) else state.limit(config)
+        if limit := limit or state.repeats.limit(reply.calls, config.max_repeats):
             for call in usable:
                 call.refuse(not_run("the run reached a limit."))
         yield from self._run_round(reply, reply.calls, announced=reply.calls)
@@ -218,11 +223,33 @@ class Run:
             raise limit
         self._after_round(bool(usable))
 
+    def _final_tool(self, reply: ParsedReply) -> Tool[..., Any] | None:
+        """Return the tool of a reply's only call, if its result can be the answer."""
+        tool = self._config.toolbox.get(reply.calls[0].name) if len(reply.calls) == 1 else None
+        return tool if tool and tool.final else None
+
+    def _answer_with_result(self, reply: ParsedReply) -> Effects[bool]:
+        """Make a final tool's result the answer if it is one, and return whether it is."""
+        if (tool := self._final_tool(reply)) is None:
+            return False
+        state, call = self._state, reply.calls[0]
+        try:
+            self._output = output.of_result(call, tool, self._given.schema)
+        except ArgumentError:
+            if limit := state.limit(self._config):
+                raise limit from None
+            return False
+        self._parsed = ParsedReply(text := calls.as_text(call.output), reply.thinking)
+        state.messages.append(wire.assistant(state.messages[-1]["content"]))
+        yield [*[Retry("The tool's result is the answer.")] * bool(reply.text), Text(text)]
+        return True
+
     def _run_round(
         self, reply: ParsedReply, due: Sequence[CallState], announced: Sequence[CallState]
     ) -> Effects[None]:
         """Run the calls that are due. Each gets a result message, even if the run stops here."""
         config, state, unfinished = self._config, self._state, calls.NOT_STARTED
+        can_see = state.model_info.has_vision
         try:
             for call in due:
                 if call.is_refused:
@@ -239,12 +266,18 @@ class Run:
             sizes = [
                 calls.result_limit(config.toolbox, c.name, config.max_result) for c in reply.calls
             ]
-            calls.append_round(state.messages, reply.text, reply.thinking, reply.calls, sizes)
+            calls.append_round(
+                state.messages, reply.text, reply.thinking, reply.calls, sizes, can_see
+            )
             state.calls += [call.snapshot() for call in reply.calls]
         state.repeats.count(reply.calls, config.toolbox)
+        for call in () if can_see else (call for call in reply.calls if call.images):
+            reason = f"An image from {call.name} is left out: {config.model} lacks `vision`."
+            log.warning("%s", reason)
+            yield [Adjusted(reason)]
 
     def _pause(self, reply: ParsedReply) -> Paused:
-        state, waiting = self._state, [c.snapshot() for c in reply.calls if c.awaits_decision]
+        state, waiting = self._state, [each for call in reply.calls for each in call.waiting]
         state.seconds = self._clock.spent
         names = ", ".join(call.name for call in waiting)
         message = f"The run waits for approval of {names}. Go on with `Agent.resume`."
@@ -381,7 +414,7 @@ class Run:
         allowed = [config.toolbox[name] for name in self._allowed_tools()]
         is_last = state.calls and state.steps >= config.max_steps
         if self._phase.allows == "any" and (is_last or state.repeats.is_stuck(config, state.steps)):
-            allowed = []
+            allowed = [tool for tool in allowed if tool.final and is_last]
         typed = (schema.inlined or {"type": "object"}) if schema else None
         answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
         listing = json_calling.instructions(config.toolbox.values(), typed)

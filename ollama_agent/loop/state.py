@@ -28,6 +28,8 @@ PhaseName = Literal["may call", "must call", "should answer", "must answer", "mu
 _DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
 _DROPPED_OF_WRITE = "[This result was dropped to make room. Do not call the tool again for it.]"
 _WORTH_DROPPING = 4 * len(_DROPPED)
+_IMAGE_SIZE = 3000
+"""An image takes about as many tokens as this many characters."""
 
 
 @dataclass
@@ -82,6 +84,8 @@ class RunState:
     keys_by: str = "value"
     """What idempotency keys are made from. In a run that 0.2.0 paused, it stays "spelling"."""
     calls: list[Call] = field(default_factory=list)
+    related: list[Call] = field(default_factory=list)
+    """The writes of the runs that `as_tool` has put around and inside this one."""
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
     """Replies asked for. Sending a request again does not count."""
@@ -108,7 +112,9 @@ class RunState:
         return LimitReached(f"Stopped after {spent} with no answer. Raise `{name}` to allow more.")
 
     def pause_id(self, calls: Iterable[CallState]) -> str:
-        return jsonio.digest([self.id, self.steps, [c.id for c in calls if c.awaits_decision]])
+        waiting = [(call.id, call.approval) for call in calls if call.awaits_decision]
+        ids = [pause.reading if pause and pause.inner else id for id, pause in waiting]
+        return jsonio.digest([self.id, self.steps, ids])
 
     def set_system(self, text: str) -> None:
         has_system = self.messages[0]["role"] == "system"
@@ -119,16 +125,19 @@ class RunState:
         """Drop the older half, by size, of the results that the model has already seen."""
         replies = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
         sizes = {
-            at: len(message["content"])
+            at: size
             for at, message in enumerate(self.messages[: max(replies, default=0)])
-            if message["role"] == "tool" and len(message["content"]) > _WORTH_DROPPING
+            if message["role"] == "tool"
+            if (size := len(message["content"]) + _IMAGE_SIZE * len(message.get("images") or ()))
+            > _WORTH_DROPPING
         }
         to_free, count = sum(sizes.values()) / 2, 0
         for at, size in sizes.items():
             if to_free > 0:
                 tool = toolbox.get(self.messages[at].get("tool_name", ""))
-                note = _DROPPED_OF_WRITE if tool and tool.writes else _DROPPED
+                note = _DROPPED_OF_WRITE if tool and tool.may_write else _DROPPED
                 self.messages[at] = wire.with_content(self.messages[at], note)
+                self.messages[at].pop("images", None)
                 to_free, count = to_free - size, count + 1
         return count
 
@@ -170,6 +179,7 @@ class _SavedRound:
     proposed: list[Call]
     calls: list[Call]
     approvals: dict[int, Approval] = field(default_factory=dict)
+    images: dict[int, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reply: ParsedReply) -> "_SavedRound":
@@ -182,7 +192,8 @@ class _SavedRound:
             if call.approval or call.key
         }
         calls = [call.snapshot() for call in reply.calls]
-        return cls(reply.text, reply.thinking, proposed, calls, approvals)
+        images = {call.index: call.images for call in reply.calls if call.images}
+        return cls(reply.text, reply.thinking, proposed, calls, approvals, images)
 
     def restored(self) -> ParsedReply:
         calls = []
@@ -190,7 +201,7 @@ class _SavedRound:
             call = CallState(saved.name, proposed.arguments, saved.id, saved.recovered, index=at)
             call.arguments, call.status, call.output = saved.arguments, saved.status, saved.output
             call.approval = self.approvals.get(at) if call.is_pending else None
-            call.key = self.approvals.get(at, Approval()).key
+            call.key, call.images = self.approvals.get(at, Approval()).key, self.images.get(at, ())
             calls.append(call)
         if not any(call.awaits_decision for call in calls):
             raise ValueError("no write waits in it")

@@ -96,9 +96,9 @@ class Connection:
             except Exception as error:
                 failure = self._failure(error, bool(self.server.url) and accepted == self._accepted)
             else:
-                output = result.structured_content["output"]
+                output = content.output(raw := result.structured_content["raw"])
                 if not result.is_error:
-                    return _without_secrets(output)
+                    return content.with_images(_without_secrets(output), raw)
                 failure = McpToolError(self._hide(as_text(output or "")))
             raise failure  # Outside `except`, so that it carries no error that holds a secret.
 
@@ -162,7 +162,7 @@ class Connection:
         if message.method == "tools/list":
             return result | {"tools": list(self._keep(result.get("tools") or []))}
         if message.method == "tools/call" and result.get("resultType", "complete") == "complete":
-            return result | {"content": [], "structuredContent": {"output": content.output(result)}}
+            return result | {"content": [], "structuredContent": {"raw": result}}
         return result
 
     def _keep(self, listed: list[Any]) -> Iterator[Json]:

@@ -8,9 +8,11 @@ from typing import Any
 
 from .._util import jsonio
 from ..errors import NotApplied
+from ..images import Image
 from ..results import Json
 from ..tools.calls import as_text
 
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/webp")
 _TEXT_TYPE = re.compile(r"^text/|json|xml|yaml|toml|script|sql")
 
 
@@ -20,19 +22,40 @@ class McpToolError(NotApplied):
 
 def output(result: Json) -> Any:
     """Return a result as text, with its structured content once. If that is all, it stays JSON."""
-    content = result.get("content") or []
-    parts = content if isinstance(content, list) else [content]
+    parts = _parts(result)
     texts, data = [_text(part) for part in parts], result.get("structuredContent")
+    images = {text for part, text in zip(parts, texts, strict=True) if _image(part)}
     if not texts:
         return data
     if data in (None, {}) or _says_the_same(data, parts, texts):
-        return "\n".join(texts)
+        return "\n".join(text for text in texts if text not in images)
     marks = {
         binary: text for part, text in zip(parts, texts, strict=True) if (binary := _binary(part))
     }
     shown = as_text(map_strings(data, lambda text: marks.get(text, text)))
-    unsaid = [text for text in texts if jsonio.compact(text) not in shown]
+    unsaid = [text for text in texts if jsonio.compact(text) not in shown and text not in images]
     return "\n".join([*unsaid, shown])
+
+
+def with_images(output: Any, result: Json) -> Any:
+    """Return a result's `output` beside its images, which `output` itself leaves out."""
+    images = [Image(data) for part in _parts(result) if (data := _image(part))]
+    parts = [*[output] * (output not in ("", None)), *images]
+    return output if not images else parts if parts[1:] else images[0]
+
+
+def _parts(result: Json) -> list[Any]:
+    content = result.get("content") or []
+    return content if isinstance(content, list) else [content]
+
+
+def _image(part: Any) -> bytes | None:
+    """Return the bytes of a part that is an image of a type that Ollama decodes."""
+    holder = jsonio.fields(jsonio.fields(part).get("resource") or part)
+    with suppress(ValueError):
+        if str(holder.get("mimeType")) in _IMAGE_TYPES:
+            return base64.b64decode(_binary(part) or "")
+    return None
 
 
 def map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -45,6 +68,8 @@ def map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _text(part: Any) -> str:
+    if image := _image(part):
+        return repr(Image(image))
     match part:
         case {"type": "text", "text": str(text)}:
             return text

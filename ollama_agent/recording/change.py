@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .._util import jsonio
 from .._util.text import printable, spell_path
+from ..images import labelled
 from ..results import Json
 from .align import Item, Pair, align
 
@@ -57,7 +58,7 @@ class Change(NamedTuple):
 
     def hunks(self, width: int = _WIDTH, edit_width: int = _LONGEST_EDIT) -> list[Hunk]:
         """Return every edit of a long text, each within `edit_width`, or else both values."""
-        old, new = self.old, self.new
+        old, new = (labelled(side, "images" in self.path[-2:]) for side in (self.old, self.new))
         if isinstance(old, str) and isinstance(new, str) and _is_long(old, new):
             return list(_hunks(old.split("\n"), new.split("\n"), max(width, edit_width)))
         return [Hunk(0, [_shown(old, width)], [_shown(new, width)])]

@@ -1,9 +1,11 @@
 """Say where two runs first differ, and whose doing that was."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from .._util.text import one_line
 from ..quirks.recovery import ParsedReply
 from ..quirks.text_calls import as_object
 from ..results import Json
@@ -36,6 +38,12 @@ class Section(NamedTuple):
     part: Literal["request", "response", "calls", "results", "ending", "file"]
     cause: Cause
     changes: list[Change]
+    under: str = ""
+    """For a step that a tool sent, which call that was."""
+    pair: "StepPair" = (None, None)
+
+
+StepPair = tuple[Step | None, Step | None]
 
 
 class Request(NamedTuple):
@@ -72,7 +80,7 @@ def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> 
         seen.update(keys)
         if changes and not exact:
             others = _without_counts(changes) if section.part == "response" else changes
-            is_explained = is_explained or bool(others or (rules and _differs(a, b, section.step)))
+            is_explained = is_explained or bool(others or (rules and _differs(*section.pair)))
             changes = others if is_explained else changes
         if changes:
             sections.append(section._replace(changes=changes))
@@ -98,7 +106,7 @@ def verdict(sections: list[Section]) -> str:
     first = sections[0]
     if first.cause == "file":
         return "The files differ."
-    return f"First difference at step {first.step}: {VERDICTS[first.cause]}."
+    return f"First difference at step {first.step}{first.under}: {VERDICTS[first.cause]}."
 
 
 def compare_values(old: Any, new: Any, ignore: Rules = ()) -> list[Change]:
@@ -185,22 +193,56 @@ def _without_lone_counts(changes: Iterable[Change]) -> list[Change]:
     return [c for c in changes if ABSENT not in (c.old, c.new) or _without_counts([c])]
 
 
-def _differs(a: Fixture, b: Fixture, step: int) -> bool:
+def _differs(old: Step | None, new: Step | None) -> bool:
     """Whether a step has a change that only the user's rules hide."""
-    old, new = a.step(step), b.step(step)
+    if not (old and new):
+        return False
     replies = _response_changes(old, new, _PLAIN, exact=False)
     return bool(_without_counts(replies)) or any(_PLAIN.changes(old.request(), new.request()))
+
+
+def step_pairs(old: list[Step], new: list[Step]) -> Iterator[StepPair]:
+    """Yield the steps that stand for each other, each followed by those that its calls sent."""
+    for pair in zip_longest(old, new):
+        yield pair
+        for _, *inner in _sent_by_calls(*pair):
+            yield from step_pairs(*inner)
+
+
+def outer_steps(fixture: Fixture) -> list[Step]:
+    """Return the steps that no call in the fixture's own steps has sent."""
+    return [step for step in fixture.steps if not (step.caller and step.caller.step)]
+
+
+def _sent_by_calls(*steps: Step | None) -> Iterator[tuple[int, list[Step], list[Step]]]:
+    """Yield each position where a call of either step sent any, with the steps of both."""
+    old, new = (step.fixture.calls_with_steps(step.number) if step else {} for step in steps)
+    return ((at, old.get(at, []), new.get(at, [])) for at in sorted(old | new))
 
 
 def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[Section]:
     yield Section(1, "calls", "loop", _call_changes(a.resumed_calls, b.resumed_calls, differ))
     resumed = _result_changes(a.resumed_calls, b.resumed_calls, True, differ)
     yield Section(1, "results", "tool", resumed)
+    old, new = outer_steps(a), outer_steps(b)
+    yield from _step_sections(old, new, differ, exact)
+    if len(old) == len(new) and a.outer_parts and b.outer_parts:
+        endings = list(differ.changes(_ending(a), _ending(b)))
+        if (then := a.outer_parts[-1].record.error) and (now := b.outer_parts[-1].record.error):
+            endings += differ.changes(then.type, now.type, ("error",))
+        pair = (old[-1], new[-1]) if new else (None, None)
+        yield Section(new[-1].number if new else 1, "ending", "ending", endings, pair=pair)
+
+
+def _step_sections(
+    olds: list[Step], news: list[Step], differ: Differ, exact: bool, under: str = ""
+) -> Iterator[Section]:
+    """Compare the steps that the program sent, or those that one call sent."""
     earlier: list[list[Json]] = [[], []]
-    for step, (old, new) in enumerate(zip_longest(a.steps, b.steps), start=1):
+    for old, new in zip_longest(olds, news):
+        section = partial(Section, (new or old).number, under=under, pair=(old, new))
         if old is None or new is None:
-            counts = Change(("steps",), len(a.steps), len(b.steps))
-            yield Section(step, "request", "sent", [counts])
+            yield section("request", "sent", [Change(("steps",), len(olds), len(news))])
             return
         before, after = (Request(each.entry.path, each.payload()) for each in (old, new))
         asked = [messages_of(endpoints.as_chat_request(*each)) for each in (before, after)]
@@ -212,18 +254,17 @@ def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[S
         else:
             changes = request_changes(before, after, differ, same)
         earlier = asked
-        from_tools = step > 1 and all(_is_tool_result(change, asked[1]) for change in changes)
-        yield Section(step, "request", "tool" if from_tools else "sent", changes)
-        yield Section(step, "response", "model", _response_changes(old, new, differ, exact))
+        from_tools = new is not news[0] and all(_is_tool_result(c, asked[1]) for c in changes)
+        yield section("request", "tool" if from_tools else "sent", changes)
+        yield section("response", "model", _response_changes(old, new, differ, exact))
         if by_agents := bool(old.part and new.part):
-            yield Section(step, "calls", "loop", _decision_changes(old, new, differ))
+            yield section("calls", "loop", _decision_changes(old, new, differ))
+        for at, *inner in _sent_by_calls(old, new):
+            name = "".join(one_line(call.name, 80) for call in new.reading.calls[at : at + 1])
+            where = f", inside {name or 'a call'} of step {new.number}"
+            yield from _step_sections(inner[0], inner[1], differ, exact, where)
         results = _result_changes(old.results, new.results, by_agents, differ)
-        yield Section(step, "results", "tool", results)
-    if a.parts and b.parts:
-        endings = list(differ.changes(_ending(a), _ending(b)))
-        if (then := a.parts[-1].record.error) and (now := b.parts[-1].record.error):
-            endings += differ.changes(then.type, now.type, ("error",))
-        yield Section(max(1, len(b.steps)), "ending", "ending", endings)
+        yield section("results", "tool", results)
 
 
 def _is_tool_result(change: Change, messages: list[Json]) -> bool:
@@ -234,7 +275,7 @@ def _is_tool_result(change: Change, messages: list[Json]) -> bool:
 
 
 def _ending(fixture: Fixture) -> Json:
-    runs = [part.record for part in fixture.parts]
+    runs = [part.record for part in fixture.outer_parts]
     return {"outcome": runs[-1].outcome, "pauses": sum(bool(run.paused) for run in runs)}
 
 

@@ -1,7 +1,6 @@
 """Convert the requests and replies of Ollama's other APIs to the shape of `/api/chat`."""
 
 import base64
-import hashlib
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,6 +8,7 @@ from typing import Any
 
 from .._util import jsonio
 from .._util.text import plural
+from ..images import short_digest
 from ..results import Json
 
 _OPTIONS = {
@@ -274,10 +274,6 @@ def transcription_reply(chunks: list[Json]) -> Json:
 def _media_reply(body: Json, text: str) -> Json:
     usage = body.get("usage") or {"prompt_tokens": body.get("prompt_eval_count")}
     return _reply(body.get("model"), _message("assistant", text), "stop", usage)
-
-
-def short_digest(data: bytes) -> str:
-    return f"sha256 {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 # Build the parts of an `/api/chat` request or reply from those of another API.

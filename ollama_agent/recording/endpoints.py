@@ -9,12 +9,19 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .._util import jsonio
+from ..images import short_digest
 from ..results import Json
-from ..wire.messages import FIELDS, functions_of, ignored_settings, messages_of, objects
+from ..wire.messages import (
+    EMBED_FIELDS,
+    FIELDS,
+    functions_of,
+    ignored_settings,
+    messages_of,
+    objects,
+)
 from ..wire.messages import is_streamed as is_native_streamed
 from ..wire.reply import Reply
 from . import conversions
-from .conversions import short_digest
 
 CHAT = "/api/chat"
 
@@ -47,7 +54,7 @@ _READ = {
     CHAT: " ".join(FIELDS),
     "/api/generate": "prompt suffix system template context raw images format options think "
     "keep_alive truncate shift logprobs top_logprobs width height steps",
-    "/api/embed": "input dimensions truncate options keep_alive",
+    "/api/embed": " ".join(EMBED_FIELDS),
     "/api/embeddings": "prompt options keep_alive",
     "/v1/chat/completions": f"{_SAMPLING} messages tools stream_options response_format "
     "reasoning reasoning_effort top_logprobs",

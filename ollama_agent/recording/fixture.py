@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +21,7 @@ from ..quirks import recovery
 from ..quirks.recovery import Expected, ParsedReply
 from ..quirks.text_calls import as_object
 from ..results import Json
-from ..tools.calls import CallState, Outcome, append_round, identify
+from ..tools.calls import CallState, append_round, identify
 from ..tools.json_calling import result_in
 from ..wire import messages as wire
 from ..wire.messages import Message, by_call, functions_of, messages_of, objects
@@ -38,6 +39,13 @@ class Bodies(NamedTuple):
     request: bytes = b"{}"
     response: bytes = b""
     streamed: bool = False
+
+
+class Caller(NamedTuple):
+    """A call, by its step and its position there. The step is 0 if the fixture lacks it."""
+
+    step: int
+    index: int  # type: ignore[assignment]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +72,14 @@ class Step:
     def is_chat(self) -> bool:
         """Whether it went to `/api/chat`, the only endpoint that agents and `Client` speak."""
         return self.entry.path == endpoints.CHAT
+
+    @cached_property
+    def caller(self) -> Caller | None:
+        """The call that sent it, if a tool did."""
+        if self.entry.called_by is None:
+            return None
+        run, step, index = self.entry.called_by
+        return Caller(step or self.fixture.parts[run].paused_step, index)
 
     def payload(self) -> Json:
         """Return the request as it was sent."""
@@ -160,6 +176,12 @@ class Part:
         return self.record.outcome == "incomplete" and self.turn.fixture.outcome == "ok"
 
     @property
+    def paused_step(self) -> int:
+        """The number of the step whose calls it resumed, or 0."""
+        earlier = self.before.steps_since_question if self.before else []
+        return earlier[-1].number if earlier else 0
+
+    @property
     def steps_since_question(self) -> list[Step]:
         return [*(self.before.steps_since_question if self.before else ()), *self.steps]
 
@@ -225,6 +247,10 @@ class Turn:
         return bool(self.parts[-1].record.paused)
 
     @property
+    def has_answer(self) -> bool:
+        return self.outcome == "ok" and not self.is_paused
+
+    @property
     def begins_at_pause(self) -> bool:
         """Whether it goes on from a pause that is not in this fixture."""
         return bool(self.parts[0].record.resumes)
@@ -258,6 +284,8 @@ class Fixture:
         for at, entry in enumerate(manifest.exchanges):
             if entry.run is not None and not 0 <= entry.run < len(self.parts):
                 raise ValueError(f"there is no run {entry.run}")
+            if entry.called_by and not 0 <= entry.called_by[0] < len(self.parts):
+                raise ValueError(f"there is no run {entry.called_by[0]}")
             part = None if entry.run is None else self.parts[entry.run]
             step = Step(at + 1, *(bodies[at] if bodies else Bodies()), entry, part, self)
             self.steps.append(step)
@@ -265,6 +293,34 @@ class Fixture:
                 part.steps.append(step)
         self.chats = [step for step in self.steps if step.is_chat and not step.entry.nested]
         """The steps to `/api/chat` that no tool sent."""
+        self.outer_parts = [part for part in self.parts if not part.record.in_tool]
+        self._sent_by: dict[Caller | None, list[Step]] = {}
+        for step in self.steps:
+            if step.caller and not 0 <= step.caller.step < step.number:
+                raise ValueError(f"no call before step {step.number} has sent it")
+            self._sent_by.setdefault(step.caller, []).append(step)
+
+    def sent_by(self, caller: Caller | None) -> list[Step]:
+        """Return the steps that a call sent itself, or with None, those that no call sent."""
+        return self._sent_by.get(caller, [])
+
+    def calls_with_steps(self, number: int) -> dict[int, list[Step]]:
+        """Return by position what the calls of a step sent. Step 0 is before the fixture."""
+        return self._callers.get(number, {})
+
+    @cached_property
+    def _callers(self) -> dict[int, dict[int, list[Step]]]:
+        found: dict[int, dict[int, list[Step]]] = {}
+        for caller in sorted(filter(None, self._sent_by)):
+            found.setdefault(caller.step, {})[caller.index] = self._sent_by[caller]
+        return found
+
+    def steps_under(self, caller: Caller) -> list[Step]:
+        """Return the steps that a call led to, at any depth."""
+        steps = [*self.sent_by(caller)]
+        for step in steps:
+            steps += chain(*self.calls_with_steps(step.number).values())
+        return steps
 
     @cached_property
     def _other_chats(self) -> Turn:
@@ -292,8 +348,8 @@ class Fixture:
 
     def turn_at(self, number: int | None = None) -> Turn:
         """Return the turn that a step belongs to, by default the program's last."""
-        if not self.steps and self.parts:
-            return self.parts[-1].turn
+        if self.outer_parts and not (self.sent_by(None) or number):
+            return self.outer_parts[-1].turn
         self.check_has_chat()
         return self._turn_of(
             self.chats[-1] if number is None and self.chats else self.step(number or 1)
@@ -318,7 +374,7 @@ class Fixture:
 
     @property
     def ends_in_pause(self) -> bool:
-        return bool(self.parts and self.parts[-1].record.paused)
+        return bool(self.outer_parts and self.outer_parts[-1].record.paused)
 
     @property
     def server_version(self) -> str | None:
@@ -333,7 +389,7 @@ class Fixture:
     @property
     def resumed_calls(self) -> list[CallRecord]:
         """The outcomes of the calls whose reply is not in this fixture."""
-        turns = dict.fromkeys(part.turn for part in self.parts)
+        turns = dict.fromkeys(part.turn for part in self.outer_parts)
         return [record for turn in turns for record in turn.resumed_calls]
 
     @property
@@ -344,8 +400,8 @@ class Fixture:
     @property
     def worst_outcome(self) -> Ending:
         """The outcome that its runs, and the steps outside them, add up to."""
-        outcomes = {part.record.outcome for part in self.parts}
-        outcomes |= {step.entry.outcome for step in self.steps if step.part is None}
+        outcomes = {part.record.outcome for part in self.outer_parts}
+        outcomes |= {step.entry.outcome for step in self.sent_by(None) if step.part is None}
         is_empty = not (self.steps or any(part.record.paused for part in self.parts))
         if is_empty or "incomplete" in outcomes:
             return "incomplete"
@@ -392,11 +448,13 @@ def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
         call = replace(
             made.get(record.index) or CallState(record.name, record.arguments), key=record.key
         )
-        call.end(Outcome(record.status, record.output))
+        call.end(record.outcome)
         calls.append(call)
     if calls:
         identify(calls, len(messages))
-        append_round(messages, read.text, read.thinking, calls, [r.limit for r in step.results])
+        limits = [record.limit for record in step.results]
+        can_see = not step.part or step.part.record.model_info.has_vision
+        append_round(messages, read.text, read.thinking, calls, limits, can_see)
     elif is_last and read.text and step.reply.is_complete:
         messages.append(wire.assistant(read.text, read.thinking))
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._util import jsonio
 from ..errors import FixtureError
+from ..images import labelled
 from ..payloads import Payload
 from ..payloads.logs import is_request
 from . import endpoints
@@ -92,7 +93,7 @@ def of_step(entry: Entry, bodies: Bodies, name: str = "") -> Fixture:
 
 def outline(payload: Payload) -> Iterator[str]:
     """Yield indented `key: value` lines, without what `diff` ignores and without token counts."""
-    return _lines("", as_chat(payload), ())
+    return _lines("", labelled(as_chat(payload)), ())
 
 
 def _lines(label: str, value: Any, path: JsonPath) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from .._util import jsonio
 from ..quirks.model import ModelInfo
 from ..results import Call, Json, Status
-from ..tools.calls import MAX_RESULT, shortened
+from ..tools.calls import MAX_RESULT, Outcome, shortened
 from .endpoints import CHAT, PATHS
 from .jsondiff import Rule
 
@@ -42,6 +42,10 @@ class CallRecord(Record):
     content: str
     """The whole result as text, which no reformatting of the manifest can alter."""
     is_json: bool = False
+    images: list[str] = []
+    """Those in the result, in base64."""
+    is_note: bool = False
+    """`content` is our own words, in place of the tool's result."""
     recovered: bool = False
     refused: bool = False
     """The loop turned it down, which replay decides afresh."""
@@ -63,6 +67,10 @@ class CallRecord(Record):
     @property
     def output(self) -> Any:
         return jsonio.decode(self.content) if self.is_json else self.content
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.status, self.output, None, tuple(self.images), self.is_note)
 
     def as_call(self, id: str = "") -> Call:
         return Call(self.name, self.arguments, self.status, self.output, id, self.recovered)
@@ -89,6 +97,8 @@ class RunRecord(Record):
     history: list[Json] = []
     history_from: tuple[int, int] | None = None
     """An earlier run and a count N: the first N of that run's `messages` come before `history`."""
+    in_tool: bool = False
+    """A tool of another run started it."""
     tool_choice: str = "auto"
     format: str = ""
     """JSON for the form that the answer had to take."""
@@ -155,6 +165,10 @@ class Entry(Record):
     window: int | None = None
     nested: bool = False
     """Sent by a tool or a test's teardown, so replay allows it and does not require it."""
+    called_by: tuple[int, int, int] | None = None
+    """The run, step and index of the call that sent it. Step 0 is the one where that run paused."""
+    by_client: bool = False
+    """Our `Client` sent it to another endpoint than `/api/chat`, so replay requires it too."""
     inherited: bool = False
     """Never sent: the response is that of the fixture which this one was forked from."""
     reading: Reading | None = None

@@ -18,7 +18,7 @@ from ..wire.messages import is_streamed
 from . import format1
 from .change import ABSENT, Change, JsonPath
 from .endpoints import CHAT, decode_request, response_suffix
-from .fixture import Fixture, Part, Step
+from .fixture import Caller, Fixture, Part, Step
 from .jsondiff import Differ, Profile, Rules, as_rules
 from .manifest import FORMAT, Failure
 from .store import Location, load
@@ -46,6 +46,8 @@ class _Request:
     path: str
     body: bytes
     differ: Differ
+    caller: Caller | None = None
+    """The call that sends it, if a tool does."""
 
     @cached_property
     def payload(self) -> Json:
@@ -87,9 +89,16 @@ class Player:
         path = str(self.fixture.path)
         self._how_to_record = how_to_record or f"record={path!r} (or --record) in place of replay"
 
-    def take(self, body: bytes, sender: Profile, path: str = CHAT, reuse: bool = False) -> Step:
+    def take(
+        self,
+        body: bytes,
+        sender: Profile,
+        path: str = CHAT,
+        reuse: bool = False,
+        caller: Caller | None = None,
+    ) -> Step:
         """Return the step that matches a request. With `reuse`, it may have been served before."""
-        request = _Request(path, body, self._differ(sender, path))
+        request = _Request(path, body, self._differ(sender, path), caller)
         with self._lock:
             # The indexes miss a match only in rare cases, such as format 1's tool schemas.
             rest = (step for step in self._finished if reuse or step.number in self._unused)
@@ -124,15 +133,18 @@ class Player:
             request = _Request(CHAT, body, self._differ("agent"))
             return bool(self._first(request, self._unused.values()))
 
-    def model_info(self, first_request: Callable[[ModelInfo], bytes]) -> ModelInfo:
+    def model_info(
+        self, first_request: Callable[[ModelInfo], bytes], caller: Caller | None = None
+    ) -> ModelInfo:
         """Return that of the recorded run which a new one repeats, or else of the next in line."""
         if len(self._model_infos) == 1:
             return next(iter(self._model_infos))
         with self._lock:
             waiting = self._waiting(CHAT)
-            infos = dict.fromkeys(s.part.record.model_info for s in self._unused.values() if s.part)
+            steps = chain(self._waiting(CHAT, caller), self._unused.values())
+            infos = dict.fromkeys(step.part.record.model_info for step in steps if step.part)
             for info in infos:
-                request = _Request(CHAT, first_request(info), self._differ("agent"))
+                request = _Request(CHAT, first_request(info), self._differ("agent"), caller)
                 found = self._first(request, self._likeliest(request))
                 if found and found.part and found.part.record.model_info == info:
                     return info
@@ -154,10 +166,11 @@ class Player:
             return best
 
     def check_all_used(self, run: int | None = None) -> None:
-        """Raise `ReplayMismatch` if a chat, of any run or of this one, was never requested."""
+        """Raise `ReplayMismatch` if a step, of any run or of this one, was never requested."""
         unused = [
             step
-            for step in self._expected(CHAT)
+            for step in self._unused.values()
+            if (step.is_chat or step.entry.by_client) and not step.entry.nested
             if run in (None, step.entry.run) and not (step.part and step.part.was_stopped)
         ]
         if unused:
@@ -199,11 +212,12 @@ class Player:
             self._differs[profile] = Differ(self._rules, profile)
         return self._differs[profile]
 
-    def _expected(self, path: str) -> list[Step]:
-        return [s for s in self._unused.values() if s.entry.path == path and not s.entry.nested]
-
-    def _waiting(self, path: str) -> list[Step]:
-        return self._expected(path) or [s for s in self._unused.values() if s.entry.path == path]
+    def _waiting(self, path: str, caller: Caller | None = None) -> list[Step]:
+        """Return the unused steps that a request from the program, or from this call, may mean."""
+        unused = [step for step in self._unused.values() if step.entry.path == path]
+        if caller:  # Release 0.2.0 noted only that some tool sent a step.
+            return [s for s in unused if s.entry.nested and s.caller in (caller, None)]
+        return [step for step in unused if not step.entry.nested] or unused
 
     def _likeliest(self, request: _Request, reuse: bool = False) -> Iterator[Step]:
         """Yield the next in line, those with the same bytes, then those that differ as allowed."""
@@ -212,8 +226,10 @@ class Player:
             yield from (step for step in steps if step.number in self._unused)
             yield from reversed(steps) if reuse else ()
 
-        if not reuse:
-            yield from islice(self._unused.values(), 1)
+        if request.caller:
+            yield from islice(available(self.fixture.sent_by(request.caller)), 1)
+        elif not reuse:
+            yield from islice((s for s in self._unused.values() if not s.caller), 1)
         yield from available(self._by_body.get(request.body, ()))
         yield from available(self._by_key.get(self._key(request.path, request.payload), ()))
 
@@ -251,11 +267,16 @@ class Player:
     def _explain(self, request: _Request, reuse: bool) -> AgentError:
         path, count = self.fixture.path, len(self._finished)
         recorded = [step for step in self._finished if step.entry.path == request.path]
+        if request.caller and not self._waiting(request.path, request.caller):
+            return self.mismatch(
+                f"Replay of {path} differs at step {request.caller.step}: one of its calls sent a "
+                f"request to {request.path} that was not recorded."
+            )
         if self._finished and not recorded:
             paths = ", ".join(dict.fromkeys(step.entry.path for step in self._finished))
             line = f"Replay of {path} has no request to {request.path}, only to {paths}."
             return self.mismatch(line, may_be_upgrade=False)
-        if not (candidates := recorded if reuse else self._waiting(request.path)):
+        if not (candidates := recorded if reuse else self._waiting(request.path, request.caller)):
             if self.fixture.outcome == "incomplete":
                 return incomplete(path, count)
             return self.mismatch(

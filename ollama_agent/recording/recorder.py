@@ -286,7 +286,8 @@ def _as_replayed(fixture: Fixture) -> object:
         fixture.outcome,
         [(run.outcome, run.tool_choice, run.format, run.options, run.remote_tools) for run in runs],
         [(bool(run.paused), bool(run.resumes), [*run.decisions.values()]) for run in runs],
-        [(step.entry.path, step.entry.run, step.entry.nested) for step in fixture.steps],
+        [(step.entry.path, step.entry.nested, step.entry.by_client) for step in fixture.steps],
+        [(step.entry.run, step.entry.called_by) for step in fixture.steps],
         [(record.index, record.status, record.approved) for record in fixture.records],
         (fixture.lookups, fixture.substitutes, fixture.manifest.given),
     )

@@ -1,14 +1,15 @@
 """A fixture as a timeline: what was said, called and returned at each step, and what slowed it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import dropwhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .. import images
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
 from ..quirks.model import offered_tools
-from ..results import Call, Json, Usage
+from ..results import Json, Usage
 from ..tools.calls import CallState
 from ..tools.json_calling import result_in
 from ..wire.messages import functions_of, messages_of, objects
@@ -18,6 +19,7 @@ from .align import common_ends
 from .change import Change
 from .fixture import Fixture, Step
 from .jsondiff import CALL_IDS, Differ
+from .manifest import CallRecord
 
 _NOT_SETTINGS = ("model", "messages", "tools")
 
@@ -32,39 +34,54 @@ _LOADED_WITH = ("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "us
 _DIFFER = Differ(CALL_IDS)
 
 
-def timeline(fixture: Fixture) -> Json:
-    """Describe a fixture in plain JSON values, for `show`, `replay` and the page."""
-    steps, delays, latest = list[Json](), Delays(), dict[bool, list[Json]]()
+def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> Json:
+    """Describe a fixture in plain JSON values, for `show`, `replay` and the page.
+
+    A call's `steps` are the numbers of those that it sent. `picture` describes an image.
+    """
+    steps, delays, latest = list[Json](), Delays(), dict[object, list[Json]]()
     remarked: set[str] = set()
     for step in fixture.steps:
         request = endpoints.as_chat_request(step.entry.path, payload := step.payload())
-        messages, shown = messages_of(request), _step(step, request)
-        earlier, latest[step.entry.nested] = latest.get(step.entry.nested, []), messages
+        messages, shown = messages_of(request), _step(step, request, picture)
+        sender = step.entry.nested, step.caller, step.entry.path
+        earlier, latest[sender] = latest.get(sender, []), messages
         remarks = endpoints.remarks(step.entry.path, payload)
         shown["notes"] += [remark for remark in remarks if remark not in remarked]
         remarked.update(remarks)
         shown["delay"] = delays.of(step.number, request, step.reply)
         if step.part and earlier and step is not step.part.steps_since_question[0]:
-            shown["added"] = list(map(_message, _added_messages(earlier, messages)))
+            shown["added"] = [_message(m, picture) for m in _added_messages(earlier, messages)]
         else:
-            shown["said"] = list(map(_message, _new_messages(earlier, messages)))
+            shown["said"] = [_message(m, picture) for m in _new_messages(earlier, messages)]
         steps.append(shown)
 
     # Without runs, nothing but the last reply says how the conversation ended.
-    failure = fixture.parts[-1].record.error if fixture.parts else None
-    error = failure and failure.message if fixture.parts else steps and steps[-1]["error"]
+    runs, before = fixture.outer_parts, fixture.calls_with_steps(0)
+    failure = runs[-1].record.error if runs else None
+    error = failure and failure.message if runs else steps and steps[-1]["error"]
     return {
         "path": str(fixture.path),
         "outcome": "failed" if error and fixture.outcome == "ok" else fixture.outcome,
         "error": error or None,
-        "paused": any(part.turn.is_paused for part in fixture.parts),
+        "paused": any(part.turn.is_paused for part in runs),
         "server": fixture.server_version,
         "secrets": sorted({each.name for each in fixture.secrets}),
         "models": list(dict.fromkeys(step["model"] for step in steps if step["model"])),
         "usage": asdict(sum((step.reply.usage for step in fixture.steps), Usage())),
-        "resumed_calls": [_call(r.as_call(), r.content, True) for r in fixture.resumed_calls],
+        "resumed_calls": [
+            _call(record, before.get(record.index, []), True, picture)
+            for record in fixture.resumed_calls
+        ],
         "steps": steps,
     }
+
+
+def answers(shown: Json) -> list[str]:
+    """Return the answers in a timeline that the program got, and not a tool."""
+    own = [step for step in shown["steps"] if not step["nested"]]
+    parts = (each for step in own for each in (step, *step["calls"]) if each["is_answer"])
+    return [each["result"] if "result" in each else each["text"] for each in parts]
 
 
 def request_timeline(fixture: Fixture) -> Json:
@@ -100,36 +117,43 @@ def _is_result(message: Json) -> bool:
     return message.get("role") == "tool" or result_in(str(message.get("content"))) is not None
 
 
-def _message(message: Json) -> Json:
+def _message(message: Json, picture: Callable[[Any], str]) -> Json:
     def as_text(value: object) -> str:
         return value if isinstance(value, str) else compact(value) if value else ""
 
-    calls, images = functions_of(message, "tool_calls"), message.get("images")
+    calls, given = functions_of(message, "tool_calls"), message.get("images")
+    pictures = list(map(picture, given)) if isinstance(given, list) else []
     return {
         "role": str(message.get("role")),
         "content": as_text(message.get("content") or message.get("tool_calls")),
         "text": as_text(message.get("content")),
         "thinking": as_text(message.get("thinking")),
         "calls": [{"name": str(c.get("name")), "arguments": c.get("arguments", {})} for c in calls],
-        "images": len(images) if isinstance(images, list) else 0,
+        "images": len(pictures),
+        "pictures": pictures,
     }
 
 
-def _step(step: Step, request: Json) -> Json:
+def _step(step: Step, request: Json, picture: Callable[[Any], str]) -> Json:
     entry, reply, read, part = step.entry, step.reply, step.reading, step.part
     model = str(request.get("model") or reply.last.get("model") or "")
     error = _error(step, model)
     paused = {record.index for record in entry.calls if record.status == "pending"}
-    calls = {at: _call(call, None, False) for at, call in enumerate(read.calls)}
-    calls |= {r.index: _call(r.as_call(), r.content, r.index in paused) for r in step.results}
+    sent, made = step.fixture.calls_with_steps(step.number), dict[int, CallState | CallRecord]()
+    made |= dict(enumerate(read.calls)) | {record.index: record for record in step.results}
+    calls = [_call(made[at], sent.get(at, []), at in paused, picture) for at in sorted(made)]
     ended = part.record if part and step is part.steps[-1] else None
     is_last = part is None or bool(ended and ended.outcome == "ok")
+    # A run that ends well with a call has taken its result for the answer.
+    if part and calls and step is part.turn.steps[-1] and part.turn.has_answer:
+        calls[0]["is_answer"] = True
     # The error of the last run is the whole timeline's.
-    run_error = ended.error if ended and part is not step.fixture.parts[-1] else None
+    run_error = ended.error if ended and [part] != step.fixture.outer_parts[-1:] else None
     return {
         "step": step.number,
         "endpoint": entry.path,
         "nested": entry.nested,
+        "called_by": step.caller and step.caller._asdict(),
         "model": model,
         "settings": {name: value for name, value in request.items() if name not in _NOT_SETTINGS},
         "tools": list(offered_tools(request)),
@@ -139,7 +163,7 @@ def _step(step: Step, request: Json) -> Json:
         "thinking": read.thinking,
         "text": read.text,
         "is_answer": is_last and bool(read.text) and not (calls or error),
-        "calls": [calls[index] for index in sorted(calls)],
+        "calls": calls,
         "error": error,
         "run_error": run_error and run_error.message,
         "usage": asdict(reply.usage),
@@ -161,9 +185,20 @@ def _error(step: Step, model: str) -> str | None:
     return None if has_content or reply.last.get("done_reason") != "stop" else "The reply is empty."
 
 
-def _call(call: Call | CallState, result: str | None, paused: bool) -> Json:
-    fields = {"name": call.name, "arguments": call.arguments, "recovered": call.recovered}
-    return fields | {"status": call.status, "result": result, "paused": paused}
+def _call(
+    call: CallState | CallRecord, sent: list[Step], paused: bool, picture: Callable[[Any], str]
+) -> Json:
+    return {
+        "name": call.name,
+        "arguments": call.arguments,
+        "recovered": call.recovered,
+        "status": call.status,
+        "result": call.content if isinstance(call, CallRecord) else None,
+        "pictures": list(map(picture, call.images)),
+        "paused": paused,
+        "is_answer": False,
+        "steps": [step.number for step in sent],
+    }
 
 
 class _Step(NamedTuple):

@@ -11,11 +11,10 @@ from .._util import log
 from .._util.asgi import Refused
 from ..agent import Agent, with_runtime
 from ..errors import AgentError, DefinitionError
-from ..events import ToolResult
+from ..nesting import WritePolicy
 from ..results import Call, Json, Result
 from ..tools.approval import Decision, Deny, Ladder
 from ..tools.calls import NOT_STARTED, not_run
-from ..tools.execute import WritePolicy
 from ..wire.messages import with_content
 from . import views
 
@@ -129,9 +128,11 @@ class LiveTurn:
         async with self._events as events:
             async for event in events:
                 if emit:
-                    fields = views.event(event, self.with_causes)
-                    if isinstance(event, ToolResult) and event.call.id in self._answers:
-                        fields["approval"] = self._answers.pop(event.call.id)
+                    fields = inner = views.event(event, self.with_causes)
+                    while inner["type"] == "nested":
+                        inner = inner["event"]
+                    if inner["type"] == "tool_result" and inner["call"]["id"] in self._answers:
+                        inner["approval"] = self._answers.pop(inner["call"]["id"])
                     await emit(fields)
 
     async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
@@ -172,7 +173,7 @@ def _stopped_at_approval(result: Result) -> Result:
     calls, messages, told = [*result.calls], [*result.messages], not_run("the run was stopped.")
     # The messages end in the results of the last calls.
     for back, call in enumerate(reversed(result.calls), start=1):
-        if (call.status, call.output) == NOT_STARTED:
+        if (call.status, call.output) == NOT_STARTED[:2]:
             calls[-back] = replace(call, output=told.output)
             messages[-back] = with_content(messages[-back], told.output)
     return replace(result, calls=calls, messages=messages)

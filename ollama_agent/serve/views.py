@@ -8,15 +8,15 @@ from .._util import jsonio
 from .._util.text import call_text, one_line, printable
 from ..errors import AgentError, ContextOverflow, DefinitionError, OllamaError
 from ..evals.report import Evaluation
-from ..events import Event, Request, Response, Retry, ToolCall, ToolResult
+from ..events import UNAVAILABLE, Event, Nested, ToolCall, ToolResult, as_json
 from ..recording import compare
 from ..recording.fixture import Fixture
-from ..recording.timeline import timeline
+from ..recording.timeline import answers, timeline
 from ..results import Call, Json, Result
 from ..tools.calls import as_text
+from ..wire.messages import Message, with_content
 
 FAILED = "The service failed. See its log."
-_UNAVAILABLE = "The model server is not available."
 
 _BAD_CALLS = {
     "invalid": "was invalid",
@@ -41,17 +41,17 @@ def shown(call: Call) -> Json:
 
 def event(event: Event, with_causes: bool) -> Json:
     """Turn an event into JSON. Without causes, it says nothing of the server behind us."""
-    fields = asdict(event)
-    del fields["run_id"]
-    if isinstance(event, Request | Response):
-        is_hidden = isinstance(event, Response) and event.status != 200 and not with_causes
-        fields["body"] = "" if is_hidden else event.body.decode(errors="replace")
-    elif isinstance(event, ToolCall | ToolResult):
-        fields["shown"] = shown(event.call)
-    elif isinstance(event, Retry) and event.is_server_error and not with_causes:
-        fields["reason"] = f"{_UNAVAILABLE} Trying again."
-    kind = type(event).__name__.replace("Tool", "tool_").lower()
-    return {"type": kind, **fields}
+    fields = inner = as_json(event, payloads=True, causes=with_causes)
+    while isinstance(event, Nested):
+        event, inner = event.event, inner["event"]
+    if isinstance(event, ToolCall | ToolResult):
+        inner["shown"] = shown(event.call) | {"pictures": [*map(picture, inner.pop("images", ()))]}
+    return fields
+
+
+def picture(encoded: object) -> str:
+    """Return an image as a `data:` URL. A browser tells its type from its first bytes."""
+    return f"data:image/png;base64,{encoded}"
 
 
 def approval(id: str, call: Call) -> Json:
@@ -65,9 +65,20 @@ def progress(result: Result) -> Json:
     return {
         "tool_called": any(call.status in ("ok", "failed", "unknown") for call in result.calls),
         "calls": [asdict(call) for call in result.calls],
-        "history": [message for message in result.messages if message["role"] != "system"],
+        "history": [
+            _to_keep(message) for message in result.messages if message["role"] != "system"
+        ],
         "usage": asdict(result.usage),
     }
+
+
+def _to_keep(message: Message) -> Message:
+    """Leave out a result's images, which would take the caller's next request past its limit."""
+    if message["role"] != "tool" or "images" not in message:
+        return message
+    kept = with_content(message, f"{message['content']}\n[The images are no longer shown.]")
+    del kept["images"]
+    return kept
 
 
 def answer(result: Result) -> Json:
@@ -91,7 +102,7 @@ def explain(error: BaseException, model: str, with_causes: bool) -> tuple[int, s
     elif isinstance(error, ContextOverflow):
         status, public = 413, "The conversation exceeds the context window. Send less."
     elif isinstance(error, OllamaError):
-        public = f"The model {model} is not installed." if error.status == 404 else _UNAVAILABLE
+        public = f"The model {model} is not installed." if error.status == 404 else UNAVAILABLE
     return status, str(error) if with_causes else public
 
 
@@ -123,7 +134,7 @@ def _dropped(before: list[Json], after: list[Json]) -> int:
 
 def run(fixture: Fixture) -> Json:
     """Return a timeline, with what went wrong in it and how it ended."""
-    view = timeline(fixture)
+    view = timeline(fixture, picture)
     del view["path"]
     steps = view["steps"]
     messages = [message for step in steps for message in step["said"] + step["added"]]
@@ -131,8 +142,11 @@ def run(fixture: Fixture) -> Json:
         call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
     if view["paused"]:
         view |= {"outcome": "paused", "error": None}
-    answer = steps[-1]["text"] if steps and steps[-1]["is_answer"] else None
-    return view | {"problems": _problems(view), "answer": answer}
+    last = [step for step in steps if not step["nested"]][-1:]
+    return view | {
+        "problems": _problems(view),
+        "answer": next(iter(answers({"steps": last})), None),
+    }
 
 
 def run_summary(fixture: Fixture) -> Json:
@@ -149,17 +163,22 @@ def run_summary(fixture: Fixture) -> Json:
 def comparison(a: Fixture, b: Fixture) -> Json:
     """Return both runs, and the changes between them."""
     sections = compare.compare(a, b)
-    changes = [
-        {
-            "step": section.step,
-            "part": section.part,
-            "path": printable(change.where),
-            "hunks": [hunk._asdict() for hunk in change.hunks()],
-        }
-        for section in sections
-        for change in section.changes
-    ]
-    return {"verdict": compare.verdict(sections), "changes": changes, "runs": [run(a), run(b)]}
+    pairs = [*compare.step_pairs(*map(compare.outer_steps, (a, b)))]
+    changes: dict[compare.StepPair, list[Json]] = {pair: [] for pair in [(None, None), *pairs]}
+    for section in sections:
+        for change in section.changes:
+            hunks = [hunk._asdict() for hunk in change.hunks()]
+            described = {"part": section.part, "path": printable(change.where), "hunks": hunks}
+            changes[section.pair].append(described)
+    return {
+        "verdict": compare.verdict(sections),
+        "changes": changes[None, None],
+        "pairs": [
+            {"steps": [step and step.number for step in pair], "changes": changes[pair]}
+            for pair in pairs
+        ],
+        "runs": [run(a), run(b)],
+    }
 
 
 def evaluation(scores: Evaluation, name_of: Callable[[str], str | None]) -> Json:

@@ -141,7 +141,7 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
         server, HttpRequest(body, str(payload.get("model")), streamed, path)
     )
     # Each is compared as the server answered it, with no run around it.
-    entry = old.entry.model_copy(update={"run": None, "reading": None, "calls": [], "notes": []})
+    entry = Entry(path=path, status=old.entry.status, error=old.entry.error)
     before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
     after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
     return views.comparison(before, after) | {

@@ -10,7 +10,16 @@ from ..recording.jsondiff import Rules
 from ..recording.player import Player
 from ..recording.store import Location
 from ..recording.substitute import Substitutes
-from .script import ScriptedModel, ScriptedReply, ScriptError, call, error, reply, scripted
+from .script import (
+    ScriptedModel,
+    ScriptedReply,
+    ScriptError,
+    call,
+    embeddings,
+    error,
+    reply,
+    scripted,
+)
 
 if TYPE_CHECKING:
     from pytest_httpx import HTTPXMock
@@ -20,6 +29,7 @@ __all__ = [
     "ScriptedModel",
     "ScriptedReply",
     "call",
+    "embeddings",
     "error",
     "load_fixture",
     "reply",

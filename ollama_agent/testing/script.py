@@ -28,13 +28,14 @@ class ScriptError(AssertionError):
 
 @dataclass(frozen=True)
 class ScriptedReply:
-    """What `call`, `reply` and `error` return."""
+    """What `call`, `reply`, `embeddings` and `error` return."""
 
     text: str = ""
     calls: tuple[Json, ...] = ()
     thinking: str = ""
     cut_off: bool = False
     status: int = 200
+    vectors: list[list[float]] | None = None
 
 
 Line = str | ScriptedReply | Sequence[str | ScriptedReply]
@@ -62,13 +63,18 @@ def reply(*parts: str | ScriptedReply, thinking: str = "", cut_off: bool = False
     )
 
 
+def embeddings(*vectors: Sequence[float]) -> ScriptedReply:
+    """Script the reply to `Client.embed`, with a vector for each input."""
+    return ScriptedReply(vectors=[list(vector) for vector in vectors])
+
+
 def error(status: int, message: str = "a scripted failure") -> ScriptedReply:
     """Script an HTTP error, in the form that Ollama gives it."""
     return ScriptedReply(message, status=status)
 
 
 class ScriptedModel:
-    """What `scripted` yields. `requests` has the chat payloads, parsed, without look-ups."""
+    """What `scripted` yields. `requests` has the payloads, parsed, without look-ups."""
 
     def __init__(self, lines: Sequence[Line | Callable[[Json], Line]]) -> None:
         self.requests: list[Json] = []
@@ -98,11 +104,19 @@ class ScriptedModel:
             number = len(self.requests)
         try:
             said = self._reply(number, payload)
+            if said.status == 200 and (said.vectors is None) == (path == "embed"):
+                raise ScriptError(
+                    f"Request {number} goes to /api/{path}, and its reply does not fit that. "
+                    "Script `embeddings` for `Client.embed`, and for nothing else."
+                )
         except AssertionError as failure:  # Ours or the test's, which its code may swallow.
             self._failure = self._failure or failure
             raise
         if said.status != 200:
             return httpx.Response(said.status, json={"error": said.text})
+        if said.vectors is not None:
+            body = {"model": payload.get("model"), "embeddings": said.vectors}
+            return httpx.Response(200, json=body)
         return httpx.Response(200, content=jsonio.as_lines(_chunks(said, payload, number)))
 
     def _reply(self, number: int, payload: Json) -> ScriptedReply:
@@ -119,8 +133,8 @@ class ScriptedModel:
 def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]:
     """Answer every agent and client in the block with these replies, in order, with no server.
 
-    A reply is text, a `call`, a list of calls, a `reply`, an `error`, or a function that gets the
-    request and returns one of those. A function that comes last answers all further requests too.
+    A reply is text, a `call`, a list of calls, a `reply`, `embeddings`, an `error`, or a function
+    that gets the request and returns one of those. If it comes last, it answers all further ones.
     Every reply, that function included, must be used at least once, or the block raises
     `ScriptError`. Tools and approvers run for real.
     """
@@ -134,6 +148,8 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
 
 
 def _as_reply(line: Any) -> ScriptedReply:
+    if isinstance(line, ScriptedReply):
+        return line
     return reply(*line) if isinstance(line, list | tuple) else reply(line)
 
 

@@ -62,6 +62,10 @@ class Ladder:
     def of(approve: Approver | None) -> "Ladder":
         return approve if isinstance(approve, Ladder) else Ladder(approve)
 
+    def inside(self, approve: Approver | None) -> "Ladder":
+        """Return the ladder for an inner agent, whose own approver, if any, comes first."""
+        return Ladder(approve or self.approve, self.person, self._allowed)
+
     def decide(
         self, call: Call, context: Any = None, key: str = "", is_repeat: bool = False
     ) -> Effects[Decision | None]:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._util import jsonio
 from .._util.secrets import hide
 from .._util.text import one_line
-from ..results import Call, Status
+from ..images import Image
+from ..results import Call, Json, Status
 from ..wire import messages as wire
 from ..wire.messages import Message
 from .arguments import ArgumentError, stable
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 MAX_RESULT = 16_000
 Toolbox = Mapping[str, "Tool[..., Any]"]
+_LEFT_OUT = " was left out: this model cannot see images."
 _CUT = re.compile(r"\n\[\.\.\. [\d,]+ characters cut \.\.\.\]\n")
 
 
@@ -27,6 +29,25 @@ class Outcome(NamedTuple):
 
     status: Status
     output: Any = None
+    value: Any = None
+    """The result as the tool returned it, if the tool has run in this process."""
+    images: tuple[str, ...] = ()
+    is_note: bool = False
+    """The call is `ok`, and `output` is our own words in place of its result."""
+
+    @classmethod
+    def of(cls, value: Any, can_see: bool = True) -> "Outcome":
+        """Make a result into JSON values, with a label for each image. It may raise anything."""
+        images: list[str] = []
+
+        def label(image: Any) -> str:
+            if not isinstance(image, Image):
+                raise TypeError
+            images.append(image.encoded)
+            return f"{image}{'' if can_see else _LEFT_OUT}"
+
+        output = value if isinstance(value, str) else jsonio.decode(jsonio.compact(value, label))
+        return cls("ok", output, value, tuple(images))
 
 
 def not_run(reason: str) -> Outcome:
@@ -50,6 +71,10 @@ class Approval:
     """A digest of what the tool's `state` function returned before the approver was asked."""
     key: str = ""
     """The call's `key`, in a saved state."""
+    inner: Json | None = None
+    """If the call is to an agent that has paused: its state. `reading` is then its pause's id."""
+    waiting: list[Call] = field(default_factory=list)
+    """The writes that this agent waits for."""
 
 
 @dataclass(eq=False)
@@ -73,9 +98,16 @@ class CallState:
     values: dict[str, Any] = field(default_factory=dict)
     """The checked arguments as Python values, for the tool."""
     writes: bool = False
+    is_ordered: bool = False
+    """It is a write, or goes to an agent that may make one."""
     approval: Approval | None = None
+    decisions: dict[str, Any] = field(default_factory=dict)
+    """On resuming, those on the writes of its agent."""
     status: Status = "pending"
     output: Any = None
+    value: Any = None
+    images: tuple[str, ...] = ()
+    is_note: bool = False
     is_refused: bool = False
     """The loop turned it down, so it reaches neither an approver nor its tool."""
     seconds: float = 0.0
@@ -96,6 +128,13 @@ class CallState:
     def awaits_decision(self) -> bool:
         return self.approval is not None and not self.approval.is_granted
 
+    @property
+    def waiting(self) -> list[Call]:
+        """The writes that a pause asks about for this call."""
+        if not (self.approval and self.awaits_decision):
+            return []
+        return self.approval.waiting or [self.snapshot()]
+
     def validate(self, toolbox: Toolbox) -> None:
         """Check the call against its tool, or refuse it. Nothing runs that has not passed this."""
         if (tool := toolbox.get(self.name)) is None:
@@ -112,6 +151,7 @@ class CallState:
             self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
             return
         self.arguments, self.writes = jsonio.decode(jsonio.compact(as_json)), tool.writes
+        self.is_ordered = tool.may_write
         if self.values is not as_json:  # Else the tool gets lists, in the model's order.
             self.arguments = stable(self.arguments, tool.inlined)
 
@@ -120,7 +160,8 @@ class CallState:
         self.end(outcome)
 
     def end(self, outcome: Outcome) -> None:
-        self.status, self.output, self.approval = *outcome, None
+        self.status, self.output, self.value, self.images, self.is_note = outcome
+        self.approval = None
         if isinstance(self.output, str):
             # Lone surrogates, as in undecodable file names, have no UTF-8 form.
             self.output = self.output.encode(errors="backslashreplace").decode()
@@ -150,6 +191,7 @@ def append_round(
     thinking: str,
     calls: Sequence[CallState],
     limits: Sequence[int],
+    can_see: bool,
 ) -> None:
     """Add a reply with its calls as the model made them, and each one's result within its limit."""
     made = [wire.call(call.id, call.name, call.proposed) for call in calls]
@@ -161,6 +203,8 @@ def append_round(
         message = wire.result(call.id, call.name, text)
         if has_unknown := has_unknown or call.status == "unknown":
             message["status"] = call.status
+        if call.images and can_see:
+            message["images"] = list(call.images)
         if call.key:
             message["key"] = call.key
         messages.append(message)

@@ -1,17 +1,18 @@
 """Run the calls of one reply: in order, and each write only past its approval and guards."""
 
-import contextvars
 import functools
 import itertools
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from .._util import jsonio, log
 from .._util.effects import Clock, Effects, concurrently
+from ..errors import DefinitionError, Paused
 from ..events import ToolResult
+from ..nesting import WritePolicy, current, holding_back
 from . import failures
 from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
 from .arguments import stable
@@ -40,25 +41,15 @@ class Runner(Protocol):
         """
 
 
-class WritePolicy(NamedTuple):
-    """How a front end wants writes to run. An agent inside a tool inherits it."""
-
-    outlast_cancelling: bool = False
-    """An async write goes on when its run is cancelled, and settles its own outcome."""
-    forbid_nested_writes: bool = False
-    """An agent that a tool runs makes no write, as in an evaluation."""
-
-
-enclosing = contextvars.ContextVar[WritePolicy | None]("enclosing", default=None)
-"""Set while a tool runs, for the agents and clients that it uses."""
-
-
 def apply_decisions(
     calls: Sequence[CallState], decisions: Mapping[str, Decision], toolbox: Toolbox
 ) -> None:
     """Validate paused calls again, since the tools may have changed, and apply the decisions."""
     for call in calls:
         approved, decision = call.arguments, decisions.get(call.id, Defer())
+        if call.approval and call.approval.inner:
+            _pass_down(call, call.approval, decisions, toolbox)
+            continue
         call.validate(toolbox)
         schema = toolbox[call.name].inlined if call.name in toolbox else {}
         if stable(call.arguments, schema) != stable(approved, schema):
@@ -70,12 +61,26 @@ def apply_decisions(
             call.approval.is_granted = True
 
 
+def _pass_down(
+    call: CallState, pause: Approval, decisions: Mapping[str, Decision], toolbox: Toolbox
+) -> None:
+    """Let a paused inner agent go on, with the decisions on its writes."""
+    if not (call.name in toolbox and toolbox[call.name].agent):
+        raise DefinitionError(
+            f"This state paused inside {call.name}, which is not an `as_tool` of this agent. "
+            "Resume it with the agent that paused."
+        )
+    own = {each.id for each in pause.waiting} & decisions.keys()
+    call.decisions = {id.removeprefix(f"{call.id}/"): decisions[id] for id in own}
+    pause.is_granted = True
+
+
 def run_round(
     runner: Runner, due: Sequence[CallState], calls: Sequence[CallState]
 ) -> Effects[None]:
     """Take the `due` ones among a reply's `calls` to their results, or as far as a pause.
 
-    Reads run together. A write waits for the calls before it, and later calls wait for the write.
+    Reads run together. A write or an agent waits for the calls before it, and later ones for it.
     """
     is_held = False
     for are_writes, group in itertools.groupby(due, _is_write):
@@ -85,13 +90,13 @@ def run_round(
             continue
         for call in group:
             # A held write is still put to the approver, so that one pause asks about all.
-            if not (call.awaits_decision or (is_held and call.approval)):
+            if not (call.awaits_decision or (is_held and (call.approval or not call.writes))):
                 yield from _run_call(runner, call, calls[: call.index])
             is_held |= call.is_pending
 
 
 def _is_write(call: CallState) -> bool:
-    return call.is_pending and (call.writes or call.approval is not None)
+    return call.is_pending and (call.is_ordered or call.approval is not None)
 
 
 def _run_call(runner: Runner, call: CallState, earlier: Sequence[CallState] = ()) -> Effects[None]:
@@ -100,7 +105,7 @@ def _run_call(runner: Runner, call: CallState, earlier: Sequence[CallState] = ()
     log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
     log.debug("call to %r with %r gave %r", call.name, call.arguments, call.output)
     if not call.is_pending:
-        yield [ToolResult(call.snapshot(), call.seconds)]
+        yield [ToolResult(call.snapshot(), call.seconds, images=call.images)]
 
 
 class _UnreadableState(Exception):
@@ -140,7 +145,7 @@ class Executor:
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None
     ) -> Effects[Outcome | None]:
         """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
-        if (outer := enclosing.get()) and outer.forbid_nested_writes:
+        if self.policy.only_stand_ins and not self.ledger.toolbox[call.name].is_stand_in:
             return not_run("writes do not run in an evaluation.")
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
@@ -196,21 +201,21 @@ class Executor:
 
     def _attempt(self, call: CallState, attempt: Invocation) -> Effects[Outcome]:
         """Call the tool, and turn what it returns or raises into an outcome."""
-        started, outer, handled = time.monotonic(), enclosing.get(), sys.exception()
-        enclosing.set(self.policy)
+        started, handled = time.monotonic(), sys.exception()
         try:
-            return _returned(call, (yield from attempt.call()))
+            value = yield from holding_back(attempt.call())
+            return _returned(call, value, self.ledger.state.model_info.has_vision)
         except BaseException as error:
             if failures.is_shutdown(error):
                 raise
             log.exception("tool %s raised", call.name)
+            _refuse_pause(call, error)
             package = self.ledger.toolbox[call.name].package
             if call.writes and failures.may_have_been_applied(error, package, handled):
                 cause = failures.cause_of_doubt(error, handled)
                 return unknown(f"the write {cause} and may have been applied. Do not repeat it.")
             return Outcome("failed", f"Error: {failures.describe(error)}")
         finally:
-            enclosing.set(outer)
             call.seconds = time.monotonic() - started
 
     def _reconcile(self, write: Write) -> Effects[bool | None]:
@@ -246,15 +251,24 @@ class Executor:
         return Invocation(function, tool.timeout or self.default_timeout, self.clock.left)
 
 
-def _returned(call: CallState, value: Any) -> Outcome:
-    try:
-        return Outcome(
-            "ok", value if isinstance(value, str) else jsonio.decode(jsonio.compact(value))
+def _refuse_pause(call: CallState, error: BaseException) -> None:
+    """End the run if a pause has come out of a function. Else it would be lost as `failed`."""
+    paused = BaseExceptionGroup("", [error]).subgroup(Paused)
+    if paused and (inside := current()):
+        inside.error = DefinitionError(
+            f"An agent inside {call.name} paused, and a function cannot be resumed. "
+            "Give that agent to the outer one with `as_tool`, or catch `Paused` in the function."
         )
+        inside.error.__cause__ = error
+
+
+def _returned(call: CallState, value: Any, can_see: bool) -> Outcome:
+    try:
+        return Outcome.of(value, can_see)
     except Exception:
         # A write has happened all the same, and a failure would invite the model to repeat it.
         told = f"The tool ran, but its result ({type(value).__name__}) has no JSON form."
-        return Outcome("ok" if call.writes else "failed", told)
+        return Outcome("ok" if call.writes else "failed", told, is_note=call.writes)
 
 
 def _ended_late(

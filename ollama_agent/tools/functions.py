@@ -11,6 +11,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
+from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -66,6 +67,13 @@ def namespace(function: Any) -> dict[str, Any]:
     """Return where the names in a function's annotations are defined."""
     *_, inner = layers(function)
     return getattr(inner, "__globals__", None) or vars(inspect.getmodule(inner) or typing)
+
+
+def return_type(function: Any) -> Any:
+    """Return a function's return annotation, evaluated if it is text."""
+    *_, inner = layers(function)
+    holder = SimpleNamespace(__annotations__={"return": inner.__annotations__["return"]})
+    return typing.get_type_hints(holder, namespace(function), include_extras=True)["return"]
 
 
 class Source(Enum):

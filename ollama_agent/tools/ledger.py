@@ -1,7 +1,7 @@
 """Whether a write has been made. All that is known about that is weighed here, and nowhere else.
 
-A write is known from its conversation, from the unknown writes of the agent's other runs, and
-from other resumes of the same paused state in this process.
+A write is known from its conversation, from the runs around and inside its own, from the unknown
+writes of the agent's other runs, and from other resumes of the same paused state in this process.
 """
 
 import math
@@ -30,7 +30,7 @@ MOST_RESULTS = 100
 
 Reconcile = Callable[["Write"], Effects[bool | None]]
 
-_APPLIED = Outcome("ok", "The earlier attempt was applied, so it was not repeated.")
+_APPLIED = Outcome("ok", "The earlier attempt was applied, so it was not repeated.", is_note=True)
 _STILL_UNKNOWN = unknown("an earlier attempt may have been applied. Not repeated.")
 _TAKEN = unknown("another run has just tried the same write.")
 _HELD = unknown(
@@ -116,7 +116,9 @@ class _Resumed:
             old = self.attempts.get(oldest := self._with_results.popleft())
             if old and old.outcome:
                 told = "An earlier resume of this run made this call. Its result is not kept."
-                self.attempts[oldest] = old._replace(outcome=Outcome(old.outcome.status, told))
+                self.attempts[oldest] = old._replace(
+                    outcome=Outcome(old.outcome.status, told, is_note=True)
+                )
         if len(self.attempts) > MOST_RESUMED:
             self.attempts.popitem(last=False)
 
@@ -141,6 +143,8 @@ class RunView(Protocol):
     keys_by: str
     messages: list[Message]
     calls: list[Call]
+    related: list[Call]
+    model_info: Any
 
 
 @dataclass(eq=False, repr=False)
@@ -162,21 +166,32 @@ class Ledger:
             self._identities[spelling] = self.toolbox[call.name].identity(call.proposed)
         return self._identities[spelling]
 
-    def past_calls(self) -> tuple[list[CallState], list[CallState]]:
-        """Return the calls of the history, and those of the run's finished rounds."""
-        past = [
-            CallState(
-                function["name"],
-                function.get("arguments", {}),
-                status=result.get("status"),  # type: ignore[arg-type]
-                key=result.get("key") or "",
-            )
-            for function, result in answered_calls(self.state.messages)
-        ]
-        split = max(0, len(past) - len(self.state.calls))
-        for call, ended in zip(past[split:], self.state.calls, strict=False):
-            call.status, call.output = ended.status, ended.output
-        return past[:split], past[split:]
+
+def past_calls(state: RunView) -> tuple[list[CallState], list[CallState]]:
+    """Return the calls of the history, and those of the run's finished rounds."""
+    past = [
+        CallState(
+            function["name"],
+            function.get("arguments", {}),
+            status=result.get("status"),  # type: ignore[arg-type]
+            key=result.get("key") or "",
+        )
+        for function, result in answered_calls(state.messages)
+    ]
+    split = max(0, len(past) - len(state.calls))
+    for call, ended in zip(past[split:], state.calls, strict=False):
+        call.status, call.output = ended.status, ended.output
+    return past[:split], past[split:]
+
+
+def writes_made(state: RunView, toolbox: Toolbox, in_round: Sequence[CallState] = ()) -> list[Call]:
+    """Return a run's writes that were applied or may have been, as its model wrote them."""
+    return [
+        Call(call.name, jsonio.fields(call.proposed), call.status, call.output)
+        for call in (*past_calls(state)[1], *in_round)
+        if call.status in ("ok", "unknown") and _has_run(call)
+        if call.name in toolbox and toolbox[call.name].writes
+    ]
 
 
 class Write:
@@ -191,8 +206,12 @@ class Write:
         given = ledger.context, fields, function, bound_arguments(tool.function)
         self._same = _Sameness(ledger.identity(call), _spelling(call), ledger.caller, given)
 
-        history, run = ledger.past_calls()
-        self._run = [*run, *in_round]
+        history, run = past_calls(ledger.state)
+        related = [
+            CallState(each.name, each.arguments, status=each.status, output=each.output)
+            for each in ledger.state.related
+        ]
+        self._run = [*related, *run, *in_round]
         self._tried = list(filter(self._is_attempt, self._run))
         self._done = [each for each in self._tried if each.status == "ok"]
         self._id = jsonio.digest([ledger.state.id, self._same.identity, len(self._done)])
@@ -235,7 +254,7 @@ class Write:
         log.warning("%s was not run again. If it may be, give it repeatable=True", self.tool.name)
         since = self._run[self._run.index(self._done[-1]) + 1 :]
         tools = (self._ledger.toolbox.get(each.name) for each in since if _has_run(each))
-        if any(tool is None or tool.writes for tool in tools):
+        if any(tool is None or tool.may_write for tool in tools):
             return not_run(
                 "this write was made earlier, and may be made only once. Other writes have run "
                 "since, so its earlier result may no longer hold."

@@ -43,6 +43,8 @@ class ToolOptions(TypedDict, total=False):
     """Run only when the agent's `approve` says yes."""
     repeatable: bool
     """The same call may be made again in one run: to poll, or to make one write twice."""
+    final: bool
+    """Its result is the answer, with no further request."""
     timeout: float | None
     max_result: int | None
     """Characters of the result that the model gets, in place of the agent's limit."""
@@ -58,6 +60,10 @@ class Tool(Generic[P, R]):
     It stays callable, and `schema` is its entry in a request's `tools`. See `tool` for the options.
     """
 
+    agent: Any = None
+    """The agent that it runs, if `Agent.as_tool` made it."""
+    is_stand_in = False
+
     def __init__(
         self,
         function: Callable[P, R],
@@ -71,6 +77,7 @@ class Tool(Generic[P, R]):
         self.name: str = options.get("name") or _name_of(function)
         self.writes = options.get("writes", False)
         self.repeatable = options.get("repeatable", False)
+        self.final = options.get("final", False)
         self.timeout = options.get("timeout")
         self.max_result = options.get("max_result")
         self.state = options.get("state")
@@ -122,6 +129,11 @@ class Tool(Generic[P, R]):
         options.setdefault("description", described.get("description", ""))
         options.setdefault("name", described.get("name") or "(a schema with no name)")
         return Tool(handler, functools.partial(signatures.of_schema, parameters), **options)
+
+    @property
+    def may_write(self) -> bool:
+        """Whether it is a write, or runs an agent."""
+        return self.writes or self.agent is not None
 
     def _check_definition(self, options: ToolOptions) -> None:
         if unknown := options.keys() - ToolOptions.__annotations__.keys():
@@ -250,6 +262,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         name, description: In place of the function's name and docstring.
         writes: The tool changes something, so it runs only when approved.
         repeatable: The same call may be made again in a run, to poll or to write twice.
+        final: A successful result is the answer, and `result.output` is its value.
         timeout: Seconds after which the run stops waiting for it.
         max_result: Characters of its result that the model gets.
         state: Reads what a write depends on. A change since approval stops the write.

@@ -78,6 +78,8 @@ class Server:
     ) -> None:
         self.host = resolve(host, headers)
         self.transport = transport
+        self.inner: list[Server] = []
+        """Those of the agents that this run drives, which close with it."""
         self._timeout = timeout
         self._clock = clock or Clock()
         self._client: httpx.Client | None = None
@@ -139,6 +141,8 @@ class Server:
 
     # Closing a client closes its transport, and a caller's transport serves other runs too.
     def close(self) -> None:
+        for server in self.inner:
+            server.close()
         if self._client:
             if self._response:
                 self._response.close()
@@ -146,6 +150,8 @@ class Server:
                 self._client.close()
 
     async def aclose(self) -> None:
+        for server in self.inner:
+            await server.aclose()
         if self._aclient:
             if self._response:
                 await self._response.aclose()

@@ -1,6 +1,6 @@
 """The shape of `/api/chat` requests: how to build them, read anyone's, and see what is ignored."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypeVar
 
 from typing_extensions import TypedDict
@@ -12,6 +12,7 @@ FIELDS = {
     *("model", "messages", "tools", "stream", "format", "options", "keep_alive", "think"),
     *("truncate", "shift", "logprobs", "top_logprobs", "_debug_render_only"),
 }
+EMBED_FIELDS = {"model", "input", "dimensions", "truncate", "options", "keep_alive"}
 _OPTIONS = {
     *("seed", "temperature", "top_k", "top_p", "min_p", "typical_p", "stop", "num_predict"),
     *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty", "num_keep"),
@@ -145,17 +146,18 @@ def objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def ignored_settings(payload: Mapping[str, Any]) -> list[str]:
+def ignored_settings(payload: Mapping[str, Any], read: Container[str] = FIELDS) -> list[str]:
     options = payload.get("options")
-    ignored = [("field", name) for name in payload if name not in FIELDS]
+    ignored = [("field", name) for name in payload if name not in read]
     if isinstance(options, Mapping):
         ignored += [("option", name) for name in options if name not in _OPTIONS]
     misplaced = [
         found for tool in objects(payload.get("tools")) if (found := misplaced_schema(tool))
     ]
     roles = {str(message.get("role")).lower() for message in messages_of(payload)}
+    instead = _INSTEAD if read is FIELDS else {}
     return [*misplaced, *map(skipped_role, sorted(roles - set(ROLES)))] + [
-        f"Ollama ignores the {kind} {name!r}: {_INSTEAD.get(name, 'check its spelling')}."
+        f"Ollama ignores the {kind} {name!r}: {instead.get(name, 'check its spelling')}."
         for kind, name in ignored
     ]
 

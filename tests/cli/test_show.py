@@ -22,7 +22,15 @@ def test_a_lone_request_is_shown_whole(cli):
         ],
     }
     done = cli("show", "-", input=json.dumps(request))
-    expected = ["end [1 image]", "Wait.", "Hmm.", "get(a=1)", "[empty]", "Gets it.", "`options`"]
+    expected = [
+        "end\n  image     [image, ",
+        "Wait.",
+        "Hmm.",
+        "get(a=1)",
+        "[empty]",
+        "Gets it.",
+        "`options`",
+    ]
     assert (done.exit_code, [each for each in expected if each not in done.stdout]) == (0, [])
     assert json.loads(cli("show", "-", "--json", input=json.dumps(request)).stdout)["error"] is None
 

@@ -17,7 +17,7 @@ def resource(**fields):
 
 BYTES = base64.b64encode(b"a,b\n").decode()
 IMAGE = {"type": "image", "mimeType": "image/png", "data": BYTES}
-MARK = "[image (image/png, 4 bytes) left out: it is not text]"
+MARK = "[image, 4 bytes, sha256 5be08c9684a1d25e]"
 BINS = {"bins": [{"id": 7}]}
 CASES = {
     "resource": (
@@ -46,7 +46,13 @@ CASES = {
     "wrapped_list": ([text("a"), text("b")], {"result": ["a", "b"]}, "a\nb"),
     "wrapped_parts": ([IMAGE], {"content": [IMAGE]}, MARK),
     "text_in_data": ([text("a\nb")], {"body": "a\nb", "n": 2}, '{"body": "a\\nb", "n": 2}'),
-    "image_in_data": ([IMAGE], {"png": BYTES, "n": 2}, f'{{"png": "{MARK}", "n": 2}}'),
+    "image_in_data": ([IMAGE], {"png": BYTES, "n": 2}, [f'{{"png": "{MARK}", "n": 2}}', MARK]),
+    "beside_text": ([text("Look."), IMAGE], None, ["Look.", MARK]),
+    "drawing": (
+        [IMAGE | {"mimeType": "image/svg+xml"}],
+        None,
+        "[image (image/svg+xml, 4 bytes) left out: it is not text]",
+    ),
 }
 
 

@@ -426,7 +426,7 @@ def test_a_request_to_another_endpoint_is_sent_there(serve, make, tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps(value))
     url, paths = serve(make(transport=httpx.MockTransport(respond)), fixtures=tmp_path), []
     edited = {"name": f"./{tmp_path.name}", "step": 1, "request": json.dumps(files["001.request"])}
-    changes = httpx.post(f"{url}/api/send", json=edited).json()["changes"]
+    changes = httpx.post(f"{url}/api/send", json=edited).json()["pairs"][0]["changes"]
     assert ([each["hunks"] for each in changes], paths) == (
         [[{"line": 0, "old": ['"One"'], "new": ['"Two"']}]],
         ["/api/generate"],

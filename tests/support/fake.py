@@ -98,6 +98,10 @@ def call(name, /, **arguments):
     return Say(calls=[(name, arguments)])
 
 
+def together(*replies):
+    return Say(calls=[each for reply in replies for each in reply.calls])
+
+
 def error(status, message, **headers):
     return Raw([json.dumps({"error": message}).encode()], status, headers)
 

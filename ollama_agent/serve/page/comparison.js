@@ -35,45 +35,50 @@ function outcome(name, label, run) {
   return el("section", "outcome", title, el("div", run.error ? "content bad" : "content", said), el("p", "note", runFacts(run)));
 }
 
-// Runs of steps in a row: one for each step that differs, and one for those between.
-function spans(length, differs) {
+// Runs of pairs in a row: one for each pair that differs, and one for those between.
+function spans(pairs, differs) {
   const found = [];
-  for (let step = 1; step <= length; step++) {
-    if (!differs(step) && found.at(-1)?.isSame) found.at(-1).steps.push(step);
-    else found.push({ isSame: !differs(step), steps: [step] });
+  for (const pair of pairs) {
+    if (!differs(pair) && found.at(-1)?.isSame) found.at(-1).pairs.push(pair);
+    else found.push({ isSame: !differs(pair), pairs: [pair] });
   }
   return found;
 }
 
+const numberOf = ({ steps }) => steps[1] ?? steps[0];
+
 export async function comparisonView({ name, with: other, step: wanted }, canSend) {
-  const { verdict, changes, runs } = await get("diff", { a: name, b: other });
+  const { verdict, changes, pairs, runs } = await get("diff", { a: name, b: other });
   const names = [name, other];
   const labels = shortNames(names);
-  const lengths = runs.map(({ steps }) => steps.length);
-  const byStep = Map.groupBy(changes, ({ step }) => step);
 
-  const stepRow = (number) => {
-    const cards = runs.map(({ steps }, side) => {
-      const step = steps[number - 1];
-      return step ? fixtureCard(labels[side], names[side], step, canSend) : el("p", "absent note", `${labels[side]} has no step ${number}.`);
+  const pairRow = (pair) => {
+    const [number, steps] = [numberOf(pair), runs.map((run, side) => run.steps[pair.steps[side] - 1])];
+    const caller = (steps[1] ?? steps[0]).called_by;
+    const cards = steps.map((step, side) => {
+      if (step) return fixtureCard(labels[side], names[side], step, canSend);
+      return el("p", "absent note", `${labels[side]} has no ${caller ? "such step" : `step ${number}`}.`);
     });
-    const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}`));
-    const node = el("section", "compared", title, changeList(byStep.get(number) ?? []), el("div", "pair", cards));
+    const inside = caller && el("span", "muted", `, inside a call of step ${caller.step}`);
+    const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}`), inside);
+    const node = el("section", caller ? "compared inner" : "compared", title, changeList(pair.changes), el("div", "pair", cards));
     return set(node, { id: `step-${number}`, tabIndex: -1 });
   };
-  const differs = (step) => byStep.has(step) || step > Math.min(...lengths);
-  const rows = spans(Math.max(...lengths), (step) => differs(step) || step === Number(wanted)).map(({ isSame, steps }) => {
-    if (!isSame) return stepRow(steps[0]);
-    const title = steps.length > 1 ? `Steps ${steps[0]} to ${steps.at(-1)}` : `Step ${steps[0]}`;
-    const state = changes.some(({ step }) => step < steps[0]) ? "no new differences" : "the same";
-    return fold(`${title}: ${state}`, "same", () => el("div", "stack", steps.map(stepRow)));
+  const differs = (pair) => pair.changes.length > 0 || pair.steps.includes(null) || numberOf(pair) === Number(wanted);
+  let hasDiffered = changes.length > 0;
+  const rows = spans(pairs, differs).map(({ isSame, pairs }) => {
+    hasDiffered ||= pairs[0].changes.length > 0;
+    if (!isSame) return pairRow(pairs[0]);
+    const [first, last] = [pairs[0], pairs.at(-1)].map(numberOf);
+    const title = pairs.length > 1 ? `Steps ${first} to ${last}` : `Step ${first}`;
+    return fold(`${title}: ${hasDiffered ? "no new differences" : "the same"}`, "same", () => el("div", "stack", pairs.map(pairRow)));
   });
   rows.find((row) => row.id)?.querySelector(".change")?.classList.add("opens-here");
 
   return [
     heading(set(el("span", "", verdict), { id: "verdict" }), comparePicker(name, other)),
     el("div", "pair", runs.map((run, side) => outcome(names[side], labels[side], run))),
-    changeList(byStep.get(0) ?? []),
+    changeList(changes),
     rows,
   ];
 }

@@ -10,7 +10,7 @@ import { recordedCard } from "./step.js";
 // Edits outlast a visit to another view.
 const drafts = new Map();
 
-function replies({ runs, changes, warnings, response }, recorded) {
+function replies({ runs, pairs: [{ changes }], warnings, response }, recorded) {
   const cards = [["Recorded", recorded], ["New", response]].map(([title, body], side) => {
     const { card, addJson } = recordedCard(title, { ...runs[side].steps[0], said: [] });
     addJson("Response JSON", () => body);

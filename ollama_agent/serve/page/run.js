@@ -12,8 +12,8 @@ export const runBadge = (run) => outcomeBadge(run.outcome, run.problems.length) 
 
 export const runFacts = (run) => [...run.models, plural(run.steps.length, "step"), usageText(run.usage)].join(" · ");
 
-export function fixtureCard(title, name, step, canSend) {
-  const { card, footer, addJson } = recordedCard(title, step);
+export function fixtureCard(title, name, step, canSend, cardOf) {
+  const { card, footer, addJson } = recordedCard(title, step, cardOf);
   const bodies = () => get(`fixture/${step.step}`, { name });
   addJson("Request JSON", async () => (await bodies()).request);
   addJson("Response JSON", async () => (await bodies()).response);
@@ -37,11 +37,14 @@ export async function runView({ name }, canSend) {
   const run = await get("fixture", { name });
   const stepLink = (step) => step > 0 && link(href({ name, step }), "", `Step ${step}`);
   const problems = run.problems.map(({ step, text }) => el("li", "", stepLink(step), el("span", "content", text)));
-  const cards = run.steps.map((step) => {
-    const card = fixtureCard(stepLink(step.step), name, step, canSend);
-    return set(card, { id: `step-${step.step}`, tabIndex: -1 });
-  });
-  const resumed = run.resumed_calls.flatMap(recordedCallRows);
+  const undrawn = new Set(run.steps.map(({ step }) => step));
+  const cardOf = (number) => {
+    if (!undrawn.delete(number)) return null;
+    const card = fixtureCard(stepLink(number), name, run.steps[number - 1], canSend, cardOf);
+    return set(card, { id: `step-${number}`, tabIndex: -1 });
+  };
+  const resumed = run.resumed_calls.flatMap((call) => recordedCallRows(call, cardOf));
+  const cards = run.steps.map(({ step }) => cardOf(step));
   const tone = run.outcome === "failed" ? "bad" : "warn";
   return [
     heading(name, runBadge(run), comparePicker(name)),

@@ -1,6 +1,6 @@
 // The card for one request and its reply, live or recorded.
 
-import { code, el, fold, plural } from "./dom.js";
+import { code, el, fold, set } from "./dom.js";
 
 export function usageText({ prompt_tokens, output_tokens, seconds }) {
   return `${prompt_tokens} in · ${output_tokens} out · ${seconds.toFixed(1)} s`;
@@ -12,7 +12,12 @@ export function row(label, content, className = label) {
 
 export const callRow = ({ text, recovered }) => row(recovered ? "recovered" : "call", text, "call");
 
-export const resultRow = ({ status, result }) => row(status === "ok" ? "result" : status, result, `result ${status}`);
+const pictureRow = (src) => row("image", set(el("img"), { src, alt: "An image in the conversation" }), "picture");
+
+export function resultRows({ status, result, pictures = [], is_answer }) {
+  const label = is_answer ? "answer" : status === "ok" ? "result" : status;
+  return [row(label, result, `result ${status}`), ...pictures.map(pictureRow)];
+}
 
 export function stepCard(title) {
   const [usage, body, footer] = [el("span", "muted usage"), el("div", "body"), el("footer")];
@@ -21,32 +26,33 @@ export function stepCard(title) {
   return { card, usage, body, footer, addJson };
 }
 
-export function recordedCallRows(call) {
+// `cardOf` draws a step that the call sent. Without it, those are left out.
+export function recordedCallRows(call, cardOf) {
   const isWaiting = call.status === "pending";
   return [
     callRow(call),
+    cardOf && call.steps.length > 0 && el("div", "inner", call.steps.map(cardOf)),
     call.paused && row("paused", isWaiting ? "It waits for a decision." : "The run paused here, and was resumed.", "pending"),
-    call.result !== null && !isWaiting && resultRow(call),
+    ...(call.result !== null && !isWaiting ? resultRows(call) : []),
   ];
 }
 
-function messageRows({ role, text, calls, images }) {
-  const content = [text, images && `[${plural(images, "image")}]`].filter(Boolean).join(" ");
-  return [content && row(role, content, "said"), ...calls.map(callRow)];
+function messageRows({ role, text, calls, pictures }) {
+  return [text && row(role, text, "said"), ...pictures.map(pictureRow), ...calls.map(callRow)];
 }
 
-export function recordedCard(title, step) {
+export function recordedCard(title, step, cardOf) {
   const parts = stepCard(title);
   parts.usage.textContent = usageText(step.usage);
   const rows = [
     ...step.notes.map((note) => row("note", note)),
     step.endpoint !== "/api/chat" && row("endpoint", step.endpoint, "note"),
-    step.nested && row("note", "Sent by a tool."),
+    step.nested && !(cardOf && step.called_by) && row("note", "Sent by a tool."),
     step.delay && row("slow", step.delay.message, "pending"),
     ...[...step.said, ...step.added].flatMap(messageRows),
     step.thinking && row("thinking", step.thinking),
     step.text && row(step.is_answer ? "answer" : "text", step.text),
-    ...step.calls.flatMap(recordedCallRows),
+    ...step.calls.flatMap((call) => recordedCallRows(call, cardOf)),
     step.error && row("error", step.error, "failed"),
     step.run_error && step.run_error !== step.error && row("run ended", step.run_error, "failed"),
   ];

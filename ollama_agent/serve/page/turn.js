@@ -2,12 +2,17 @@
 
 import { approvalPanel } from "./approval.js";
 import { el, errorBox } from "./dom.js";
-import { callRow, resultRow, row, stepCard, usageText } from "./step.js";
+import { callRow, resultRows, row, stepCard, usageText } from "./step.js";
 
 const NOT_KNOWN = { status: "unknown", result: "The service did not say whether this ran." };
 
 export function turnView({ question, note }) {
   const node = el("section", "turn", el("p", "question", question), note && el("p", "note", note));
+  return { node, show: runView(node) };
+}
+
+// Returns a function that draws an event of one run: the turn's own, or an inner agent's.
+function runView(node) {
   const starting = node.appendChild(el("p", "note", "Waiting for the model…"));
   const calls = [];
   let step = null;
@@ -25,7 +30,8 @@ export function turnView({ question, note }) {
   const addResult = (call, shown, approval) => {
     call.isAnswered = true;
     call.panel?.close(approval);
-    if (approval !== "expired") call.node.append(resultRow(shown));
+    call.inner?.({ type: "ended" });
+    if (approval !== "expired") call.node.append(...resultRows(shown));
   };
   const endStep = (state) => {
     if (isWaiting) step.usage.textContent = state;
@@ -55,7 +61,17 @@ export function turnView({ question, note }) {
       addCall(call.id, shown);
     },
     tool_result: ({ call, shown, approval }) => addResult(unanswered(call.id), shown, approval),
+    nested({ call_id, event }) {
+      const call = unanswered(call_id);
+      (call.inner ??= runView(call.node.appendChild(el("div", "inner"))))(event);
+    },
+    ended() {
+      endStep("stopped");
+      catchUp();
+    },
     approval(event) {
+      const delegated = calls.find(({ inner, isAnswered }) => inner && !isAnswered);
+      if (delegated) return delegated.inner(event);
       const call = unanswered(event.call.id);
       call.panel = approvalPanel(event);
       call.node.append(call.panel.node);
@@ -82,9 +98,8 @@ export function turnView({ question, note }) {
       node.append(is_stop ? el("p", "stopped", error) : errorBox(error));
     },
   };
-  const show = (event) => {
+  return (event) => {
     starting.remove();
     handlers[event.type]?.(event);
   };
-  return { node, show };
 }

@@ -1,0 +1,137 @@
+"""An agent as another's tool. Its run is a part of the outer one, and pauses with it."""
+
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypedDict, Unpack
+
+from pydantic import AfterValidator
+
+from ._util import jsonio
+from ._util.effects import Effect, Effects, intercepted
+from .backends.live import LiveBackend
+from .errors import ContextOverflow, IncompleteReply, LimitReached, Paused
+from .loop.inputs import prompt_input, resume_input
+from .loop.state import RunInput
+from .nesting import Enclosure
+from .results import Call, Result
+from .tools.approval import Ladder
+from .tools.calls import Approval, CallState, Outcome, unknown
+from .tools.functions import Context
+from .tools.ledger import writes_made
+from .tools.tool import Tool
+
+
+class DelegateOptions(TypedDict, total=False):
+    """The keywords that `Agent.as_tool` shares with `tool`."""
+
+    final: bool
+    repeatable: bool
+    max_result: int | None
+
+
+def _not_blank(prompt: str) -> str:
+    if not prompt.strip():
+        raise ValueError("it is empty")
+    return prompt
+
+
+class AgentTool(Tool[..., Any]):
+    """What `Agent.as_tool` returns. `agent` is the inner agent."""
+
+    def __init__(
+        self,
+        agent: Any,
+        name: str,
+        description: str,
+        output: Any,
+        **options: Unpack[DelegateOptions],
+    ) -> None:
+        def ask(
+            prompt: Annotated[str, AfterValidator(_not_blank)], context: Context[Any] = None
+        ) -> Any:
+            """Run the agent.
+
+            Args:
+                prompt: The whole request, with every name and number that it needs.
+            """
+            return _answer(agent.run(prompt, output=output, context=context))
+
+        super().__init__(ask, name=name, description=description, **options)
+        self.agent, self._output, self._options = agent, output, options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rebuild = functools.partial(AgentTool, **self._options)
+        return rebuild, (self.agent, self.name, self.description, self._output)
+
+    def delegate(
+        self, call: CallState, earlier: Sequence[CallState], outer: LiveBackend, inside: Enclosure
+    ) -> Effects[None]:
+        """End the call with the agent's answer, or leave it pending with the agent's pause."""
+        config, state = outer.config, outer.given.state
+        known = [*state.related, *writes_made(state, config.toolbox, earlier)]
+        agent = self._within(outer)
+        given = self._input(agent, call, outer, known)
+        work = agent._work(outer.method, given, {}, outer)
+        outer.server.inner.append(work.server)
+
+        def pass_on(step: Effect | list[Any]) -> Effects[Any]:
+            if isinstance(step, Effect):
+                return (yield step)
+            for event in step:
+                work.observe(event)
+            yield inside.take_events()
+
+        def writes() -> list[Call]:
+            return [*given.state.related[len(known) :], *writes_made(given.state, agent.toolbox)]
+
+        started = time.monotonic()
+        try:
+            yield from intercepted(work.effects, pass_on)
+        except Paused as paused:
+            waiting = [replace(each, id=f"{call.id}/{each.id}") for each in paused.calls]
+            call.approval = Approval(False, paused.id, "", jsonio.decode(paused.state), waiting)
+            return
+        except (ContextOverflow, IncompleteReply, LimitReached) as error:
+            call.end(Outcome("failed", f"Error: {error}{_listed(writes())}"))
+        except BaseException:
+            if made := writes():
+                call.end(unknown(f"{self.name} was interrupted.{_listed(made)}"))
+            raise
+        else:
+            call.end(Outcome.of(_answer(work.so_far())))
+        state.related += writes()
+        call.seconds = time.monotonic() - started
+
+    def _within(self, outer: LiveBackend) -> Any:
+        """Return the agent, with what it takes from the outer one where it has none itself."""
+        agent, config = self.agent, outer.config
+        ladder = config.approve and Ladder.of(config.approve).inside(agent.approve)
+        return agent.replace(
+            approve=ladder or agent.approve,
+            caller=agent.caller or config.caller,
+            tool_timeout=agent.tool_timeout or config.tool_timeout,
+        )
+
+    def _input(
+        self, agent: Any, call: CallState, outer: LiveBackend, known: list[Call]
+    ) -> RunInput:
+        context, state = outer.given.context, outer.given.state
+        if call.approval and call.approval.inner:
+            saved = jsonio.compact(call.approval.inner)
+            return resume_input(saved, call.decisions, self._output, context)
+        given = prompt_input(agent, call.values["prompt"], self._output, {"context": context})
+        # Not random, so that two resumes of one state give its writes the same keys.
+        given.state.id = jsonio.digest([state.id, state.steps, call.index])
+        given.state.related = [*known]
+        return given
+
+
+def _answer(result: Result) -> Any:
+    return result.text if result.output is None else result.output
+
+
+def _listed(writes: list[Call]) -> str:
+    listed = ", ".join(f"{write.name} ({write.status})" for write in writes)
+    return f" It had made these writes, which must not be repeated: {listed}." * bool(writes)
