@@ -3,6 +3,7 @@
 As a command, it runs its arguments with OLLAMA_HOST set to that server.
 """
 
+import hashlib
 import os
 import shutil
 import signal
@@ -15,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ollama-agent-live"
 WEIGHTS = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FILES = [
@@ -24,6 +27,8 @@ FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
 ]
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDER_FILES = [*FILES, "modules.json", "1_Pooling/config.json"]
 DOWNLOAD_FAILED = 75
 
 # The same weights under three templates: when the tools are shown, and how one is printed.
@@ -65,14 +70,28 @@ def find_ollama() -> str:
     return str(private)
 
 
-def download_weights(work: Path) -> None:
-    say(f"Downloading {WEIGHTS} from Hugging Face (3.4 GB). The models take 8 GB in {CACHE}.")
-    subprocess.run([sys.executable, "-m", "venv", work / "hub"], check=True)
-    subprocess.run([work / "hub/bin/pip", "install", "-q", "huggingface_hub"], check=True)
-    download = [work / "hub/bin/hf", "download", WEIGHTS, "--local-dir", work / "weights", *FILES]
-    if subprocess.run(download, stdout=subprocess.DEVNULL).returncode:
+def download(work: Path, repository: str, files: list[str]) -> Path:
+    if not (work / "hub").exists():
+        subprocess.run([sys.executable, "-m", "venv", work / "hub"], check=True)
+        subprocess.run([work / "hub/bin/pip", "install", "-q", "huggingface_hub"], check=True)
+    folder = work / repository
+    command = [work / "hub/bin/hf", "download", repository, "--local-dir", folder, *files]
+    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
         say("The weights could not be downloaded. Check the network and try again.")
         sys.exit(DOWNLOAD_FAILED)
+    return folder
+
+
+def build_embedder(host: str, folder: Path) -> None:
+    """Create it through the API: `ollama create` loses the folder of 1_Pooling/config.json."""
+    digests = {}
+    with httpx.Client(base_url=f"http://{host}/api/", timeout=300, trust_env=False) as api:
+        for name in EMBEDDER_FILES:
+            data = (folder / name).read_bytes()
+            digests[name] = f"sha256:{hashlib.sha256(data).hexdigest()}"
+            api.post(f"blobs/{digests[name]}", content=data).raise_for_status()
+        model = {"model": "all-minilm", "files": digests, "stream": False}
+        api.post("create", json=model).raise_for_status()
 
 
 def build_models(ollama: str, env: dict[str, str]) -> None:
@@ -84,14 +103,18 @@ def build_models(ollama: str, env: dict[str, str]) -> None:
         if done.returncode:
             sys.exit(f"Could not build {name}: {done.stderr[-400:].decode(errors='replace')}")
 
+    def is_missing(name: str) -> bool:
+        return bool(subprocess.run([ollama, "show", name], env=env, capture_output=True).returncode)
+
     with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         work = Path(scratch)
-        if subprocess.run(
-            [ollama, "show", "smollm2-base"], env=env, capture_output=True
-        ).returncode:
-            download_weights(work)
+        if is_missing("smollm2-base"):
+            say(f"Downloading {WEIGHTS} from Hugging Face (3.4 GB). It takes 8 GB in {CACHE}.")
+            download(work, WEIGHTS, FILES)
             say("Building the test models.")
-            create("smollm2-base", "FROM ./weights\n", "-q", "q8_0")
+            create("smollm2-base", f"FROM ./{WEIGHTS}\n", "-q", "q8_0")
+        if is_missing("all-minilm"):
+            build_embedder(env["OLLAMA_HOST"], download(work, EMBEDDER, EMBEDDER_FILES))
         blank = Path(__file__).with_name("template.txt").read_text()
         stops = "PARAMETER stop <|im_end|>\nPARAMETER stop <|im_start|>\n"
         for name, (when, how) in MODELS.items():

@@ -31,7 +31,8 @@ def workplace(tmp_path, monkeypatch):
 
 def recorded_unless_scripted(page):
     is_scripted = all("scripted(" in block for block in blocks(page, "python"))
-    return pytest.param(page, marks=() if is_scripted else pytest.mark.ollama)
+    marker = pytest.mark.ollama(run_tools=page == "delegation")  # Its search must embed.
+    return pytest.param(page, marks=() if is_scripted else marker)
 
 
 @pytest.mark.parametrize(
