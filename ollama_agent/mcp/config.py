@@ -5,6 +5,7 @@ import io
 import os
 import re
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from ..recording.store import Location
 ConfigSource = Location | Mapping[str, Any]
 
 _SECTIONS = ("mcpServers", "servers", "context_servers")
+_URL_KEYS = ("httpUrl", "serverUrl", "url")
+_ALLOWING = ("allowed", "allowMCPServers")
+_EXCLUDING = ("excluded", "excludeMCPServers", "disabledMcpServers", "disabledMcpjsonServers")
+_FORM = 'The file must look like {"mcpServers": {"name": {"command": "...", "args": ["..."]}}}.'
 _CLIENT_FOLDERS = (".vscode", ".cursor", ".windsurf", ".gemini", ".zed", ".roo")
 _STRING = rb'("(?:[^"\\]|\\.)*+"?)'
 _COMMENT = re.compile(_STRING + rb"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.S)
@@ -28,6 +33,7 @@ _TRAILING_COMMA = re.compile(_STRING + rb"|,(?=\s*[\]}])", re.S)
 _VARIABLE = re.compile(
     r"\$\{(?:(?P<kind>env|input|file|command|config|workspaceFolder):(?!-))?"
     r"(?P<name>(?(kind)[^{}]+?|(?:\w+|/)))(?::-(?P<default>[^{}]*))?\}"
+    r"|\$\{[^}]*\}+"
 )
 _PAST_HOST = re.compile(r"https?://[^/?]*[/?]")
 
@@ -44,7 +50,7 @@ class ServerEntry(BaseModel):
     cwd: str | Path = ""
     env: dict[str, str | bool | None] = {}
     env_file: str = Field("", validation_alias="envFile")
-    url: str = Field("", validation_alias=AliasChoices("httpUrl", "serverUrl", "url"))
+    url: str = Field("", validation_alias=AliasChoices(*_URL_KEYS))
     headers: dict[str, str] = {}
     include: list[str] | None = Field(None, validation_alias="includeTools")
     exclude: list[str] = Field([], validation_alias=AliasChoices("excludeTools", "disabledTools"))
@@ -68,21 +74,25 @@ class McpConfig:
         project = _object(_object(document.get("projects")).get(str(self._workspace)))
         scopes = [document, _object(document.get("mcp")), project]
         sections = [scope[key] for scope in scopes for key in _SECTIONS if key in scope]
+        if not sections and document and all(map(_is_entry, document.values())):
+            sections = [document]  # A plugin's `.mcp.json`.
         if not (any(sections) or "mcpServers" in document) or not all(
             isinstance(section, Mapping) for section in sections
         ):
-            raise DefinitionError(
-                "The MCP configuration names no server. It must look like "
-                '{"mcpServers": {"name": {"command": "..."}}}.'
-            )
+            raise DefinitionError(f"The MCP configuration names no server. {_FORM}")
         entries = {name: _object(each) for section in sections for name, each in section.items()}
+        allowed, excluded = (_listed_names(scopes, keys) for keys in (_ALLOWING, _EXCLUDING))
         self._entries = {
             name: entry
             for name, entry in entries.items()
-            if not entry.get("disabled")
-            and entry.get("enabled") is not False
-            and name not in (project.get("disabledMcpServers") or ())
+            if not entry.get("disabled") and entry.get("enabled") is not False
+            if _plain(name) not in (excluded or ()) and (allowed is None or _plain(name) in allowed)
         }
+        for name in self._entries.keys() & _object(document.get("context_servers")):
+            if not _is_entry(self._entries[name]):
+                del self._entries[name]
+                message = f"The MCP server {name!r} is left out: only Zed can start an extension."
+                warnings.warn(message, stacklevel=4)
         self.names = list(self._entries)
         declared = (scope["inputs"] for scope in scopes if isinstance(scope.get("inputs"), list))
         inputs = {str(_object(each).get("id")): _object(each) for one in declared for each in one}
@@ -100,7 +110,7 @@ class McpConfig:
         cwd = fill(str(server.cwd)) or (str(self._workspace) if self._starts_in_workspace else "")
         filled = {
             "command": _with_home(fill(server.command)),
-            "args": list(map(fill, server.args, ["", *server.args])),
+            "args": list(map(_with_home, map(fill, server.args, ["", *server.args]))),
             "cwd": _with_home(cwd),
             "env": env,
             "url": fill(server.url),
@@ -126,7 +136,7 @@ class McpConfig:
         except ValidationError as error:
             key, problem = first_problem(error)
             raise DefinitionError(
-                f"The MCP server {name!r} has a wrong `{key}`: {problem}. Correct it."
+                f"The MCP server {name!r} has a wrong `{key}`: {problem}. {_FORM}"
             ) from None
         if not (server.command or server.url):
             raise DefinitionError(f'The MCP server {name!r} needs a "command" or a "url". Add one.')
@@ -141,15 +151,32 @@ def _read(path: Path) -> Any:
             data = extra.sub(lambda found: found[1] or re.sub(rb"[^\n]", b" ", found[0]), data)
         return jsonio.decode(data)
     except ValueError as error:
-        raise DefinitionError(jsonio.unreadable(path, error)) from None
+        raise DefinitionError(f"{jsonio.unreadable(path, error)} {_FORM}") from None
 
 
 def _object(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {}
 
 
+def _is_entry(value: Any) -> bool:
+    return any(map(_object(value).get, ("command", *_URL_KEYS)))
+
+
+def _listed_names(scopes: list[Mapping[str, Any]], keys: tuple[str, ...]) -> set[str] | None:
+    """Return the servers that these lists name, or None if the file has no such list."""
+    lists = [(key, scope[key]) for scope in scopes for key in keys if scope.get(key) is not None]
+    for key, names in lists:
+        if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+            raise DefinitionError(f"`{key}` in the MCP configuration must be a list of names.")
+    return {_plain(name) for _, names in lists for name in names} if lists else None
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
 def _with_home(path: str) -> str:
-    return str(Path.home() / path[2:]) if path.startswith("~/") else path
+    return f"{Path.home()}{path[1:]}" if path == "~" or path.startswith("~/") else path
 
 
 class Variables:
@@ -179,6 +206,11 @@ class Variables:
 
         def value_of(found: re.Match[str]) -> str:
             kind, name, default = found.group("kind", "name", "default")
+            if name is None:
+                raise DefinitionError(
+                    f"The MCP configuration has {one_line(found[0], 80)}, which is no form of "
+                    "variable that is known here. Write ${NAME} for one from the environment."
+                )
             if not kind and name in self._predefined:
                 return self._predefined[name]
             if kind not in (None, "env", "input", "file"):

@@ -5,11 +5,15 @@ import functools
 import logging
 import os
 import threading
+import time
 import warnings
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
-from typing import Any, TextIO
+from dataclasses import dataclass, field
+from typing import Any, TextIO, cast
 
+import anyio
 import httpcore2  # noqa: F401  So that its loggers exist when we look for them.
 import httpx2
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -17,6 +21,7 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import SessionNotFoundError
 from mcp.types import (
     CONNECTION_CLOSED,
     INTERNAL_ERROR,
@@ -27,7 +32,7 @@ from mcp.types import (
 
 from .._util import log, secrets
 from .._util.text import one_line
-from ..errors import DefinitionError, OutcomeUnknown
+from ..errors import DefinitionError, NotApplied, OutcomeUnknown
 from ..results import Json
 from ..tools.calls import as_text
 from ..wire.host import is_loopback
@@ -36,6 +41,8 @@ from .config import ServerEntry
 from .content import McpToolError
 
 CONNECT_SECONDS = 60
+MOST_RESTARTS, RESTART_SECONDS = 3, 60
+MAX_EVENT_BYTES = 64 * 1024 * 1024
 _SDK_LOGGERS = ("mcp", "client", "httpx2", "httpcore2")
 _NOT_STREAMABLE = (400, 404, 405)
 """How a server that has only the older SSE transport answers a POST."""
@@ -54,77 +61,143 @@ def connect(servers: list[ServerEntry], hide: Hide) -> Iterator[dict[str, "Conne
         stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), hide))
         connections = {server.name: Connection(server, portal, hide) for server in servers}
         for connection in connections.values():
-            connection.open(stack)
+            stack.callback(portal.call, connection.close)
+            portal.call(connection.open)
         yield connections
 
 
+@dataclass(eq=False)
+class _Session:
+    """One start of a server, or one session with it. Setting `ended` closes it."""
+
+    client: asyncio.Future[Client] = field(default_factory=asyncio.Future)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    calls: int = 0
+    is_expired: bool = False
+
+    def expire(self) -> None:
+        """Take no more calls, and end once those under way have their outcomes."""
+        self.is_expired = True
+        if not self.calls:
+            self.ended.set()
+
+
 class Connection:
-    """One server. `tools` holds what it lists, by name."""
+    """One server, whose session is started again when it has ended. `tools` has what it lists."""
 
     def __init__(self, server: ServerEntry, portal: BlockingPortal, hide: Hide) -> None:
         self.server = server
         self.tools: dict[str, Json] = {}
         self._portal = portal
         self._hide = hide
-        self._client: Client
+        self._is_sse = server.type == "sse"
+        self._session: _Session
+        self._holders: dict[asyncio.Task[None], _Session] = {}
+        self._restarts = deque[float](maxlen=MOST_RESTARTS)
+        """The times of those since the last call that got a result."""
         self._status = 0
         self._accepted = 0
         """How many HTTP responses were no 4xx."""
         self._complaint = ""
 
-    def open(self, stack: ExitStack) -> None:
-        """Connect and list the tools. `stack` disconnects."""
-        failure = self._try(stack, is_sse=self.server.type == "sse")
-        is_in_doubt = self.server.type != "sse" and self._status in _NOT_STREAMABLE
-        if failure and (not is_in_doubt or self._try(stack, is_sse=True)):
-            raise DefinitionError(
-                f"Cannot connect to the MCP server {self.server.name!r} ({failure}). "
-                f"Check its {'command' if self.server.command else 'url and headers'}."
-            )
+    async def open(self) -> None:
+        """Connect and list the tools."""
+        try:
+            await self._start().client
+        except NotApplied as failure:
+            if not self._is_sse and self._status in _NOT_STREAMABLE:
+                self._is_sse = True
+                with suppress(DefinitionError):
+                    return await self.open()
+            advice = f"Check its {'command' if self.server.command else 'url and headers'}."
+            raise DefinitionError(f"{failure} {advice}") from None
+
+    async def close(self) -> None:
+        for holder, session in self._holders.items():
+            session.ended.set()
+            if not session.client.done():
+                holder.cancel()
+        await asyncio.gather(*self._holders, return_exceptions=True)
 
     def handler(self, name: str) -> Callable[..., Any]:
         """Return a function that calls this tool."""
 
         async def call(**arguments: Any) -> Any:
-            accepted = self._accepted
-            try:
-                # The tool's own timeout governs, so the SDK's is put out of the way.
-                started = self._portal.start_task_soon(
-                    self._client.call_tool, name, arguments, 24 * 3600
-                )
-                result = await asyncio.wrap_future(started)
-            except Exception as error:
-                failure = self._failure(error, bool(self.server.url) and accepted == self._accepted)
-            else:
-                output = content.output(raw := result.structured_content["raw"])
-                if not result.is_error:
-                    return content.with_images(_without_secrets(output), raw)
-                failure = McpToolError(self._hide(as_text(output or "")))
-            raise failure  # Outside `except`, so that it carries no error that holds a secret.
+            result = await asyncio.wrap_future(
+                self._portal.start_task_soon(self._call, name, arguments)
+            )
+            output = content.output(result)
+            if result.get("isError"):
+                raise McpToolError(self._hide(as_text(output or "")))
+            return content.with_images(_without_secrets(output), result)
 
         return call
 
-    def _try(self, stack: ExitStack, is_sse: bool) -> str:
-        """Return why it failed, if it did."""
-        session = self._portal.wrap_async_context_manager(self._session(is_sse))
+    async def _call(self, name: str, arguments: Json, may_resend: bool = True) -> Json:
+        """Return a call's raw result. It is sent again only if the server has turned it away."""
+        session = self._current()
+        client, accepted = await asyncio.shield(session.client), self._accepted
+        session.calls += 1
         try:
-            self._client = session.__enter__()
+            # The tool's own timeout governs, so the SDK's is put out of the way.
+            result: Any = await client.call_tool(name, arguments, 24 * 3600)
+            self._restarts.clear()
+            return cast(Json, result.structured_content["raw"])
+        except Exception as error:
+            was_refused = bool(self.server.url) and accepted == self._accepted
+            # The specification says 404 for a lost session, and many servers answer 400.
+            is_bad_request = was_refused and self._status == 400 and type(error) is MCPError
+            is_expired = isinstance(error, SessionNotFoundError) or is_bad_request
+            session.is_expired |= is_expired
+            failure = self._failure(error, was_refused or is_expired)
+        finally:
+            session.calls -= 1
+            if session.is_expired:
+                session.expire()
+        if is_expired and may_resend:
+            return await self._call(name, arguments, may_resend=False)
+        raise failure  # Outside `except`, so that it carries no error that holds a secret.
+
+    def _current(self) -> _Session:
+        """Return the session to send in, which is a new one if the last has ended."""
+        if not (self._session.is_expired or self._session.ended.is_set()):
+            return self._session
+        now, restarts = time.monotonic(), self._restarts
+        if len(restarts) == MOST_RESTARTS and now - restarts[0] < RESTART_SECONDS:
+            raise NotApplied(
+                f"The MCP server {self.server.name!r} keeps failing. It is started again "
+                f"{RESTART_SECONDS} s after the first of {MOST_RESTARTS} tries, at the earliest."
+            )
+        restarts.append(now)
+        log.warning("MCP server %r has ended its session; starting another", self.server.name)
+        return self._start()
+
+    def _start(self) -> _Session:
+        self._session, self._status, self._complaint = _Session(), 0, ""
+        self._holders[holder := asyncio.create_task(self._hold(self._session))] = self._session
+        holder.add_done_callback(self._holders.pop)
+        return self._session
+
+    async def _hold(self, session: _Session) -> None:
+        """Keep a session open until it ends. The SDK must be entered and left in one task."""
+        try:
+            async with self._connected(session) as client:
+                session.client.set_result(client)
+                await session.ended.wait()
         except Exception as error:
             status = f"HTTP {self._status}" if self._status >= 400 else ""
-            return "; ".join(filter(None, (status, self._cause(error), self._complaint)))
-
-        @stack.callback
-        def close() -> None:
-            # Our caller's errors must not pass through the SDK, which would wrap them in groups.
-            try:
-                session.__exit__(None, None, None)
-            except Exception as error:
-                log.warning("MCP server %r ended badly: %s", self.server.name, self._cause(error))
-
-        return ""
+            cause = "; ".join(filter(None, (status, self._cause(error), self._complaint)))
+            if session.client.done():
+                log.warning("MCP server %r ended badly: %s", self.server.name, cause)
+            else:
+                message = f"Cannot connect to the MCP server {self.server.name!r} ({cause})."
+                session.client.set_exception(NotApplied(message))
+        finally:
+            session.ended.set()
+            session.client.cancel()
 
     @asynccontextmanager
-    async def _session(self, is_sse: bool) -> AsyncIterator[Client]:
+    async def _connected(self, session: _Session) -> AsyncIterator[Client]:
         server = self.server
         async with AsyncExitStack() as stack:
             transport: Any
@@ -134,15 +207,21 @@ class Connection:
                     | {"cwd": server.cwd or None}
                 )
                 transport = stdio_client(process, stack.enter_context(self._stderr_to_log()))
-            elif is_sse:
-                transport = sse_client(server.url, httpx_client_factory=self._http)
+            elif self._is_sse:
+                transport = sse_client(
+                    server.url,
+                    httpx_client_factory=lambda **_: self._http(session),  # type: ignore[arg-type]
+                    max_sse_event_size=MAX_EVENT_BYTES,
+                )
             else:
-                http = await stack.enter_async_context(self._http())
                 transport = streamable_http_client(
-                    server.url, http_client=http, keep_open_on_network_error=True
+                    server.url,
+                    http_client=await stack.enter_async_context(self._http(session)),
+                    keep_open_on_network_error=True,
+                    max_sse_event_size=MAX_EVENT_BYTES,
                 )
             client = Client(
-                transport,
+                _watched(transport, session),
                 read_timeout_seconds=CONNECT_SECONDS,
                 validate_tool_results=False,
                 middleware=[self._read_raw],
@@ -181,10 +260,14 @@ class Connection:
                     }
             yield {"name": tool["name"], "inputSchema": needed}
 
-    def _http(self, *defaults: Any, **more_defaults: Any) -> httpx2.AsyncClient:
+    def _http(self, session: _Session) -> httpx2.AsyncClient:
         async def check(response: httpx2.Response) -> None:
+            if response.request.method != "POST" and not self._is_sse:
+                return  # The stream for the server's own messages is optional.
             self._status = response.status_code
             self._accepted += not response.is_client_error
+            if self._is_sse and response.is_error:  # The SDK would send nothing more, and wait.
+                session.ended.set()
             if response.status_code in _LOST_GATEWAY:
                 raise httpx2.ReadError(f"a gateway answered {response.status_code}")
 
@@ -231,6 +314,24 @@ class Connection:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         return one_line(self._hide(str(error) or type(error).__name__))
+
+
+@asynccontextmanager
+async def _watched(transport: Any, session: _Session) -> AsyncIterator[Any]:
+    """End the session when the server closes its side, so that no call is sent into the void."""
+
+    async def relay() -> None:
+        with relayed, suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            async for message in incoming:
+                await relayed.send(message)
+        session.expire()
+
+    async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
+        relayed, received = anyio.create_memory_object_stream[Any]()
+        with relayed, received:
+            tasks.start_soon(relay)
+            yield received, outgoing
+        tasks.cancel_scope.cancel()
 
 
 def _without_secrets(value: Any) -> Any:

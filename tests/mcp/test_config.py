@@ -29,6 +29,11 @@ def saved(path, text):
     "document",
     [
         {"mcpServers": {"a": RUN, "off": RUN | {"disabled": True}}},
+        {"a": RUN, "off": RUN | {"disabled": True}},
+        {"mcpServers": {"a": RUN, "Off": RUN}, "mcp": {"excluded": ["off"]}},
+        {"mcpServers": {"a": RUN, "b": RUN}, "mcp": {"allowed": ["a", "b"], "excluded": ["b"]}},
+        {"mcpServers": {"a": RUN, "b": RUN}, "mcp": {"allowed": ["a"]}},
+        {"mcpServers": {"a": RUN, "b": RUN}, "excludeMCPServers": ["b"]},
         {"servers": {"a": RUN | {"type": "stdio"}}, "inputs": []},
         {"editor.fontSize": 12, "mcp": {"servers": {"a": RUN}}},
         {"context_servers": {"a": RUN, "off": {"enabled": False}}},
@@ -80,7 +85,8 @@ def filled(text, path="app/.cursor/mcp.json"):
         ("${workspaceFolderBasename}${/}${pathSeparator}", "app//"),
         ("${userHome}", str(Path.home())),
         ("${file:value.txt}", "${COLOR}"),
-        ("$COLOR ${a.b} ${", "$COLOR ${a.b} ${"),
+        ("$COLOR a~/b ~c ${", "$COLOR a~/b ~c ${"),
+        ("~/server.py", f"{Path.home()}/server.py"),
     ],
 )
 def test_variables(text, value):
@@ -97,6 +103,9 @@ def test_only_geminis_file_has_bare_variables():
     [
         ("${env:UNSET}", "variable 'UNSET'"),
         ("${input:api-key}", "Set the variable API_KEY"),
+        ("Bearer ${user_config.key}", r"has \$\{user_config.key\}, which"),
+        ("${{ secrets.KEY }}", r"has \$\{\{ secrets.KEY \}\}, which"),
+        ("${A:-${COLOR}}", "no form of variable"),
         ("${command:pick}", "Only an editor"),
         ("${file:absent}", "Cannot read absent"),
         (["nested"], r"wrong `args\[0\]`"),
@@ -117,3 +126,28 @@ def test_comments_change_no_value(tmp_path_factory, value):
     text = json.dumps([value, "/* // ,]"], indent=1).replace("\n", ' // "\n/* , */')
     (file := tmp_path_factory.getbasetemp() / "any.json").write_text(text[:-1] + ",]")
     assert config._read(file) == json.loads(json.dumps([value, "/* // ,]"]))
+
+
+def test_a_zed_extension_leaves_the_other_servers():
+    with pytest.warns(UserWarning, match="'db' is left out"):
+        assert McpConfig({"context_servers": {"db": {"settings": {}}, "a": RUN}}).names == ["a"]
+
+
+def test_a_list_that_rules_out_is_never_passed_over():
+    assert McpConfig({"mcpServers": {"a": RUN}, "mcp": {"allowed": []}}).names == []
+    with pytest.raises(DefinitionError, match=r"`excluded` .* must be a list"):
+        McpConfig({"mcpServers": {"a": RUN}, "mcp": {"excluded": "a"}})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[mcp_servers.a]\ncommand = "npx"',
+        {"mcp": {"a": {"type": "local", "command": ["npx"]}}},
+        {"mcpServers": [RUN | {"name": "a"}]},
+        {"a": {"command": ["npx"]}},
+    ],
+)
+def test_another_format_is_shown_the_form_that_is_read(text):
+    with pytest.raises(DefinitionError, match=r'must look like \{"mcpServers"'):
+        McpConfig(saved("other", text)).server("a")

@@ -1,4 +1,4 @@
-"""A real MCP server: stdio by default, or HTTP on the port given."""
+"""A real MCP server: stdio by default, or on the port and with the transport given."""
 
 import os
 import sys
@@ -21,11 +21,11 @@ def add_note(text: str) -> str:
 @server.tool()
 def get_note(number: int) -> str:
     """Read a saved note by its number, from 1."""
-    return notes[number - 1]
+    return "x" * -number if number < 0 else notes[number - 1]
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+        server.run([*sys.argv, "streamable-http"][2], host="127.0.0.1", port=int(sys.argv[1]))
     else:
         server.run()

@@ -25,10 +25,17 @@ def answer(request, file):
     if request["method"] == "tools/list":
         end = int(params.get("cursor", 0)) + 10
         more = {"nextCursor": str(end)} if end < len(tools) else {}
-        return {"result": {"tools": tools[end - 10 : end]} | more}
+        return {
+            "result": {"tools": [each | {"result": None} for each in tools[end - 10 : end]]} | more
+        }
     if request["method"] != "tools/call":
         return {"error": {"code": -32601, "message": "no such method"}}
     tool = next(each for each in tools if each.get("name") == params["name"])
+    if log := tool.get("log"):
+        with Path(log).open("a") as lines:
+            print(os.getpid(), file=lines)
+    if tool.get("exits"):
+        os._exit(1)
     echo = {"server": file.name.split(".")[0], "name": params["name"], "cwd": str(Path.cwd())}
     echo |= {"env": {key: value for key, value in os.environ.items() if key.startswith("X_")}}
     given = {key: tool[key] for key in ("result", "error") if key in tool}
