@@ -1,5 +1,6 @@
 """A model with tools. It checks what it is given, and makes a run of it."""
 
+import copy
 import dataclasses
 import functools
 import os
@@ -340,6 +341,14 @@ def all_tools(agent: Agent) -> Iterator[Tool[..., Any]]:
     """Yield an agent's tools, and those of the agents among them."""
     for tool in agent.toolbox.values():
         yield from [tool, *(all_tools(tool.agent) if tool.agent else ())]
+
+
+def with_inner_agents(agent: Agent, change: Callable[[Agent], Agent]) -> Agent:
+    """Return a copy of `agent`, in which `change` has replaced each agent among its tools."""
+    tools = [copy.copy(tool) if tool.agent else tool for tool in agent.toolbox.values()]
+    for tool in (tool for tool in tools if tool.agent):
+        tool.agent = change(tool.agent)
+    return agent.replace(tools=tools) if any(tool.agent for tool in tools) else agent
 
 
 def with_runtime(agent: Agent, **changes: Any) -> Agent:

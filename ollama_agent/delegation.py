@@ -92,6 +92,8 @@ class AgentTool(Tool[..., Any]):
         except Paused as paused:
             waiting = [replace(each, id=f"{call.id}/{each.id}") for each in paused.calls]
             call.approval = Approval(False, paused.id, "", jsonio.decode(paused.state), waiting)
+            if made := writes():  # For a history in which the pause is never resumed.
+                call.output = f"{self.name} waits for approval.{_listed(made)}"
             return
         except (ContextOverflow, IncompleteReply, LimitReached) as error:
             call.end(Outcome("failed", f"Error: {error}{_listed(writes())}"))

@@ -98,6 +98,11 @@ class Nested(_Event):
     call_id: str
     event: "Event"
 
+    @property
+    def innermost(self) -> "Event":
+        """The event itself, however deep its agent is."""
+        return self.event.innermost if isinstance(self.event, Nested) else self.event
+
 
 @dataclass(frozen=True)
 class RunStarted(_Event):

@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -65,6 +65,15 @@ class RunScope:
         hooks = (*around.hooks, hook) if hook and hook not in around.hooks else around.hooks
         return cls(outer, id, around.depth + 1, policy, hooks, is_followed or around.is_followed)
 
+    def calls_around(self) -> Iterator["Enclosure"]:
+        """Yield the call that this run is inside, then the one around that, and so on."""
+        if self.outer:
+            yield from (self.outer, *self.outer.run.calls_around())
+
+    def note_write(self) -> None:
+        for call in self.calls_around():
+            call.has_write = True
+
     def report(self, event: HookEvent) -> HookEvent:
         """Give an event its ids, show it to the hooks, and pass it to the run around this one."""
         if self.hooks and not isinstance(event, Nested):
@@ -93,7 +102,10 @@ class Enclosure:
     events: list[Nested] = field(default_factory=list)
     error: AgentError | None = None
     """It ends the outer run, even if the tool catches it."""
+    has_write: bool = False
     has_ended: bool = False
+    is_abandoned: bool = False
+    """It has ended with no result, as at a timeout, so an agent that goes on must not write."""
 
     def __post_init__(self) -> None:
         # A copy, since a tool may outlast its step.

@@ -18,7 +18,7 @@ from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
 from ..tools.approval import as_json
-from ..tools.calls import CallState
+from ..tools.calls import CallState, unknown
 from ..tools.execute import BeforeWrite, Executor
 from ..tools.failures import describe
 from ..tools.ledger import Ledger, UnknownWrite, Write
@@ -121,9 +121,7 @@ class LiveBackend:
             runtime.unknown_writes,
             is_resumed=bool(given.resume),
         )
-        self._executor = Executor(
-            self.ledger, config.approve, clock, config.tool_timeout, scope.policy
-        )
+        self._executor = Executor(self.ledger, config.approve, clock, config.tool_timeout, scope)
         self.send = server.send
         self._models = runtime.models
 
@@ -140,6 +138,12 @@ class LiveBackend:
             )
         finally:
             self.given.state.usage = sum(inside.usages, self.given.state.usage)
+            inside.is_abandoned = call.status != "ok"
+            has_failed = call.status in ("failed", "pending") and not call.approval
+            if inside.has_write and has_failed and not tool.agent:
+                call.end(
+                    unknown("it ended after an agent inside it began a write. Do not repeat it.")
+                )
         yield inside.take_events()
         if isinstance(inside.error, DefinitionError) and self.scope.outer:
             self.scope.outer.error = inside.error

@@ -163,6 +163,8 @@ class ReplayBackend(ReplaySender):
             call.key = record.key
             call.end(record.outcome)
             self._count_usage(call)
+            if call.writes and record.status != "denied":
+                self._live.scope.note_write()
 
     def window(self) -> Effects[int | None]:
         return ready(self._step.entry.window if self._step else None)

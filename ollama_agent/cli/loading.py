@@ -17,7 +17,7 @@ import click
 from .. import examples
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent, all_tools
+from ..agent import Agent, all_tools, with_inner_agents
 from ..client import Client
 from ..errors import AgentError, DefinitionError
 from ..tools.approval import Ladder
@@ -57,12 +57,18 @@ def customise(agent: Agent, flags: AgentFlags) -> Agent:
     given: dict[str, Any] = dict(flags)
     if level := flags["think_level"]:
         given["think"] = {"true": True, "false": False}.get(level, level)
-    names = ("model", "host", "system", "think", "calling", "max_steps", "timeout", "adapt")
+    names = ("model", "system", "think", "calling", "max_steps", "timeout", "adapt")
     agent = agent.replace(**{name: given[name] for name in names if given[name] is not None})
-    return agent.replace(
-        headers={**(agent.headers or {}), **parse_headers(flags["header"])},
-        options={**(agent.options or {}), **parse_options(flags)},
+    return _on_server(agent, flags).replace(
+        options={**(agent.options or {}), **parse_options(flags)}
     )
+
+
+def _on_server(agent: Agent, flags: AgentFlags) -> Agent:
+    """Apply --host and --header, also to the agents among its tools."""
+    agent = agent if flags["host"] is None else agent.replace(host=flags["host"])
+    agent = agent.replace(headers={**(agent.headers or {}), **parse_headers(flags["header"])})
+    return with_inner_agents(agent, lambda inner: _on_server(inner, flags))
 
 
 def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:

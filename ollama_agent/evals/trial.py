@@ -1,7 +1,6 @@
 """Run one case, live or from its recording, with stand-ins for its writes, and judge it."""
 
 import base64
-import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +11,9 @@ from pydantic_core import to_jsonable_python
 
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent, RunOptions, all_tools, with_runtime
+from ..agent import Agent, RunOptions, all_tools, with_inner_agents, with_runtime
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
-from ..events import Request
+from ..events import Nested, Request, ToolResult
 from ..nesting import WritePolicy
 from ..recording.player import Player
 from ..recording.recorder import Recorder
@@ -70,15 +69,12 @@ def for_case(agent: Agent, case: Case) -> Agent:
 
 
 def _with_stand_ins(agent: Agent, case: Case, given: GivenResults) -> Agent:
-    def tested(tool: Tool[..., Any]) -> Tool[..., Any]:
-        if tool.writes or tool.name in given.names:
-            return _StandIn(tool, case, given)
-        if tool.agent:
-            tool = copy.copy(tool)
-            tool.agent = _with_stand_ins(tool.agent, case, given)
-        return tool
-
-    changed = agent.replace(tools=[*map(tested, agent.toolbox.values())], approve=lambda _: True)
+    tools = [
+        _StandIn(tool, case, given) if tool.writes or name in given.names else tool
+        for name, tool in agent.toolbox.items()
+    ]
+    tested = agent.replace(tools=tools, approve=lambda _: True)
+    changed = with_inner_agents(tested, lambda inner: _with_stand_ins(inner, case, given))
     # A real write that is unknown must not block its stand-in, nor be settled by it.
     return with_runtime(changed, unknown_writes=[], policy=WritePolicy(only_stand_ins=True))
 
@@ -125,30 +121,30 @@ class Setup(NamedTuple):
 def run_trial(agent: Agent, case: Case, setup: Setup, fixture: Path | None) -> Trial:
     """Run a case. It goes live only if `fixture` lacks what it sends and is given today."""
     if fixture is None:
-        return _judged(agent, case, setup, *_run(agent, case, setup, {}))
+        return _judged(agent, case, setup, *_run(agent, case, setup, {})[:2])
     with suppress(FixtureError, ReplayMismatch):
         if (player := Player(fixture)).fixture.outcome == "ok":
-            result, error = _run(agent, case, setup, {"replay": player})
+            result, error, calls = _run(agent, case, setup, {"replay": player})
             player.check_all_used()
-            given = _given(agent, case, result)
+            given = _given(agent, case, calls)
             is_current = player.fixture.manifest.given in (None, list(given)) and all(
-                result.calls[at].output == value for at, value in given.items()
+                calls[at].output == value for at, value in given.items()
             )
             if is_current and not isinstance(error, OllamaError):
                 trial = _judged(agent, case, setup, result, error)
                 return trial.model_copy(update={"replayed": True})
     with Recorder(fixture) as recorder:
-        result, error = _run(agent, case, setup, {"record": recorder})
-        recorder.note_given(list(_given(agent, case, result)))
+        result, error, calls = _run(agent, case, setup, {"record": recorder})
+        recorder.note_given(list(_given(agent, case, calls)))
         # A run that failed is a finished trial too, unless that was the server's doing.
         recorder.close("failed" if isinstance(error, OllamaError) else "ok")
     return _judged(agent, case, setup, result, error)
 
 
-def _given(agent: Agent, case: Case, result: Result) -> dict[int, Any]:
+def _given(agent: Agent, case: Case, calls: list[Call]) -> dict[int, Any]:
     """Return the results that the case gives a run's calls, by their positions."""
     given = GivenResults(agent, case)
-    taken = ((at, given.take(call)) for at, call in enumerate(result.calls) if call.status == "ok")
+    taken = ((at, given.take(call)) for at, call in enumerate(calls) if call.status == "ok")
     return {at: to_jsonable_python(value) for at, value in taken if value is not NO_RESULT}
 
 
@@ -192,18 +188,21 @@ def judge(
 
 def _run(
     agent: Agent, case: Case, setup: Setup, fixtures: RunOptions
-) -> tuple[Result, AgentError | None]:
-    options = run_options(case, setup.context) | fixtures
+) -> tuple[Result, AgentError | None, list[Call]]:
+    """Return the run, its error, and its calls followed by those of the agents inside it."""
+    options, inner = run_options(case, setup.context) | fixtures, list[Call]()
     with for_case(agent, case).events(case.prompt, output=setup.output, **options) as events:
         try:
             for event in events:
                 if case.first_round and isinstance(event, Request) and _ran(events.so_far):
                     break
+                if isinstance(event, Nested) and isinstance(own := event.innermost, ToolResult):
+                    inner.append(own.call)
         except AgentError as error:
             if ends_evaluation(error):
                 raise
-            return error.result, error
-    return events.so_far, None
+            return error.result, error, [*error.result.calls, *inner]
+    return events.so_far, None, [*events.so_far.calls, *inner]
 
 
 def _judged(

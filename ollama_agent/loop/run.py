@@ -262,7 +262,7 @@ class Run:
         finally:
             for call in due:
                 if call.is_pending:
-                    call.end(unfinished)
+                    call.end(Outcome(unfinished.status, call.output or unfinished.output))
             sizes = [
                 calls.result_limit(config.toolbox, c.name, config.max_result) for c in reply.calls
             ]

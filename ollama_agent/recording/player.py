@@ -268,6 +268,8 @@ class Player:
         path, count = self.fixture.path, len(self._finished)
         recorded = [step for step in self._finished if step.entry.path == request.path]
         if request.caller and not self._waiting(request.path, request.caller):
+            if self.fixture.outcome == "incomplete":
+                return incomplete(path, count)
             return self.mismatch(
                 f"Replay of {path} differs at step {request.caller.step}: one of its calls sent a "
                 f"request to {request.path} that was not recorded."

@@ -12,7 +12,7 @@ from .._util import jsonio, log
 from .._util.effects import Clock, Effects, concurrently
 from ..errors import DefinitionError, Paused
 from ..events import ToolResult
-from ..nesting import WritePolicy, current, holding_back
+from ..nesting import RunScope, current, holding_back
 from . import failures
 from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
 from .arguments import stable
@@ -120,7 +120,7 @@ class Executor:
     approve: Approver | None
     clock: Clock
     default_timeout: float | None
-    policy: WritePolicy
+    scope: RunScope
 
     def run(
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
@@ -145,7 +145,7 @@ class Executor:
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None
     ) -> Effects[Outcome | None]:
         """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
-        if self.policy.only_stand_ins and not self.ledger.toolbox[call.name].is_stand_in:
+        if self.scope.policy.only_stand_ins and not self.ledger.toolbox[call.name].is_stand_in:
             return not_run("writes do not run in an evaluation.")
         if not (self.approve or call.approval):
             return not_run("this tool needs approval, and nobody can give it.")
@@ -182,6 +182,9 @@ class Executor:
             return write.outcome_of_other_resume() or _STATE_CHANGED
         if self.clock.is_up:
             return _OUT_OF_TIME
+        if any(outer.is_abandoned for outer in self.scope.calls_around()):
+            return not_run("the call that this agent runs in has been given up.")
+        self.scope.note_write()
         if before_write:
             yield from before_write()
         taken_by_other_run = write.begin()
@@ -190,7 +193,7 @@ class Executor:
     def _make(self, write: Write) -> Effects[Outcome]:
         tool, call = write.tool, write.call
         attempt = self._timed(tool.bind(call.values, self.ledger.context, write.key), tool)
-        attempt.is_detached, outcome = self.policy.outlast_cancelling, INTERRUPTED
+        attempt.is_detached, outcome = self.scope.policy.outlast_cancelling, INTERRUPTED
         call.end(outcome)  # This stands if the run is interrupted from here on.
         try:
             outcome = yield from self._attempt(call, attempt)

@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from ollama_agent import (
     Agent,
     Context,
+    Defer,
     DefinitionError,
     Deny,
     FixtureError,
@@ -461,3 +462,34 @@ def test_a_run_that_was_killed_inside_an_agent_goes_on_from_there(server, make, 
         make(as_tool(make(bank.tool)), approve=yes).run("go", record=tmp_path)
     result = make(as_tool(make(bank.tool)), approve=yes).run("go", fork=tmp_path)
     assert (result.text, bank.paid, len(server.requests)) == ("Done.", [5], 5)
+
+
+def test_an_inner_tools_changed_result_is_evaluated_again(server, make, bank, tmp_path):
+    server.script(*REFUND * 2)
+    cases = [Case(prompt="go", results={"pay": each}) for each in ("A", "A", "B")]
+    scores = [evaluate(make(as_tool(make(bank.tool))), [case], record=tmp_path) for case in cases]
+    assert [each.models[0].trials[0].replayed for each in scores] == [False, True, False]
+
+
+def test_an_agent_that_was_given_up_makes_no_more_writes(server, make):
+    has_timed_out, has_ended = threading.Event(), threading.Event()
+    bank = Bank([lambda: has_timed_out.wait(20)])
+    inner = make(bank.tool, approve=yes, on_event=lambda e: hasattr(e, "error") and has_ended.set())
+    server.script(ASK, PAY, "Done.", call("pay", amount=6), "Paid.")
+    result = make(as_function(inner), tool_timeout=1).run("go")
+    has_timed_out.set()
+    assert has_ended.wait(20)
+    assert (statuses(result), bank.paid) == (["unknown"], [5])
+
+
+def test_a_pause_tells_of_the_inner_writes_before_it(server, make, bank):
+    router = make(as_tool(make(bank.tool)), approve=lambda c: c.arguments["amount"] == 5 or Defer())
+    server.script(ASK, PAY, call("pay", amount=6))
+    assert "pay (ok)" in pause(router.run, "go").result.messages[-1]["content"]
+
+
+def test_the_command_lines_host_reaches_an_inner_agent(server, cli, tmp_path):
+    (tmp_path / "router.py").write_text(PROGRAM)
+    server.script(ASK, "Nothing to pay.", "Done.")
+    done = cli("run", "go", "--agent", tmp_path / "router.py", "--host", server.url)
+    assert (done.stdout, len(server.requests)) == ("Done.\n", 3)
