@@ -6,7 +6,6 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any, Self, Unpack, cast
 
 from typing_extensions import TypeForm
@@ -240,9 +239,7 @@ class Agent(Config):
     @property
     def unknown_writes(self) -> list[UnknownWrite]:
         """The writes that may or may not have been applied. Each has a `settle` method."""
-        inner = (tool.agent.unknown_writes for tool in self.toolbox.values() if tool.agent)
-        writes = dict.fromkeys(chain([*self._runtime.unknown_writes], *inner))
-        return [write for write in writes if write.applied is None]
+        return [write for write in once_unknown(self) if write.applied is None]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.replace()
@@ -341,6 +338,12 @@ def all_tools(agent: Agent) -> Iterator[Tool[..., Any]]:
     """Yield an agent's tools, and those of the agents among them."""
     for tool in agent.toolbox.values():
         yield from [tool, *(all_tools(tool.agent) if tool.agent else ())]
+
+
+def once_unknown(agent: Agent) -> list[UnknownWrite]:
+    """Return the unknown writes of an agent and those inside it, with the lately settled ones."""
+    agents = [agent, *(tool.agent for tool in all_tools(agent) if tool.agent)]
+    return list(dict.fromkeys(w for each in agents for w in [*each._runtime.unknown_writes]))
 
 
 def with_inner_agents(agent: Agent, change: Callable[[Agent], Agent]) -> Agent:

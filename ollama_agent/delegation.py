@@ -99,6 +99,8 @@ class AgentTool(Tool[..., Any]):
             call.end(Outcome("failed", f"Error: {error}{_listed(writes())}"))
         except BaseException:
             if made := writes():
+                # By this key, the service learns what became of a write that was under way.
+                call.key = next((m["key"] for m in given.state.messages[::-1] if "key" in m), "")
                 call.end(unknown(f"{self.name} was interrupted.{_listed(made)}"))
             raise
         else:

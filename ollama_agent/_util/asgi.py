@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 
 import uvicorn
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive
 
 from ..errors import SetupError
+from . import jsonio
 from .text import printable
 
 T = TypeVar("T")
@@ -21,10 +22,19 @@ T = TypeVar("T")
 log = logging.getLogger("uvicorn.error")
 
 
+class JsonResponse(Response):
+    """Unlike Starlette's, it can hold a number such as 1e999, as "Infinity"."""
+
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return jsonio.compact(content).encode()
+
+
 class Refused(Exception):
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
-        self.response = JSONResponse({"error": message}, status, headers)
+        self.response = JsonResponse({"error": message}, status, headers)
 
 
 def bound(address: str, port: int) -> socket.socket:

@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 from ..errors import SetupError
 
 _MODULES = {
-    "serve": ("starlette", "uvicorn"),
+    "serve": ("starlette", "uvicorn", "markdown_it"),
     "mcp": ("mcp", "mcp_types", "dotenv", "regex"),
     "import": ("yaml",),
     "otel": ("opentelemetry",),

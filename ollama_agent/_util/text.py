@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pydantic_core import ValidationError
@@ -59,3 +59,36 @@ def call_text(name: str, arguments: object, limit: int | None = 300) -> str:
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def argument_lines(value: Any, width: int, indent: str = "  ") -> Iterator[str]:
+    """Yield the lines that show arguments, unshortened: an approval is for exactly these."""
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
+        label = f"{indent}{_as_json(key)}:" if isinstance(key, str) else f"{indent}[{key}]"
+        line = f"{label} {_as_json(item)}"
+        if isinstance(item, str) and ("\n" in item or len(line) > width):
+            yield label
+            yield from _block(item, width, f"{indent}  ")
+        elif isinstance(item, dict | list) and ("\\n" in line or len(line) > width):
+            yield label
+            yield from argument_lines(item, width, f"{indent}  ")
+        else:
+            yield line
+
+
+def _block(text: str, width: int, indent: str) -> Iterator[str]:
+    """Put each line behind a bar, so that none passes for another argument or for our words."""
+    room = max(width - len(indent) - 2, 20)
+    for line in map(_visible, text.split("\n")):
+        for start in range(0, len(line) or 1, room):
+            yield f"{indent}{'┆' if start else '│'} {line[start : start + room]}"
+
+
+def _as_json(value: Any) -> str:
+    return _visible(json.dumps(value, ensure_ascii=False))
+
+
+def _visible(text: str) -> str:
+    """Escape controls, and characters that show as nothing."""
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)

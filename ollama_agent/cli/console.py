@@ -1,16 +1,13 @@
 """A run on the terminal: show it as it happens, and ask the person whether a write may run."""
 
-import json
 import shlex
 import shutil
 import sys
-from collections.abc import Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from typing import Any
 
 from .._util import jsonio
-from .._util.text import call_text, one_line
+from .._util.text import argument_lines, call_text, one_line
 from ..errors import AgentError
 from ..events import Adjusted, Event, Nested, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Call, Result
@@ -95,7 +92,10 @@ def ask_on_terminal(always: set[str], call: Call, is_repeat: bool) -> Decision:
     if keyboard.discard_typeahead():
         note("Ignored what was typed before this question.")
     width = max(shutil.get_terminal_size().columns, 40)
-    note("\n".join([f"{call.name} wants to write:", *describe(call.arguments, width)]), "yellow")
+    note(
+        "\n".join([f"{call.name} wants to write:", *argument_lines(call.arguments, width)]),
+        "yellow",
+    )
     if is_repeat:
         note("This is a repeat: the same write has already run in this turn.", "red")
     while True:
@@ -112,36 +112,3 @@ def ask_on_terminal(always: set[str], call: Call, is_repeat: bool) -> Decision:
                 return True
             case ("", "") | ("n" | "no", _):
                 return Deny(reason)
-
-
-def describe(value: Any, width: int, indent: str = "  ") -> Iterator[str]:
-    """Yield the lines that show arguments, unshortened: an approval is for exactly these."""
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    for key, item in items:
-        label = f"{indent}{_as_json(key)}:" if isinstance(key, str) else f"{indent}[{key}]"
-        line = f"{label} {_as_json(item)}"
-        if isinstance(item, str) and ("\n" in item or len(line) > width):
-            yield label
-            yield from _block(item, width, f"{indent}  ")
-        elif isinstance(item, dict | list) and ("\\n" in line or len(line) > width):
-            yield label
-            yield from describe(item, width, f"{indent}  ")
-        else:
-            yield line
-
-
-def _block(text: str, width: int, indent: str) -> Iterator[str]:
-    """Put each line behind a bar, so that none passes for another argument or for our words."""
-    room = max(width - len(indent) - 2, 20)
-    for line in map(_visible, text.split("\n")):
-        for start in range(0, len(line) or 1, room):
-            yield f"{indent}{'┆' if start else '│'} {line[start : start + room]}"
-
-
-def _as_json(value: Any) -> str:
-    return _visible(json.dumps(value, ensure_ascii=False))
-
-
-def _visible(text: str) -> str:
-    """Escape controls, and characters that show as nothing."""
-    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)

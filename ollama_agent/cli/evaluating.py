@@ -170,10 +170,9 @@ def _failures(score: ModelScore, record: Path | None) -> Iterator[list[str]]:
 
 
 def _comparisons(evaluation: Evaluation) -> Iterator[list[str]]:
-    where = " in the baseline" if evaluation.baseline else ""
     for score in evaluation.models:
         if score.comparison:
-            yield [f"{score.model}:", *comparison_lines(score.comparison, where)]
+            yield [f"{score.model}:", *comparison_lines(score, evaluation)]
 
 
 @options.command()

@@ -118,12 +118,21 @@ def named_object(spec: str) -> Any:
     return found
 
 
+def name_of(spec: str) -> str:
+    """Return what to call the agent that `--agent` names: its variable, or else its module."""
+    place, name = _split(spec)
+    return name if name != "agent" else Path(place.removesuffix(".py")).name.rpartition(".")[2]
+
+
+def _split(spec: str) -> tuple[str, str]:
+    place, _, name = spec.rpartition(":")
+    return (place, name) if place and name.isidentifier() else (spec, "agent")
+
+
 def _named_agent(spec: str) -> Agent:
     if spec in examples.AGENTS:
         return examples.example(spec)
-    place, _, name = spec.rpartition(":")
-    if not (place and name.isidentifier()):
-        place, name = spec, "agent"
+    place, name = _split(spec)
     module = _load(place)
     agent = getattr(module, name, None)
     if not isinstance(agent, Agent):

@@ -59,7 +59,7 @@ def serve(
             f"Serving at {origin or bind} needs a token. Set OLLAMA_AGENT_TOKEN or --token."
         )
     if options.names_an_agent(flags) or flags["system"]:
-        agents = {"agent": loading.build_agent(flags)}
+        agents = {loading.name_of(flags["agent"] or "agent"): loading.build_agent(flags)}
     else:
         agents = {
             name: loading.customise(examples.example(name), flags) for name in examples.AGENTS

@@ -15,7 +15,7 @@ from ..recording import lone
 from ..recording.endpoints import request_suffix
 from ..recording.fixture import Step
 from ..recording.store import load
-from ..recording.timeline import request_timeline, timeline
+from ..recording.timeline import request_timeline, settings_text, timeline
 from ..results import Json
 from ..wire.host import resolve
 from . import options
@@ -124,7 +124,7 @@ def print_request(timeline: Json) -> None:
     out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
     for remark in step["notes"]:
         rows.add("note", remark, "yellow")
-    rows.settings(step["settings"])
+    rows.add("settings", settings_text(step["settings"]))
     for tool in step["tool_definitions"]:
         rows.add("tool", compact(tool.get("function", tool)))
     for message in step["said"]:
@@ -166,15 +166,11 @@ class _Rows:
             if step[key] and step[key] != earlier[key]:
                 self.add(key, step[key])
         if step["settings"] != earlier["settings"]:
-            self.settings(step["settings"])
+            self.add("settings", settings_text(step["settings"]))
         if step["tools"] != earlier["tools"]:
             self.add("tools", ", ".join(step["tools"]) or "none", whole=True)
         for message in step["said"] + step["added"]:
             self.message(message)
-
-    def settings(self, settings: Json) -> None:
-        listed = ", ".join(f"{name}={compact(value)}" for name, value in settings.items())
-        self.add("settings", listed or "none")
 
     def message(self, message: Json) -> None:
         if message["thinking"]:

@@ -284,11 +284,16 @@ def failure_lines(trial: Trial) -> Iterator[str]:
         yield f"error     {one_line(trial.error)}"
 
 
-def comparison_lines(comparison: Comparison, where: str = "") -> Iterator[str]:
+def comparison_lines(score: ModelScore, evaluation: Evaluation) -> Iterator[str]:
+    if (comparison := score.comparison) is None:
+        return
+    where = " in the baseline" if evaluation.baseline else ""
     fixed, broken, p = comparison.fixed, comparison.broken, comparison.p_value
     verdict = "The difference could be chance" if p >= _CHANCE else "That is unlikely to be chance"
     shared = plural(comparison.cases, "shared case")
-    counts = f"on {shared}: {len(fixed)} fixed, {len(broken)} broken."
+    changes = f"{len(fixed)} fixed, {len(broken)} broken."
+    nothing = "nothing can be compared. Check the cases' ids and prompts."
+    counts = f"on {shared}: {changes if comparison.cases else nothing}"
     chance = f" {verdict} (p = {p:.2g})." if fixed or broken else ""
     yield f"Against {comparison.model}{where}, {counts}{chance}"
     for label, cases in (("fixed", fixed), ("broken", broken)):

@@ -50,25 +50,33 @@ def plan(fixtures: Sequence[Fixture], models: Sequence[str]) -> dict[str, list[S
 
 def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
     """Send a step's request to `model`, and judge the reply against the recorded one."""
-    request, started = step.request(), time.monotonic()
-    recorded, read, error, measured = _read(step.reply, request), ParsedReply(""), None, {}
+    started = time.monotonic()
     try:
-        reply = _send(client, request | {"model": model, "stream": False})
+        reply = _send(client, step.request() | {"model": model, "stream": False})
     except AgentError as failure:
         if ends_evaluation(failure):
             raise
-        error = str(failure)
-    else:
-        measured = {
-            "seconds": time.monotonic() - started,
-            "tokens": reply.usage.output_tokens,
-            "generating_seconds": reply.metric("eval_duration") / 1e9,
-        }
-        read = _read(reply, request)
-        if reply.is_cut_off:
-            error = "The reply was cut off."
-        elif _is_usable(recorded) and not _is_usable(read):
-            error = "The reply holds neither a readable call nor an answer."
+        return _judged(step, ParsedReply(""), str(failure))
+    seconds, trial = time.monotonic() - started, agreement(step, step.request(), reply)
+    trial.seconds, trial.tokens = seconds, reply.usage.output_tokens
+    trial.generating_seconds = reply.metric("eval_duration") / 1e9
+    return trial
+
+
+def agreement(step: Step, request: Json, reply: Reply) -> Rerun:
+    """Judge whether the reply to `request` makes the calls that a step's own reply made."""
+    read, error = _read(reply, request), None
+    if fault := reply.fault(str(request.get("model"))):
+        error = str(fault)
+    elif reply.is_cut_off:
+        error = "The reply was cut off."
+    elif _is_usable(_read(step.reply, step.request())) and not _is_usable(read):
+        error = "The reply holds neither a readable call nor an answer."
+    return _judged(step, read, error)
+
+
+def _judged(step: Step, read: ParsedReply, error: str | None) -> Rerun:
+    recorded = _read(step.reply, step.request())
     expected = [
         ExpectedCall.model_construct(name=c.name, arguments=c.arguments) for c in recorded.calls
     ]
@@ -77,7 +85,7 @@ def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
     )
     trial = judge(case, [Call(each.name, each.arguments) for each in read.calls], read.text, error)
     trial.fixture, invalid = str(step.fixture.path), sum(call.is_refused for call in read.calls)
-    return Rerun.model_validate(dict(trial) | measured | {"step": step.number, "invalid": invalid})
+    return Rerun.model_validate(dict(trial) | {"step": step.number, "invalid": invalid})
 
 
 def summary(score: ModelScore) -> Json:

@@ -10,7 +10,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from .._util import jsonio
@@ -117,8 +117,30 @@ class Folder:
             ) from error
 
 
+def is_recording(path: Path) -> bool:
+    """Whether a run is writing to this folder now. One that was killed has left only a journal."""
+    import filelock
+
+    try:
+        with _lock(path.resolve(), 0) if (path / JOURNAL).exists() else nullcontext():
+            return False
+    except filelock.Timeout:
+        return True
+
+
 def _claim(path: Path, opening: ExitStack) -> list[str]:
     """Lock a folder until `opening` closes or the process dies, and return its files."""
+    import filelock
+
+    try:
+        opening.enter_context(_lock(path, 0.1))  # Long enough for `is_recording` to let go.
+    except filelock.Timeout:
+        raise FixtureError(f"Another run is recording to {path}. Choose another folder.") from None
+    path.mkdir(parents=True, exist_ok=True)
+    return _contents(path)
+
+
+def _lock(path: Path, timeout: float) -> AbstractContextManager[object]:
     import filelock
 
     # The lock lives elsewhere, so that it is never committed and never blocks a rename.
@@ -126,12 +148,7 @@ def _claim(path: Path, opening: ExitStack) -> list[str]:
     locks = Path(tempfile.gettempdir()) / f"ollama-agent-locks-{user}"
     locks.mkdir(mode=0o700, exist_ok=True)
     name = jsonio.digest(os.path.normcase(path))
-    try:
-        opening.enter_context(filelock.FileLock(locks / name, timeout=0, thread_local=False))
-    except filelock.Timeout:
-        raise FixtureError(f"Another run is recording to {path}. Choose another folder.") from None
-    path.mkdir(parents=True, exist_ok=True)
-    return _contents(path)
+    return filelock.FileLock(locks / name, timeout=timeout, thread_local=False)
 
 
 def _contents(path: Path) -> list[str]:

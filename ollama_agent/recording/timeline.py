@@ -84,6 +84,12 @@ def answers(shown: Json) -> list[str]:
     return [each["result"] if "result" in each else each["text"] for each in parts]
 
 
+def settings_text(settings: Json) -> str:
+    """List a step's settings. `format` may be long, so it comes last."""
+    listed = sorted(settings.items(), key=lambda setting: setting[0] == "format")
+    return ", ".join(f"{name}={compact(value)}" for name, value in listed) or "none"
+
+
 def request_timeline(fixture: Fixture) -> Json:
     """Describe a request on its own, which has no reply to miss."""
     shown, request = timeline(fixture), fixture.steps[0].request()

@@ -8,11 +8,11 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, JSONResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .._util.asgi import Refused
+from .._util.asgi import JsonResponse, Refused
 from ..agent import Agent
 from ..errors import FixtureError
 from .chat import ChatRoutes
@@ -44,6 +44,8 @@ def create_app(
         Route(f"{prefix}/api/agent/stream", chat.ask, methods=["POST"]),
         Route(f"{prefix}/api/approval", chat.decide, methods=["POST"]),
         Route(f"{prefix}/api/stop", chat.stop, methods=["POST"]),
+        Route(f"{prefix}/api/turn", chat.turn, methods=["POST"]),
+        Route(f"{prefix}/api/recover", chat.recover, methods=["POST"]),
         Route(f"{prefix}/api/warm", chat.warm, methods=["POST"]),
         Route(f"{prefix}/api/replay", chat.replay, methods=["POST"]),
         Route(f"{prefix}/api/index", chat.index),
@@ -88,7 +90,7 @@ def _error(request: Request, error: Exception) -> Response:
     if isinstance(error, Refused):
         return error.response
     if isinstance(error, HTTPException):
-        return JSONResponse({"error": error.detail}, error.status_code, error.headers)
+        return JsonResponse({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, FixtureError):
-        return JSONResponse({"error": str(error)}, 422)
-    return JSONResponse({"error": FAILED}, 500)
+        return JsonResponse({"error": str(error)}, 422)
+    return JsonResponse({"error": FAILED}, 500)

@@ -6,16 +6,27 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import examples
 from .._util import jsonio, log
-from .._util.asgi import Refused, while_connected
-from ..agent import Agent
+from .._util.asgi import JsonResponse, Refused, while_connected
+from ..agent import Agent, all_tools, once_unknown
 from ..recording.store import load
 from ..results import Json
-from .guard import AgentChoice, Policy, Question, RecordingChoice, TurnChoice, Verdict
+from ..tools.ledger import UnknownWrite
+from . import outcomes, views
+from .guard import (
+    MAX_BODY,
+    AgentChoice,
+    LostTurn,
+    Policy,
+    Question,
+    RecordingChoice,
+    TurnChoice,
+    Verdict,
+)
 from .turn import Approvals, LiveTurn, RecentTurns, served
 
 IDLE_SECONDS = 240
@@ -39,13 +50,15 @@ class ChatRoutes:
         """Give what the page needs to start."""
         agents = [
             {"name": name, "model": agent.model, "tools": list(agent.toolbox)}
+            | {"may_write": any(tool.writes for tool in all_tools(agent))}
             for name, agent in self._agents.items()
         ]
         recordings = [
             {"name": name, "agent": agent, "question": _question(name)}
             for name, agent in examples.RECORDINGS.items()
+            if agent in self._agents and self._agents[agent].tools == examples.example(agent).tools
         ]
-        return JSONResponse(
+        return JsonResponse(
             {
                 "agents": agents,
                 "recordings": recordings,
@@ -59,15 +72,19 @@ class ChatRoutes:
         self._policy.check_rate(request)
         body = await Question.of(request)
         agent, is_for_page = self._agent(body), body.turn is not None
+        history = body.messages()
+        if is_for_page:
+            history = [outcomes.with_late_outcome(each, self._find_write) for each in history]
         turn = LiveTurn(
             agent.replace(drop_old_turns=True) if is_for_page else agent,
             body.message,
             request.scope["path"].endswith("/stream"),
-            body.messages(),
+            history,
             allowed=self._allowed,
             approvals=self._approvals if body.ask else None,
             is_for_page=is_for_page,
             with_causes=is_for_page and self._policy.is_from_this_machine(request),
+            find_write=self._find_write,
         )
         self._turns.add(body.turn, turn)
         self._warmer.watch(agent, turn.task)
@@ -93,18 +110,35 @@ class ChatRoutes:
         """Approve or deny a write."""
         body = await Verdict.of(request)
         self._approvals.answer(body.id, body.approve)
-        return JSONResponse({"approve": body.approve})
+        return JsonResponse({"approve": body.approve})
 
     async def stop(self, request: Request) -> Response:
         """Stop a turn if it still runs, and give its last event."""
         turn = self._turns.get((await TurnChoice.of(request)).turn)
         turn.stop()
-        return JSONResponse(await turn.ending())
+        return JsonResponse(await turn.ending())
+
+    async def turn(self, request: Request) -> Response:
+        """Give a turn's last event as it stands now, or say that the turn still runs."""
+        turn = self._turns.get((await TurnChoice.of(request)).turn)
+        return JsonResponse(await turn.ending() if turn.task.done() else {"type": "running"})
+
+    async def recover(self, request: Request) -> Response:
+        """Give a last event for a turn that only its caller remembers."""
+        body = await LostTurn.of(request, 4 * MAX_BODY)
+        history = body.messages()
+        so_far = outcomes.recovered(history, body.message, body.seen, body.is_unapproved)
+        last = views.failure(404, "The service has restarted, or has forgotten this turn.", so_far)
+        return JsonResponse(views.for_page(last, history, so_far))
 
     async def warm(self, request: Request) -> Response:
         """Take the hint that a message is coming."""
         self._warmer.warm(self._agent(await AgentChoice.of(request)))
         return Response(status_code=204)
+
+    def _find_write(self, key: str) -> UnknownWrite | None:
+        writes = (write for agent in self._agents.values() for write in once_unknown(agent))
+        return next((write for write in writes if write.key and key.startswith(write.key)), None)
 
     def _agent(self, choice: AgentChoice) -> Agent:
         name = next(iter(self._agents)) if choice.agent is None else choice.agent
@@ -135,7 +169,7 @@ class TurnResponse(Response):
         self._turn.start(None)
         ending = await self._turn.ending()
         fields = {key: value for key, value in ending.items() if key not in ("type", "status")}
-        await JSONResponse(fields, ending.get("status", 200))(scope, receive, send)
+        await JsonResponse(fields, ending.get("status", 200))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         async def emit(event: Json) -> None:

@@ -13,9 +13,9 @@ from starlette.requests import Request
 
 from .._util import jsonio
 from .._util.asgi import Refused, host_name, read_body
-from .._util.text import first_problem
+from .._util.text import first_problem, plural
 from ..errors import DefinitionError
-from ..results import Json
+from ..results import Json, Status
 from ..wire.host import is_loopback
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
@@ -48,9 +48,9 @@ class RateLimit:
             self._recent.popitem(last=False)
         times = self._recent.setdefault(client, deque(maxlen=self._count))
         if len(times) == self._count and (wait := math.ceil(times[0] + self._seconds - now)) > 0:
-            raise Refused(
-                429, f"Too many requests. Try again in {wait} s.", {"Retry-After": str(wait)}
-            )
+            unit, size = next(each for each in reversed(_UNITS.items()) if wait >= 2 * each[1] - 1)
+            message = f"Too many requests. Try again in {plural(math.ceil(wait / size), unit)}."
+            raise Refused(429, message, {"Retry-After": str(wait)})
         times.append(now)
         self._recent.move_to_end(client)
 
@@ -106,9 +106,11 @@ class Body(BaseModel):
             return cls.model_validate(jsonio.decode(await read_body(request, limit)))
         except ValidationError as error:
             where, problem = first_problem(error)
+            if (first := error.errors()[0])["type"] == "string_too_long":
+                sizes = f"{len(first['input']):,} characters, and the limit is {MAX_MESSAGE:,}"
+                raise Refused(413, f"The message has {sizes}. Shorten it.") from None
             if where:
-                status = 413 if error.errors()[0]["type"] == "string_too_long" else 400
-                raise Refused(status, f'Correct "{where}": {problem}.') from None
+                raise Refused(400, f'Correct "{where}": {problem}.') from None
         except ValueError:
             pass
         raise Refused(400, "The request must be a JSON object.")
@@ -149,6 +151,31 @@ class Question(AgentChoice):
     def messages(self) -> list[Json]:
         """Return the history, without system messages: a caller may not write those."""
         return [m.model_dump(exclude_unset=True) for m in self.history or () if m.role != "system"]
+
+
+class SeenCall(Body):
+    """What an event said of a call. `inside` has the ids of the calls around it."""
+
+    id: str
+    name: str
+    arguments: Json
+    status: Status
+    result: str
+    inside: list[str]
+    may_write: bool
+    is_asked: bool
+
+
+class LostTurn(Question):
+    """A turn that the service does not know, with the `seen` of each of its events."""
+
+    seen: list[SeenCall]
+    is_unapproved: bool = False
+
+    @field_validator("seen", mode="before")
+    @classmethod
+    def _from_texts(cls, given: Any) -> Any:
+        return [jsonio.decode(str(each)) for each in given] if isinstance(given, list) else given
 
 
 class RecordingChoice(Body):

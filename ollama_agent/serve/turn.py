@@ -2,21 +2,23 @@
 
 import asyncio
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from .._util import log
 from .._util.asgi import Refused
-from ..agent import Agent, with_runtime
+from ..agent import Agent, all_tools, with_runtime
 from ..errors import AgentError, DefinitionError
+from ..events import Event, Nested, ToolCall, ToolResult, as_json
 from ..nesting import WritePolicy
-from ..results import Call, Json, Result
+from ..results import Call, Json
 from ..tools.approval import Decision, Deny, Ladder
-from ..tools.calls import NOT_STARTED, not_run
-from ..wire.messages import with_content
-from . import views
+from ..tools.ledger import UnknownWrite
+from . import outcomes, views
+from .outcomes import FindWrite
 
 APPROVAL_SECONDS = 300
 
@@ -41,12 +43,12 @@ class Approvals:
     def __init__(self) -> None:
         self._waiting: dict[str, asyncio.Future[Answer]] = {}
 
-    async def ask(self, call: Call, is_repeat: bool, emit: Emit) -> Answer:
+    async def ask(self, call: Call, fields: Json, emit: Emit) -> Answer:
         """Send an `approval` event, and wait for its answer."""
         id = secrets.token_urlsafe()
         answer = self._waiting[id] = asyncio.Future[Answer]()
         try:
-            await emit(views.approval(id, call) | {"repeat": is_repeat})
+            await emit(views.approval(id, call) | fields)
             async with asyncio.timeout(APPROVAL_SECONDS):
                 return await answer
         except TimeoutError:
@@ -82,6 +84,7 @@ class LiveTurn:
     """Without these nobody is asked, and a write that nothing else decides is denied."""
     is_for_page: bool = False
     with_causes: bool = False
+    find_write: FindWrite = lambda key: None
 
     def __post_init__(self) -> None:
         start = self.agent.astream if self.streamed else self.agent.aevents
@@ -94,6 +97,10 @@ class LiveTurn:
             raise Refused(400, str(error)) from None
         self._answers: dict[str, Answer | None] = {}
         """By call. None: the person has not answered."""
+        self._writes: dict[str, UnknownWrite | None] = {}
+        self._writing = {tool.name for tool in all_tools(self.agent) if tool.may_write}
+        self._inside: list[str] = []
+        """The ids of the calls around the latest event."""
         self._emit = asyncio.Future[Emit | None]()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(_log_failure)
@@ -111,9 +118,12 @@ class LiveTurn:
     async def ending(self) -> Json:
         """Wait for the run, and return its `done` or `error` event."""
         await asyncio.wait([self.task])
-        so_far = self._events.so_far
-        if None in self._answers.values():
-            so_far = _stopped_at_approval(so_far)
+        was_at_approval = None in self._answers.values()
+        # Read first: a write that ends between these two lines is then asked about again.
+        keys = (message.get("key", "") for message in self._events.so_far.messages)
+        is_writing = any((write := self._write(key)) and write.is_running for key in keys)
+        find = self._write if self.is_for_page else lambda key: None
+        so_far = outcomes.with_late_outcomes(self._events.so_far, find, was_at_approval)
         if self.task.cancelled():
             last = views.failure(STOPPED, "Stopped.", so_far)
         elif error := self.task.exception():
@@ -121,25 +131,46 @@ class LiveTurn:
             last = views.failure(status, message, so_far)
         else:
             last = views.answer(so_far)
-        return views.for_page(last, self.history, so_far) if self.is_for_page else last
+        if not self.is_for_page:
+            return last
+        return views.for_page(last, self.history, so_far) | {"is_writing": is_writing}
+
+    def _write(self, key: str) -> UnknownWrite | None:
+        """Keep each write that is found, since its agent forgets one that has been retried."""
+        self._writes[key] = self._writes.get(key) or (self.find_write(key) if key else None)
+        return self._writes[key]
 
     async def _run(self) -> None:
         emit = await self._emit
         async with self._events as events:
             async for event in events:
                 if emit:
-                    fields = inner = views.event(event, self.with_causes)
-                    while inner["type"] == "nested":
-                        inner = inner["event"]
-                    if inner["type"] == "tool_result" and inner["call"]["id"] in self._answers:
-                        inner["approval"] = self._answers.pop(inner["call"]["id"])
-                    await emit(fields)
+                    await emit(self._described(event))
+
+    def _described(self, event: Event) -> Json:
+        fields = inner = as_json(event, payloads=True, causes=self.with_causes)
+        self._inside = []
+        while isinstance(event, Nested):
+            self._inside.append(event.call_id)
+            event, inner = event.event, inner["event"]
+        if isinstance(event, ToolCall | ToolResult):
+            inner["shown"] = views.shown(event.call, inner.pop("images", ()))
+            fields |= self._seen(event.call)
+        if isinstance(event, ToolResult) and event.call.id in self._answers:
+            inner["approval"] = self._answers.pop(event.call.id)
+        return fields
+
+    def _seen(self, call: Call, is_asked: bool = False) -> Json:
+        may_write = call.name in self._writing
+        seen = outcomes.seen(call, self._inside, may_write, is_asked)
+        return {"seen": seen, "may_write": may_write} if self.is_for_page else {}
 
     async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
         if not (self.approvals and (emit := self._emit.result())):
             return False
         self._answers[call.id] = None
-        answer = self._answers[call.id] = await self.approvals.ask(call, is_repeat, emit)
+        fields = {"repeat": is_repeat, **self._seen(call, is_asked=True)}
+        answer = self._answers[call.id] = await self.approvals.ask(call, fields, emit)
         return DECISIONS[answer]
 
 
@@ -148,12 +179,14 @@ class RecentTurns:
 
     def __init__(self) -> None:
         self._turns: dict[str, LiveTurn] = {}
+        self._disowned = deque[str](maxlen=MOST_KEPT)
+        """Ids that a caller has been told are unknown. A request that comes late must not run."""
 
     def add(self, id: str | None, turn: LiveTurn) -> None:
         """Keep a turn that has an id, until a little after it ends."""
         if id is None:
             return
-        if self._turns.setdefault(id, turn) is not turn:
+        if id in self._disowned or self._turns.setdefault(id, turn) is not turn:
             turn.stop()
             raise Refused(400, 'This "turn" has been used. Choose a new random one.')
         for old in [id for id, each in self._turns.items() if each.task.done()][:-MOST_KEPT]:
@@ -164,19 +197,9 @@ class RecentTurns:
     def get(self, id: str) -> LiveTurn:
         """Return the turn with this id, or refuse the request."""
         if id not in self._turns:
+            self._disowned.append(id)
             raise Refused(404, "The service does not know this turn.")
         return self._turns[id]
-
-
-def _stopped_at_approval(result: Result) -> Result:
-    """Tell the model that the calls which never started were stopped, which was no accident."""
-    calls, messages, told = [*result.calls], [*result.messages], not_run("the run was stopped.")
-    # The messages end in the results of the last calls.
-    for back, call in enumerate(reversed(result.calls), start=1):
-        if (call.status, call.output) == NOT_STARTED[:2]:
-            calls[-back] = replace(call, output=told.output)
-            messages[-back] = with_content(messages[-back], told.output)
-    return replace(result, calls=calls, messages=messages)
 
 
 def _log_failure(task: asyncio.Task[None]) -> None:

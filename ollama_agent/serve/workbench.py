@@ -8,23 +8,24 @@ from pathlib import Path
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from .. import examples
 from .._util import jsonio
-from .._util.asgi import Refused, while_connected
+from .._util.asgi import JsonResponse, Refused, while_connected
 from .._util.effects import Effects, acomplete
 from ..agent import Agent
-from ..errors import FixtureError, OllamaError
+from ..errors import AgentError, FixtureError
 from ..evals.report import EVALUATION, load_evaluation
 from ..quirks.probe import Probe
 from ..recording import endpoints, lone
 from ..recording.fixture import Bodies, Fixture, Step
+from ..recording.folder import is_recording
 from ..recording.manifest import Entry
 from ..recording.store import has_steps, load, walk
 from ..results import Json
 from ..wire.http import HttpRequest, Server, exchange
-from . import views
+from . import reports
 from .guard import EditedRequest, Policy
 
 
@@ -38,8 +39,8 @@ class Workbench:
         self._folder = folder and folder.resolve()
         self._agent = agent
         self._policy = policy
-        self._fixtures = _Folders(lambda path: views.run_summary(load(path)))
-        self._evaluations = _Folders(lambda path: views.evaluation_summary(load_evaluation(path)))
+        self._fixtures = _Folders(lambda path: reports.run_summary(load(path)))
+        self._evaluations = _Folders(lambda path: reports.evaluation_summary(load_evaluation(path)))
         self._lock = threading.Lock()
 
     def listing(self, request: Request) -> Response:
@@ -47,31 +48,47 @@ class Workbench:
         with self._lock:
             self._scan()
             fixtures, evaluations = self._fixtures.summaries(), self._evaluations.summaries()
-        return JSONResponse({"fixtures": fixtures, "evaluations": evaluations})
+        failed = self._failed_cases(evaluations)
+        fixtures = [each | failed.get(each["name"], {}) for each in fixtures]
+        evaluations = [each | {"failures": None} for each in evaluations]
+        return JsonResponse({"fixtures": fixtures, "evaluations": evaluations})
 
     def fixture(self, request: Request) -> Response:
-        """Give one fixture's steps."""
-        return JSONResponse(views.run(self._named(request)))
+        """Give one fixture's steps, and why it fails its case if it is an evaluation's."""
+        view = reports.run(self._named(request))
+        with self._lock:
+            failed = self._failed_cases(self._evaluations.summaries())
+        return JsonResponse(view | failed.get(request.query_params["name"], {}))
+
+    def _failed_cases(self, evaluations: list[Json]) -> dict[str, Json]:
+        """Return, by the names of their fixtures, the cases that have failed."""
+        return {
+            f"{each['name']}/{path}": {"failed_in": each["name"], "failure": failure}
+            for each in evaluations
+            for path, failure in each.get("failures", {}).items()
+        }
 
     def exchange(self, request: Request) -> Response:
         """Give one step's bodies, which are too large to send with every step."""
         step = self._named(request).step(request.path_params["step"])
         sides = {"request": step.request_body, "response": step.response_body}
-        return JSONResponse({side: body.decode(errors="replace") for side, body in sides.items()})
+        return JsonResponse({side: body.decode(errors="replace") for side, body in sides.items()})
 
     def diff(self, request: Request) -> Response:
         """Give two fixtures and their differences."""
-        return JSONResponse(views.comparison(self._named(request, "a"), self._named(request, "b")))
+        return JsonResponse(
+            reports.comparison(self._named(request, "a"), self._named(request, "b"))
+        )
 
     def evaluation(self, request: Request) -> Response:
         """Give one evaluation, in which fixtures have the names that the listing gives them."""
         self._scan()
         folder = self._evaluations.path(request.query_params.get("name", ""))
         names = {path: name for name, path in self._fixtures.paths.items()}
-        scores = views.evaluation(
+        scores = reports.evaluation(
             load_evaluation(folder), lambda path: names.get(Path(os.path.normpath(folder / path)))
         )
-        return JSONResponse(scores)
+        return JsonResponse(scores)
 
     async def send(self, request: Request) -> Response:
         """Send an edited request, and compare its reply with the recorded one."""
@@ -81,6 +98,10 @@ class Workbench:
     async def prompt(self, request: Request) -> Response:
         """Render an edited request."""
         step, _, payload = await self._edited(request)
+        if not (isinstance(model := payload.get("model"), str) and model):
+            raise Refused(
+                400, 'The request has no "model", whose template makes the prompt. Add one.'
+            )
         return await self._ask_ollama(request, lambda to: _render_edited(to, step, payload))
 
     async def _edited(self, request: Request) -> tuple[Step, bytes, Json]:
@@ -105,8 +126,8 @@ class Workbench:
         server = Server(agent.host, agent.headers, agent.timeout, agent.transport)
         try:
             async with aclosing(server):
-                return JSONResponse(await while_connected(request.receive, acomplete(work(server))))
-        except OllamaError as error:
+                return JsonResponse(await while_connected(request.receive, acomplete(work(server))))
+        except AgentError as error:
             raise Refused(502, str(error)) from None
 
     def _named(self, request: Request, parameter: str = "name") -> Fixture:
@@ -144,7 +165,7 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
     entry = Entry(path=path, status=old.entry.status, error=old.entry.error)
     before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
     after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
-    return views.comparison(before, after) | {
+    return reports.edited(before, after) | {
         "response": reply.body.decode(errors="replace"),
         "warnings": endpoints.remarks(path, payload),
     }
@@ -195,7 +216,8 @@ def _baseline_of(folder: Path) -> list[Path]:
 
 
 def _version(folder: Path) -> str:
-    """Return a text that changes whenever a file in the folder does."""
+    """Return a text that changes whenever a file in the folder does, or its recording is killed."""
     with suppress(OSError), os.scandir(folder) as files:
-        return str(hash(frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)))
+        stamps = frozenset((f.name, f.stat().st_mtime_ns, f.stat().st_size) for f in files)
+        return str(hash((stamps, is_recording(folder))))
     return ""

@@ -16,7 +16,7 @@ from ..nesting import RunScope, current, holding_back
 from . import failures
 from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
 from .arguments import stable
-from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, not_run, unknown
+from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, as_text, not_run, unknown
 from .functions import Source, values_for
 from .invoke import Invocation
 from .ledger import Ledger, UnknownWrite, Write, settle_late
@@ -200,7 +200,7 @@ class Executor:
             return outcome
         finally:
             if unsettled := write.end(outcome):
-                attempt.when_ended(functools.partial(_ended_late, unsettled, tool.package))
+                attempt.when_ended(functools.partial(_ended_late, unsettled, call, tool.package))
 
     def _attempt(self, call: CallState, attempt: Invocation) -> Effects[Outcome]:
         """Call the tool, and turn what it returns or raises into an outcome."""
@@ -275,7 +275,11 @@ def _returned(call: CallState, value: Any, can_see: bool) -> Outcome:
 
 
 def _ended_late(
-    write: UnknownWrite, package: str, has_returned: bool, error: BaseException | None
+    write: UnknownWrite, call: CallState, package: str, has_returned: bool, value: Any
 ) -> None:
-    has_failed = isinstance(error, Exception) and not failures.may_have_been_applied(error, package)
-    settle_late(write, has_returned if has_returned or has_failed else None)
+    if has_returned:
+        settle_late(write, True, as_text(_returned(call, value, can_see=False).output))
+    elif isinstance(value, Exception) and not failures.may_have_been_applied(value, package):
+        settle_late(write, False, f"Error: {failures.describe(value)}")
+    else:
+        settle_late(write, None)

@@ -58,15 +58,16 @@ class Invocation:
         self._future: Future[Any] | None = None
         self._context: BaseException | None = None
 
-    def when_ended(self, report: Callable[[bool, BaseException | None], None]) -> None:
-        """Report whether the function returned, or what it raised, once it has really ended.
+    def when_ended(self, report: Callable[[bool, Any], None]) -> None:
+        """Report whether the function returned, and its value or error, once it has really ended.
 
         A thread cannot be stopped, so that may be long after its timeout.
         """
 
         def ended(thread: "Future[Any]") -> None:
             error = thread.exception()
-            report(error is None and not inspect.isawaitable(thread.result()), error)
+            value = thread.result() if error is None else error
+            report(error is None and not inspect.isawaitable(value), value)
 
         if self._future:
             self._future.add_done_callback(ended)

@@ -19,7 +19,7 @@ from .._util import jsonio, log
 from .._util.effects import Effects
 from ..results import Call, Json
 from ..wire.messages import Message, answered_calls
-from .calls import CallState, Outcome, Toolbox, as_text, not_run, unknown
+from .calls import MAX_RESULT, CallState, Outcome, Toolbox, as_text, not_run, shortened, unknown
 from .functions import bound_arguments, layers
 
 SETTLED_SECONDS = 3600
@@ -65,6 +65,7 @@ class UnknownWrite:
     _holds_others: bool = field(default=True, repr=False)
     _is_from_history: bool = field(default=False, repr=False)
     """A history may be forged, so this binds only the runs that have it."""
+    _late_result: str = field(default="", repr=False)
     _expires: float = field(default=math.inf, repr=False)
 
     def settle(self, applied: bool) -> None:
@@ -126,10 +127,11 @@ class _Resumed:
 _resumed = _Resumed()
 
 
-def settle_late(write: UnknownWrite, applied: bool | None) -> None:
+def settle_late(write: UnknownWrite, applied: bool | None, result: str = "") -> None:
     """Note how a write ended after its run stopped waiting for it, if that is clear."""
     with _lock:
         if applied is not None:
+            write._late_result = shortened(result, MAX_RESULT)
             write.settle(applied)
             write._holds_others = applied  # Nobody has told its user, who may be among them.
             log.info("write %s ended late: %s", write.name, "ok" if applied else "failed")

@@ -9,29 +9,36 @@ from ollama_agent._util import asgi
 from ollama_agent.serve import create_app, guard
 
 
-@pytest.fixture
-def serve(server):
+class Services:
     """Starts the service on a thread, with the given agent or the examples, and returns its URL."""
-    started = []
 
-    def start(agent=None, allowed=(), fixtures=None, **policy):
+    def __init__(self, server):
+        self._server, self._started = server, []
+
+    def __call__(self, agent=None, allowed=(), fixtures=None, **policy):
         served = {"agent": agent} if agent else {n: examples.example(n) for n in examples.AGENTS}
-        agents = {name: each.replace(host=server.url) for name, each in served.items()}
+        agents = {name: each.replace(host=self._server.url) for name, each in served.items()}
         app = create_app(agents, guard.Policy(**policy), allowed, fixtures)
         config = uvicorn.Config(
             app, log_config=None, lifespan="off", ws="none", timeout_graceful_shutdown=1
         )
         service, listener = uvicorn.Server(config), asgi.bound("127.0.0.1", 0)
         thread = threading.Thread(target=service.run, args=[[listener]], daemon=True)
-        started.append((service, thread))
+        self._started.append((service, thread))
         url = asgi.url(listener)
         thread.start()
         return url
 
-    yield start
-    for service, thread in started:
-        service.should_exit = True
-        thread.join(20)
+    def stop(self):
+        for service, thread in self._started:
+            service.should_exit = True
+            thread.join(20)
+
+
+@pytest.fixture
+def serve(server):
+    yield (services := Services(server))
+    services.stop()
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +56,7 @@ def visit(serve, browser):
     pages, foreign, errors = [], [], []
 
     def opening(url, at="", **context):
-        pages.append(page := browser.new_page(**context))
+        pages.append(page := browser.new_context(**context).new_page())
         page.on("request", lambda sent: sent.url.startswith(url) or foreign.append(sent.url))
         page.on("pageerror", lambda error: errors.append(error))
         page.goto(f"{url}/{at}")
@@ -57,5 +64,5 @@ def visit(serve, browser):
 
     yield opening
     for page in pages:
-        page.close()
+        page.context.close()
     assert (foreign, errors) == ([], [])

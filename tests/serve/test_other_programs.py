@@ -11,7 +11,8 @@ import pytest
 from ollama_agent import Agent, OllamaError
 from ollama_agent.events import Text
 from tests.support.endpoints import completion, serve_all_endpoints
-from tests.support.fake import FakeOllama, Raw, Say, free_port, text_line, wait_for_port
+from tests.support.fake import FakeOllama, Raw, Say, free_port, text_line
+from tests.support.network import nginx
 
 pytestmark = pytest.mark.system
 
@@ -66,20 +67,12 @@ def test_a_real_client_records_and_replays_through_the_proxy(server, launch, tmp
 def balancer(server, tmp_path):
     """nginx with the configuration from the docs, before two servers."""
     second, port = FakeOllama(), free_port()
-    site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.S)[1]
+    site = re.search(r"```nginx\n(upstream.*?)```", (ROOT / "docs/service.md").read_text(), re.S)[1]
     for documented, real in [("gpu1:11434", server), ("gpu2:11434", second)]:
         site = site.replace(documented, real.url.removeprefix("http://"))
     site = site.replace("listen 8080", f"listen 127.0.0.1:{port}")
-    temporary = "".join(
-        f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    )
-    config = tmp_path / "nginx.conf"
-    head = "daemon off; master_process off; pid pid; events {}"
-    config.write_text(f"{head} http {{ access_log off; {temporary} {site} }}")
-    with subprocess.Popen(["nginx", "-p", tmp_path, "-e", "stderr", "-c", config]) as nginx:
-        wait_for_port(port)
+    with nginx(tmp_path, site, port):
         yield f"http://127.0.0.1:{port}/ollama", [server, second]
-        nginx.terminate()
     second.stop()
 
 

@@ -1,11 +1,13 @@
 """The page's fixtures view, in real headless Chromium."""
 
+import json
 import shutil
+import threading
 
 import pytest
 from playwright.sync_api import expect
 
-from ollama_agent import AgentError, Defer, Paused
+from ollama_agent import AgentError, Client, Defer, Paused, Recorder
 from ollama_agent.evals import Case, evaluate
 from tests.support.fake import Say, call, error
 from tests.support.helpers import Bank, plus
@@ -172,7 +174,7 @@ def test_an_evaluation_leads_to_its_runs_and_their_differences(
     expect(page.get_by_role("heading", name="1 of 2 passed")).to_be_visible()
     broken = page.locator("tbody tr").first
     expect(broken.locator(".badge")).to_have_text(["failed", "broken"])
-    expect(broken.locator("code")).to_have_text(["plus(x=1, y=1)", f"plus(x={BIG}, y=1)"])
+    expect(broken.locator("code")).to_have_text([f"plus(x={BIG}, y=1)", "plus(x=1, y=1)"])
     broken.get_by_role("link", name=MARKUP).click()
     expect(page.locator("#detail .answer")).to_contain_text("Wrong")
     page.go_back()
@@ -193,3 +195,107 @@ def test_recordings_and_fixtures_work_without_ollama_on_a_narrow_screen(server, 
     page.get_by_role("button", name="shoes").click()
     expect(page.locator("#log .answer")).to_contain_text("799")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_an_edit_gets_the_verdict_of_rerun_once_and_revert_clears_it(server, record, browse):
+    record("sum", call("plus", x=1, y=2), "Three")
+    page = browse("?name=./runs/sum&edit=1")
+    editor = page.get_by_label("Request", exact=True)
+    original = editor.input_value()
+    editor.fill(original.replace('"model": "m"', '"model": "other"'))
+    server.script(call("plus", y=2, x="1"))
+    page.get_by_role("button", name="Send").dblclick(delay=100)
+    expect(page.get_by_text("The reply is the same")).to_be_visible()
+    assert len(server.requests) == 3
+    page.get_by_role("button", name="Revert").click()
+    expect(page.get_by_text("The reply is")).to_have_count(0)
+    editor.fill(original.replace('"model": "m",', ""))
+    page.get_by_role("button", name="Show prompt").click()
+    expect(page.locator("#detail .error")).to_contain_text('has no "model"')
+
+
+def test_compare_with_takes_a_unique_match_and_a_miss_keeps_the_run(record, browse):
+    record("that", "One")
+    page = browse("?name=examples/shoes")
+    for text, said in (("zebra", "No fixture has this name"), ("examples", "fixtures fit")):
+        page.get_by_label("Compare with").fill(text)
+        page.keyboard.press("Enter")
+        expect(page.locator(".picker")).to_contain_text(said)
+        expect(page.locator("#step-1")).to_be_visible()
+    page.get_by_label("Compare with").fill("hat")
+    page.keyboard.press("Enter")
+    expect(page.locator("#verdict")).to_be_visible()
+    assert page.url.endswith("with=examples/hat")
+
+
+def test_a_failed_case_says_what_was_expected_and_is_found(server, browse, make, tmp_path):
+    server.script("Hi", "Hi")
+    cases = [Case(id="good", prompt="Hi"), Case(id="sum", prompt="Add", calls=[{"name": "plus"}])]
+    evaluate(make(plus), cases, record=tmp_path / "runs/trial")
+    page = browse()
+    page.get_by_label("Search fixtures").fill("failed")
+    page.locator(".item[title$='m/sum']").click()
+    expect(page.locator(".heading .badge")).to_have_text("failed")
+    expect(page.locator(".problems code")).to_have_text(["plus()", "no call"])
+    page.get_by_role("link", name="its evaluation").click()
+    expect(page.get_by_role("heading", name="1 of 2 passed")).to_be_visible()
+
+
+def test_a_baseline_gets_the_command_lines_verdict(server, browse, make, tmp_path):
+    def run(name, id, *replies, **options):
+        server.script(*replies)
+        case = Case(id=id, prompt=id, answer_contains="Hi")
+        evaluate(make(), [case], repeat=len(replies), record=tmp_path / "runs" / name, **options)
+
+    run("base", "a", "Hi")
+    run("other", "b", "Hi", baseline=tmp_path / "runs/base")
+    run("flaky", "a", "Hi", "No", "Hi", baseline=tmp_path / "runs/base")
+    expect(browse("?evaluation=./runs/other").locator(".scores")).to_contain_text("nothing can be")
+    page = browse("?evaluation=./runs/flaky")
+    expect(page.locator("tbody .badge")).to_have_text(["failed", "broken", "passed", "passed"])
+    expect(page.locator(".scores")).to_contain_text("0 fixed, 1 broken. The difference could be")
+
+
+def test_search_finds_an_error_and_a_later_question(server, make, browse, tmp_path):
+    server.script("One", error(500, "out of memory"))
+    with Recorder(tmp_path / "runs/chat") as recorder, pytest.raises(AgentError):
+        make().run("Zebras?", history=make().run("Hi", record=recorder).messages, record=recorder)
+    page = browse()
+    for words in ("zebras", "out of memory"):
+        page.get_by_label("Search fixtures").fill(words)
+        expect(page.locator(".item:visible")).to_contain_text(["chat"])
+
+
+def test_another_clients_requests_can_be_told_apart_and_read(server, browse, tmp_path):
+    name = f"{'a_very_long_name_' * 4}two"
+    body = '{"model":"%s","messages":[{"role":"user","content":"Hi, {x}"}],"options":{"seed":%s}}'
+    server.respond = lambda request: Say("Hello")
+    with Recorder(tmp_path / "runs" / name) as recorder:
+        for fields in (("a", BIG), ("b", BIG), ("b", "1e999")):
+            Client(server.url).chat((body % fields).encode(), record=recorder)
+    page = browse(f"?name=./runs/{name}")
+    expect(page.locator("#step-2 .setup")).to_have_text(["modelb"])
+    expect(page.locator("#step-3 .setup")).to_contain_text(["Infinity"])
+    assert page.locator(".item .title").first.evaluate("e => e.scrollWidth <= e.clientWidth")
+    page.locator("#step-1").get_by_text("Request JSON").click()
+    indented = json.dumps(json.loads(body % ("a", BIG)), indent=2)
+    assert page.locator("#step-1 pre").text_content() == indented
+
+
+def test_a_run_that_is_still_recording_is_no_failure_and_stays_open(server, make, browse, tmp_path):
+    steps = threading.Semaphore(1)
+    replies = [*sums(2), Say("Done")]
+    server.respond = lambda request: steps.acquire(timeout=60) and replies.pop(0)
+    options = {"record": tmp_path / "runs/slow"}
+    (running := threading.Thread(target=make(plus).run, args=["Add"], kwargs=options)).start()
+    page = browse()
+    page.get_by_role("link", name="slow").click()
+    expect(page.locator("#step-2")).to_contain_text("Waiting for this reply")
+    expect(page.locator(".heading .badge")).to_have_text("recording")
+    assert page.locator(".problems").count() == 0
+    for step in (1, 2):
+        page.locator(f"#step-{step}").get_by_text("Request JSON").click()
+    steps.release(2)
+    running.join()
+    expect(page.locator(".heading .badge")).to_have_text("ok")
+    expect(page.locator("#detail pre:visible")).to_have_count(2)

@@ -1,4 +1,4 @@
-// Requests to the service. An error that has a `status` is the service's refusal.
+// Requests to the service. An error with `isRefusal` is the service's own, so nothing has run.
 
 import { askForToken, authorization } from "./token.js";
 
@@ -33,5 +33,7 @@ async function request(path, options) {
     return request(path, options);
   }
   const { error } = await response.json().catch(() => ({}));
-  throw Object.assign(new Error(error ?? `The service answered ${response.status}.`), { status: response.status });
+  // A gateway's error, or a crash, says nothing of what the service has done.
+  const facts = { status: response.status, isRefusal: Boolean(error) && response.status < 500 };
+  throw Object.assign(new Error(error ?? `The service answered ${response.status}.`), facts);
 }

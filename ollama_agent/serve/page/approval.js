@@ -1,7 +1,9 @@
 // The panel that asks about one write.
 
 import { post } from "./api.js";
+import { noteApproval } from "./conversation.js";
 import { button, byId, el, set, settle } from "./dom.js";
+import { follow } from "./scrolling.js";
 
 const ANSWERS = {
   approved: "Approved.",
@@ -9,12 +11,14 @@ const ANSWERS = {
   expired: "This approval expired, so the write did not run.",
 };
 
-export function approvalPanel({ id, call, arguments: exact, repeat }) {
+export function approvalPanel({ id, call, lines, repeat }, onAnswer) {
   const decide = async (approve) => {
     byId("message").focus();
     buttons.hidden = true;
+    if (approve) noteApproval(id);
     try {
       await post("approval", { id, approve });
+      if (buttons.isConnected) onAnswer();
       close(approve ? "approved" : "denied");
     } catch (error) {
       if (!buttons.isConnected) return;
@@ -37,7 +41,8 @@ export function approvalPanel({ id, call, arguments: exact, repeat }) {
     settle(button("Deny", "", () => decide(false))),
   );
   const warning = repeat && el("p", "warn", "This is a repeat: the same write has already run in this turn.");
-  const node = el("div", "approval", el("strong", "", `${call.name} wants to write`), warning, el("pre", "", exact), buttons, status);
+  const given = lines.length > 0 && el("pre", "", lines.map((line) => el("div", "", `${line}\n`)));
+  const node = el("div", "approval", el("strong", "", `${call.name} wants to write`), warning, given, buttons, status);
   set(node, { tabIndex: -1, role: "group", ariaLabel: `Approve ${call.name}?` });
   node.onkeydown = (event) => {
     const isTyping = event.key.length === 1 && !(event.ctrlKey || event.metaKey);
@@ -50,5 +55,6 @@ export function approvalPanel({ id, call, arguments: exact, repeat }) {
 export function drawAttention(node) {
   const isBusy = byId("message").value || document.activeElement === byId("agent");
   if (!isBusy) node.focus({ preventScroll: true });
+  follow(false);
   node.scrollIntoView({ block: "nearest" });
 }

@@ -1,19 +1,25 @@
-// The chat view: send turns, and show which of them the model will see.
+// The chat view: send turns, learn how each ended, and show which of them the model will see.
 
 import { drawAttention } from "./approval.js";
 import { setDraft, setUpComposer, showRunning } from "./composer.js";
-import { addEvent, addTurn, clear, conversation, isEnding, save } from "./conversation.js";
+import { addEvent, addTurn, clear, conversation, endingIn, forgetRecording, isEnding, save } from "./conversation.js";
 import { button, byId, el } from "./dom.js";
-import { run, stop } from "./running.js";
+import { endingOf, laterEndingOf, streamed } from "./running.js";
+import { follow, setUpScrolling } from "./scrolling.js";
 import { turnView } from "./turn.js";
+import { waitFor } from "./waiting.js";
 
-const NEAR_END_PX = 80;
+const ASK_EVERY_MS = 1000;
+const LEAVING = "A write in this chat may still be under way. A new chat will not show how it ends. Start one anyway?";
 
-const [scroller, select] = [byId("scroller"), byId("agent")];
+const select = byId("agent");
 const views = new Map();
+let agents = [];
 let running = null;
+let asking = null;
 
-const scrollToEnd = () => (scroller.scrollTop = scroller.scrollHeight);
+const unended = () => conversation.turns.find((turn) => !endingIn(turn));
+const stillWriting = () => conversation.turns.filter((turn) => endingIn(turn)?.is_writing);
 
 function draw(turn) {
   const view = turnView(turn);
@@ -23,79 +29,119 @@ function draw(turn) {
   turn.events.forEach(view.show);
 }
 
-function markFate(turn) {
+function mark(turn, className, text, ...actions) {
   const { node } = views.get(turn);
-  const ending = turn.events.at(-1);
-  const mark = (className, text, ...actions) => {
-    node.querySelector(".fate")?.remove();
-    node.className = `turn ${className}`;
-    node.append(el("div", "fate", el("span", "note", text), actions));
-  };
+  if (node.querySelector(".fate .note")?.textContent === text) return;
+  node.querySelector(".fate")?.remove();
+  node.className = `turn ${className}`;
+  if (text) node.append(el("div", "fate", el("span", "note", text), actions));
+}
+
+function markFate(turn) {
+  const ending = endingIn(turn);
+  const edit = button("Edit", "small", () => setDraft([conversation.draft, turn.question].join("\n").trim()));
+  if (!ending) return;
   if (turn.isCrowdedOut) {
-    mark("dropped", "Dropped to make room in the context window. The model no longer sees this turn.");
-  } else if (ending?.type === "error" && turn.messages) {
-    mark("", "The model will see this message and its calls, so you can ask it to continue.");
-  } else if (ending?.type === "error") {
-    const retry = button("Retry", "small", () => send(turn.question) && byId("message").focus());
-    const edit = button("Edit", "small", () => setDraft([conversation.draft, turn.question].join("\n").trim()));
-    mark("dropped", "Dropped: the model will not see this turn.", retry, edit);
+    mark(turn, "dropped", "Dropped to make room in the context window. The model no longer sees this turn.");
+  } else if (ending.type === "done") {
+    if (turn.messages) mark(turn, "", "");
+    else mark(turn, "dropped", "Only a recording: the model will not see this turn.");
+  } else if (turn.messages) {
+    const more = ending.may_have_written ? " It may have made further calls, which the page did not see." : "";
+    mark(turn, "", `The model will see this message and its calls, so you can ask it to continue.${more}`);
+  } else if (ending.may_have_written) {
+    mark(turn, "unknown", "The page saw no call, but a write may have run. Check that before you send this again.", edit);
+  } else {
+    const retry = button("Retry", "small", async () => (await send(turn.question)) && byId("message").focus());
+    mark(turn, "dropped", "Dropped: the model will not see this turn.", retry, edit);
   }
 }
 
-async function follow(turn, eventsUntil) {
-  const [view, controller] = [views.get(turn), (running = new AbortController())];
+function show(turn, event) {
+  const view = views.get(turn);
+  const wasAsking = turn.events.at(-1)?.type === "approval";
+  if (event.type !== "unknown") addEvent(turn, event);
+  view.show(event);
+  if (event.type === "approval") drawAttention(view.node.querySelector(".approval:not(.closed)"));
+  else if (event.type === "unknown") mark(turn, "unknown", `The page does not know how this turn ended. ${event.why} It keeps asking.`);
+  else if (wasAsking || event.type === "error") follow();
+  if (isEnding(event)) conversation.turns.forEach(markFate);
+}
+
+function showIdle() {
+  if (running) return;
+  waitFor(unended() ? "Asking the service how the turn ended" : stillWriting().length > 0 ? "Waiting for a write to end" : "");
+}
+
+// Asks about a turn whose stream is gone, and about writes that have outlasted their turns.
+function catchUp() {
+  const askAll = async () => {
+    const lost = !running && unended();
+    const ending = lost && (await endingOf(lost, conversation.history));
+    if (views.has(lost)) show(lost, ending);
+    for (const turn of stillWriting()) {
+      const later = await laterEndingOf(turn);
+      if (views.has(turn) && !later.is_writing) show(turn, { ...later, type: "later" });
+    }
+    showIdle();
+  };
+  return (asking ??= askAll().finally(() => (asking = null)));
+}
+
+async function run(fields, path, body) {
+  const [turn, controller] = [addTurn(fields), (running = new AbortController())];
+  draw(turn);
   showRunning(true);
-  scrollToEnd();
-  for await (const event of eventsUntil(controller.signal)) {
-    if (running !== controller) return;
-    const isAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
-    addEvent(turn, event);
-    view.show(event);
-    if (isEnding(event)) conversation.turns.forEach(markFate);
-    if (event.type === "approval") drawAttention(view.node.querySelector(".approval:not(.closed)"));
-    else if (isAtEnd || event.type === "error") scrollToEnd();
+  waitFor("Waiting for the model");
+  follow();
+  for await (const event of streamed(path, { ...body, turn: turn.id }, controller.signal)) {
+    if (running === controller) show(turn, event);
   }
   if (running !== controller) return;
+  const is_stop = controller.signal.aborted;
+  turn.stop ??= { is_stop, error: is_stop ? "Stopped." : "The connection to the service broke off." };
+  save();
   running = null;
   showRunning(false);
+  showIdle();
+  await asking;
+  if (unended()) catchUp();
 }
 
-function start(fields, path, body) {
-  if (running) return false;
-  const turn = addTurn(fields);
-  draw(turn);
-  follow(turn, (signal) => run(path, { ...body, turn: turn.id }, signal));
+async function send(message) {
+  if (!running && unended()) await catchUp();
+  if (running || unended()) return false;
+  forgetRecording();
+  conversation.turns.forEach(markFate);
+  const { agent, history } = conversation;
+  const mayWrite = agents.find(({ name }) => name === agent).may_write;
+  run({ question: message, mayWrite }, "agent/stream", { message, history, agent, ask: true });
   return true;
 }
 
-function send(message) {
-  const { agent, history } = conversation;
-  return start({ question: message }, "agent/stream", { message, history, agent, ask: true });
-}
-
 function reset() {
+  const mayBeWriting = unended()?.events.some((event) => event.may_write) || stillWriting().length > 0;
+  if (mayBeWriting && !confirm(LEAVING)) return;
   running?.abort();
   running = null;
   showRunning(false);
   clear();
   views.clear();
+  showIdle();
   byId("log").replaceChildren();
   byId("welcome").hidden = false;
-  scroller.scrollTop = 0;
+  byId("scroller").scrollTop = 0;
   byId("message").focus();
 }
 
-function restore() {
-  conversation.turns.forEach(draw);
-  conversation.turns.forEach(markFate);
-  const last = conversation.turns.at(-1);
-  if (!last || isEnding(last.events.at(-1))) return;
-  follow(last, async function* () {
-    yield await stop(last.id, "Stopped, because the page was reloaded.");
-  });
+// A copy of the tab gets the conversation too, but not `stop`, and so leaves the turn running.
+function leave() {
+  if (running) unended().stop = { error: "Stopped, because the page was reloaded." };
+  save();
 }
 
-export function setUpChat({ agents, recordings, recorded_model }) {
+export function setUpChat({ agents: served, recordings, recorded_model }) {
+  agents = served;
   const choose = (wanted) => {
     const { name, model, tools } = agents.find(({ name }) => name === wanted) ?? agents[0];
     conversation.agent = select.value = name;
@@ -110,20 +156,25 @@ export function setUpChat({ agents, recordings, recorded_model }) {
     const label = [el("strong", "", name), el("span", "muted clipped", question)];
     const replay = () => {
       choose(agent);
-      start({ question, note }, "replay", { recording: name });
+      run({ question, note, recordingOf: agent }, "replay", { recording: name });
       byId("message").focus();
     };
     byId("recordings").append(button(label, "", replay));
   }
+  byId("about-recordings").hidden = recordings.length === 0;
   byId("reset").onclick = reset;
   setUpComposer(send, () => running?.abort());
-  // Leaving aborts the stream, and the next visit asks how the turn ended.
-  window.addEventListener("pagehide", save);
-  restore();
+  setUpScrolling();
+  window.addEventListener("pagehide", leave);
+  conversation.turns.forEach(draw);
+  conversation.turns.forEach(markFate);
+  showIdle();
+  catchUp();
+  setInterval(catchUp, ASK_EVERY_MS);
 
   return () => {
     document.title = "ollama-agent";
-    if (conversation.turns.length) scrollToEnd();
+    if (conversation.turns.length) follow();
     byId("message").focus();
   };
 }

@@ -31,7 +31,7 @@ function shortNames(names) {
 
 function outcome(name, label, run) {
   const said = run.error ?? run.answer ?? run.problems.at(-1)?.text ?? (run.paused ? "It waits for a decision." : "It ends without an answer.");
-  const title = el("h3", "", set(link(href({ name }), "clipped", label), { title: name }), runBadge(run));
+  const title = el("h3", "", set(link(href({ name }), "title", label), { title: name }), runBadge(run));
   return el("section", "outcome", title, el("div", run.error ? "content bad" : "content", said), el("p", "note", runFacts(run)));
 }
 

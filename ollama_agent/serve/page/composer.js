@@ -23,7 +23,7 @@ export function showRunning(isRunning) {
   settle(shown).hidden = false;
 }
 
-// `send` returns whether it took the text.
+// `send` resolves to whether it took the text.
 export function setUpComposer(send, stop) {
   message.value = conversation.draft;
   message.oninput = () => {
@@ -35,15 +35,15 @@ export function setUpComposer(send, stop) {
     event.preventDefault();
     byId("composer").requestSubmit();
   };
-  byId("composer").onsubmit = (event) => {
+  byId("composer").onsubmit = async (event) => {
     event.preventDefault();
     const text = message.value.trim();
-    if (text && send(text)) setDraft("");
+    if (text && (await send(text))) setDraft(message.value.replace(text, "").trimStart());
   };
   byId("stop").onclick = stop;
-  byId("chat-view").onkeydown = (event) => {
-    if (event.key === "Escape" && !event.isComposing) stop();
-  };
+  document.addEventListener("keydown", (event) => {
+    if (event.key === "Escape" && !event.isComposing && !byId("chat-view").hidden) stop();
+  });
 }
 
 function warm() {

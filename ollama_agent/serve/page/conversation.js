@@ -8,6 +8,8 @@ export const conversation = { agent: "", draft: "", ...blank(), ...JSON.parse(se
 
 export const isEnding = (event) => ["done", "error"].includes(event?.type);
 
+export const endingIn = (turn) => turn.events.findLast(isEnding);
+
 export function clear() {
   Object.assign(conversation, blank());
   save();
@@ -15,23 +17,47 @@ export function clear() {
 
 export function addTurn(fields) {
   const id = Array.from(crypto.getRandomValues(new Uint32Array(4)), (part) => part.toString(16).padStart(8, "0")).join("");
-  // `messages` counts what the turn has in the history.
-  const turn = { id, ...fields, events: [], messages: 0, isCrowdedOut: false };
+  // `messages` counts what the turn has in the history, and `approved` has the ids of approvals.
+  const turn = { id, ...fields, events: [], approved: [], messages: 0, isCrowdedOut: false };
   conversation.turns.push(turn);
   save();
   return turn;
 }
 
 export function addEvent(turn, event) {
-  const last = turn.events.at(-1);
-  if ("text" in event && last?.type === event.type) last.text += event.text;
-  else turn.events.push({ ...event, history: undefined, calls: undefined });
+  if (!joinText(turn.events.at(-1), event)) turn.events.push({ ...structuredClone(event), history: undefined, calls: undefined });
   if (isEnding(event)) {
     conversation.history = event.history ?? conversation.history;
     crowdOut(event.messages_dropped ?? 0);
     turn.messages = event.messages_added ?? 0;
-    save();
+  } else if (event.type === "later") {
+    endingIn(turn).is_writing = false;
+    // After further turns, the service puts the outcome into the history that it is sent.
+    if (turn === conversation.turns.at(-1)) conversation.history = event.history ?? conversation.history;
   }
+  if (isEnding(event) || event.type === "later" || event.may_write) save();
+}
+
+function joinText(last, event) {
+  if (last?.type !== event.type) return false;
+  if (event.type === "nested") return last.call_id === event.call_id && joinText(last.event, event.event);
+  if ("text" in event) last.text += event.text;
+  return "text" in event;
+}
+
+// It is noted before it is sent, since it may arrive even if no answer does.
+export function noteApproval(id) {
+  conversation.turns.at(-1).approved.push(id);
+  save();
+}
+
+// A recording can only be the first turn. It goes on live only with its own agent, and if it claims no write.
+export function forgetRecording() {
+  const [{ recordingOf, events } = {}, ...later] = conversation.turns;
+  const isFit = recordingOf === conversation.agent && !events.some((event) => event.may_write);
+  if (!recordingOf || isFit || later.some(({ messages }) => messages)) return;
+  conversation.history = blank().history;
+  conversation.turns[0].messages = 0;
 }
 
 function crowdOut(count) {
@@ -43,9 +69,9 @@ function crowdOut(count) {
   }
 }
 
-// Storage is small, and most of a conversation is its steps' JSON, so that goes first.
+// Storage is small, and most of a conversation is its steps' JSON and its pictures, so those go first.
 export function save() {
-  for (const replacer of [undefined, (key, value) => (key === "body" ? "" : value)]) {
+  for (const replacer of [undefined, (key, value) => (["body", "pictures"].includes(key) ? undefined : value)]) {
     try {
       sessionStorage.setItem(KEY, JSON.stringify(conversation, replacer));
       return;

@@ -21,6 +21,39 @@ export const badge = (text, tone) => el("span", `badge ${tone}`, text);
 
 export const errorBox = (text) => set(el("p", "error", text), { role: "alert" });
 
+// Indents JSON that came as one line. Parsing it would round its numbers, so only spaces are added.
+export function indented(text) {
+  try {
+    JSON.parse(text);
+  } catch {
+    return text;
+  }
+  if (text.trim().includes("\n")) return text;
+  let depth = 0;
+  const newline = (change) => `\n${"  ".repeat((depth += change))}`;
+  return text.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[{}[\],:]|\s+/g, (token) => {
+    if (token === "{" || token === "[") return token + newline(1);
+    if (token === "}" || token === "]") return newline(-1) + token;
+    return { ",": `,${newline(0)}`, ":": ": " }[token] ?? token.trim();
+  });
+}
+
+// Replaces only the children that have changed, and opens again the folds that were open in those.
+export function patch(parent, nodes) {
+  const foldsIn = (node) => [...(node.matches("details") ? [node] : []), ...node.querySelectorAll("details")];
+  const keyOf = (fold) => `${fold.closest("[id]")?.id} ${fold.firstChild.textContent}`;
+  const wereOpen = new Set([...parent.querySelectorAll("details[open]")].map(keyOf));
+  nodes.forEach((node, at) => {
+    const old = parent.children[at];
+    node.drawnAs = node.outerHTML;
+    if (old?.drawnAs === node.drawnAs) return;
+    if (old) old.replaceWith(node);
+    else parent.append(node);
+    for (const fold of foldsIn(node)) fold.open = wereOpen.has(keyOf(fold));
+  });
+  while (parent.children.length > nodes.length) parent.lastChild.remove();
+}
+
 export const code = (text) => set(el("pre", "", text), { tabIndex: 0 });
 
 export const button = (label, className, onclick) => set(el("button", className, label), { type: "button", onclick });

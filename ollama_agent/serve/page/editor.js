@@ -2,7 +2,7 @@
 
 import { get, post } from "./api.js";
 import { changeList } from "./comparison.js";
-import { button, code, el, errorBox, link, set, settle } from "./dom.js";
+import { button, code, el, errorBox, indented, link, set, settle } from "./dom.js";
 import { href } from "./route.js";
 import { heading } from "./run.js";
 import { recordedCard } from "./step.js";
@@ -10,15 +10,14 @@ import { recordedCard } from "./step.js";
 // Edits outlast a visit to another view.
 const drafts = new Map();
 
-function replies({ runs, pairs: [{ changes }], warnings, response }, recorded) {
+function replies({ verdict, runs, pairs: [{ changes }], warnings, response }, recorded) {
   const cards = [["Recorded", recorded], ["New", response]].map(([title, body], side) => {
     const { card, addJson } = recordedCard(title, { ...runs[side].steps[0], said: [] });
     addJson("Response JSON", () => body);
     return card;
   });
-  const isSame = changes.every(({ part }) => part === "request");
   return [
-    el("h3", "", isSame ? "The reply is the same as the recorded one." : "The reply differs from the recorded one."),
+    el("h3", "", verdict),
     warnings.map((warning) => el("p", "note warn", warning)),
     el("div", "pair", cards),
     changeList(changes),
@@ -33,7 +32,7 @@ function renderedPrompt({ prompt, is_converted }) {
 export async function editorView({ name, edit }, leaving) {
   const [step, key] = [Number(edit), `${edit} ${name}`];
   const recorded = await get(`fixture/${step}`, { name });
-  const text = set(el("textarea", "editor"), { ariaLabel: "Request", spellcheck: false, value: drafts.get(key) ?? recorded.request });
+  const text = set(el("textarea", "editor"), { ariaLabel: "Request", spellcheck: false, value: drafts.get(key) ?? indented(recorded.request) });
   const output = set(el("div", "stack"), { role: "status" });
   const show = (...nodes) => {
     output.replaceChildren(el("div", "stack", ...nodes));
@@ -42,8 +41,11 @@ export async function editorView({ name, edit }, leaving) {
   let asking = null;
 
   const ask = async (path, draw) => {
+    const question = `${path} ${text.value}`;
+    if (asking?.question === question && !asking.signal.aborted) return;
     asking?.abort();
-    const { signal } = (asking = new AbortController());
+    const own = (asking = set(new AbortController(), { question }));
+    const { signal } = own;
     const cancel = () => {
       asking.abort();
       show(el("p", "note", "Stopped."));
@@ -56,11 +58,15 @@ export async function editorView({ name, edit }, leaving) {
     } catch (error) {
       if (!signal.aborted) show(errorBox(error.message));
     }
+    own.question = null;
   };
-  const send = () => ask("send", (answer) => replies(answer, recorded.response));
-  const render = () => ask("prompt", renderedPrompt);
+  const isSecondClick = (event) => event?.detail > 1;
+  const send = (event) => isSecondClick(event) || ask("send", (answer) => replies(answer, recorded.response));
+  const render = (event) => isSecondClick(event) || ask("prompt", renderedPrompt);
   const revert = () => {
-    text.value = recorded.request;
+    asking?.abort();
+    output.replaceChildren();
+    text.value = indented(recorded.request);
     drafts.delete(key);
   };
   text.oninput = () => drafts.set(key, text.value);

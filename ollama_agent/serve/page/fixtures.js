@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { comparisonView } from "./comparison.js";
-import { byId, el, errorBox } from "./dom.js";
+import { byId, el, errorBox, patch } from "./dom.js";
 import { editorView } from "./editor.js";
 import { evaluationView } from "./evaluation.js";
 import { fillList, markCurrent, setUpList } from "./list.js";
@@ -25,12 +25,13 @@ function content(route, leaving) {
   return [heading("Recorded runs"), el("p", "muted", advice)];
 }
 
-async function draw(route) {
+async function draw(route, isUpdate = false) {
   visit.abort();
   const { signal } = (visit = new AbortController());
   const nodes = await Promise.resolve(content(route, signal)).catch((error) => [errorBox(error.message)]);
   if (signal.aborted) return false;
-  detail.replaceChildren(...nodes.flat().filter(Boolean));
+  if (!isUpdate) detail.replaceChildren();
+  patch(detail, nodes.flat().filter(Boolean));
   byId(`step-${route.step}`)?.classList.add("linked");
   return true;
 }
@@ -53,9 +54,9 @@ async function refresh() {
   listing = await get("fixtures");
   if (JSON.stringify(listing) !== JSON.stringify(before)) fillList(listing);
   const versions = ({ fixtures, evaluations }) =>
-    String([...fixtures, ...evaluations].filter(({ name }) => [route.name, route.with, route.evaluation].includes(name)).map(({ version }) => version));
+    String([...fixtures, ...evaluations].filter(({ name }) => [route.name, route.with, route.evaluation].includes(name)).map(({ version, failure }) => [version, failure]));
   const isStale = before !== NOTHING && versions(before) !== versions(listing);
-  if (isStale && !route.edit && JSON.stringify(route) === JSON.stringify(currentRoute())) await draw(route);
+  if (isStale && !route.edit && JSON.stringify(route) === JSON.stringify(currentRoute())) await draw(route, true);
 }
 
 async function poll() {

@@ -7,24 +7,28 @@ const [list, search] = [byId("list"), byId("search")];
 let groups = [];
 let current = "";
 
-export function outcomeBadge(outcome, problems) {
+const firstFill = Promise.withResolvers();
+
+export const listed = () => firstFill.promise;
+
+export function outcomeBadge({ outcome, problems, failed_in }) {
+  if (failed_in) return badge("failed", "bad");
   if (outcome !== "ok") return badge(outcome, ["failed", "damaged"].includes(outcome) ? "bad" : "warn");
   return problems ? badge(plural(problems, "problem"), "warn") : null;
 }
 
-function item(query, name, about, mark) {
+function item(query, { name, about, models = [], words = "" }, mark) {
   const parts = name.split("/");
   const [last, folder] = [parts.pop(), parts.slice(2).join("/")];
-  const title = el("span", "item-title", el("span", "clipped", last), mark);
-  const node = link(href(query), "item", title, el("span", "note clipped", [folder, about].filter(Boolean).join(" · ")));
-  set(node, { title: name, tabIndex: -1 });
-  return { node, name, words: `${name} ${about} ${mark?.textContent ?? ""}`.toLowerCase() };
+  const title = el("span", "item-title", el("span", "title", last), mark);
+  const notes = [[folder, ...models].filter(Boolean).join(" · "), about].map((text) => text && el("span", "note clipped", text));
+  const node = set(link(href(query), "item", title, notes), { title: name, tabIndex: -1 });
+  return { node, name, words: `${name} ${about} ${words} ${mark?.textContent ?? ""}`.toLowerCase() };
 }
 
-const fixtureItem = ({ name, about, outcome, problems }) => item({ name }, name, about, outcomeBadge(outcome, problems));
+const fixtureItem = (fixture) => item({ name: fixture.name }, fixture, outcomeBadge(fixture));
 
-const evaluationItem = ({ name, about, outcome, failed }) =>
-  item({ evaluation: name }, name, about, failed ? badge(`${failed} failed`, "bad") : outcomeBadge(outcome));
+const evaluationItem = (each) => item({ evaluation: each.name }, each, each.failed ? badge(`${each.failed} failed`, "bad") : outcomeBadge(each));
 
 export function fillList({ fixtures, evaluations }) {
   const focused = list.contains(document.activeElement) && document.activeElement.title;
@@ -41,6 +45,7 @@ export function fillList({ fixtures, evaluations }) {
   });
   list.replaceChildren(...groups.map(({ node }) => node));
   byId("names").replaceChildren(...fixtures.map(({ name }) => new Option(name)));
+  firstFill.resolve();
   if (isFirstFill) markCurrent(current);
   else filter();
   visible().find(({ name }) => name === focused)?.node.focus({ preventScroll: true });

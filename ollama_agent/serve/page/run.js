@@ -1,14 +1,14 @@
 // One fixture: what went wrong, and then its steps.
 
 import { get } from "./api.js";
-import { badge, el, link, plural, set } from "./dom.js";
-import { outcomeBadge } from "./list.js";
+import { badge, byId, el, link, plural, set } from "./dom.js";
+import { listed, outcomeBadge } from "./list.js";
 import { href } from "./route.js";
-import { recordedCallRows, recordedCard, usageText } from "./step.js";
+import { recordedCallRows, recordedCard, row, usageText } from "./step.js";
 
 export const heading = (text, ...beside) => el("div", "heading", set(el("h2", "", text), { tabIndex: -1 }), beside);
 
-export const runBadge = (run) => outcomeBadge(run.outcome, run.problems.length) ?? badge("ok", "good");
+export const runBadge = (run) => outcomeBadge({ ...run, problems: run.problems.length }) ?? badge("ok", "good");
 
 export const runFacts = (run) => [...run.models, plural(run.steps.length, "step"), usageText(run.usage)].join(" · ");
 
@@ -21,16 +21,38 @@ export function fixtureCard(title, name, step, canSend, cardOf) {
   return card;
 }
 
+// Returns the fixtures that a text may mean: by their whole name, the end of it, or any part.
+function fixturesNamed(text) {
+  const names = [...byId("names").options].map(({ value }) => value);
+  const tests = [(name) => name === text, (name) => name.endsWith(`/${text}`), (name) => name.includes(text)];
+  return tests.map((fits) => names.filter(fits)).find((found) => found.length > 0) ?? [];
+}
+
 export function comparePicker(name, other = "") {
   const input = set(el("input"), { value: other, placeholder: "another fixture", autocomplete: "off" });
+  const miss = set(el("p", "note bad"), { role: "alert" });
   input.setAttribute("list", "names");
-  const open = () => (location.hash = href({ name, with: input.value.trim() }));
+  const open = async () => {
+    await listed();
+    const text = input.value.trim();
+    const found = text ? fixturesNamed(text) : [""];
+    if (found.length === 1) location.hash = href({ name, with: found[0] });
+    else miss.textContent = found.length ? `${found.length} fixtures fit. Type more of the name.` : "No fixture has this name.";
+  };
   input.onkeydown = (event) => void (event.key === "Enter" && open());
   input.oninput = (event) => {
+    miss.textContent = "";
     const isPicked = !event.inputType || event.inputType === "insertReplacementText";
     if (isPicked) open();
   };
-  return el("label", "picker", "Compare with", input);
+  return el("div", "picker", el("label", "", "Compare with", input), miss);
+}
+
+export const failureRows = (failure) => failure.map(([label, text]) => row(label, ["expected", "actual"].includes(label) ? el("code", "", text) : text, "said"));
+
+function failedCase({ failed_in, failure }) {
+  const back = link(href({ evaluation: failed_in }), "", "its evaluation");
+  return el("section", "problems bad", el("h3", "", "This case failed in ", back), el("div", "made", failureRows(failure)));
 }
 
 export async function runView({ name }, canSend) {
@@ -49,6 +71,7 @@ export async function runView({ name }, canSend) {
   return [
     heading(name, runBadge(run), comparePicker(name)),
     el("p", "note", runFacts(run), run.server && ` · Ollama ${run.server}`),
+    run.failed_in && failedCase(run),
     problems.length > 0 && el("section", `problems ${tone}`, el("h3", "", "What went wrong"), el("ul", "", problems)),
     resumed.length > 0 && el("article", "step", el("h3", "", "Resumed from an earlier pause"), el("div", "body", resumed)),
     cards,

@@ -1,6 +1,6 @@
 // The card for one request and its reply, live or recorded.
 
-import { code, el, fold, set } from "./dom.js";
+import { code, el, fold, indented, set } from "./dom.js";
 
 export function usageText({ prompt_tokens, output_tokens, seconds }) {
   return `${prompt_tokens} in · ${output_tokens} out · ${seconds.toFixed(1)} s`;
@@ -21,8 +21,8 @@ export function resultRows({ status, result, pictures = [], is_answer }) {
 
 export function stepCard(title) {
   const [usage, body, footer] = [el("span", "muted usage"), el("div", "body"), el("footer")];
-  const card = el("article", "step", el("h3", "", el("span", "clipped", title), usage), body, footer);
-  const addJson = (title, load) => footer.append(fold(title, "", async () => code(await load())));
+  const card = el("article", "step", el("h3", "", el("span", "title", title), usage), body, footer);
+  const addJson = (title, load) => footer.append(fold(title, "", async () => code(indented(await load()))));
   return { card, usage, body, footer, addJson };
 }
 
@@ -47,10 +47,11 @@ export function recordedCard(title, step, cardOf) {
   const rows = [
     ...step.notes.map((note) => row("note", note)),
     step.endpoint !== "/api/chat" && row("endpoint", step.endpoint, "note"),
+    ...Object.entries(step.new_setup).map(([name, value]) => value && row(name, value, "setup")),
     step.nested && !(cardOf && step.called_by) && row("note", "Sent by a tool."),
     step.delay && row("slow", step.delay.message, "pending"),
     ...[...step.said, ...step.added].flatMap(messageRows),
-    step.thinking && row("thinking", step.thinking),
+    step.thinking && fold("Thinking", "thinking recorded", () => el("div", "content", step.thinking)),
     step.text && row(step.is_answer ? "answer" : "text", step.text),
     ...step.calls.flatMap((call) => recordedCallRows(call, cardOf)),
     step.error && row("error", step.error, "failed"),
