@@ -31,8 +31,9 @@ lint: $(VENV)/.dev
 
 # Needs chromium, nginx, curl and npm on PATH.
 test-system: $(VENV)/.dev $(PEERS)/langchain/.done $(PEERS)/openai/.done $(MCP_SERVERS)/.$(MCP_VERSION)
-	$(BIN)/pytest -q -m system
+	$(BIN)/pytest -q -n 2 -m system
 
+# Needs chromium and nginx too.
 test-live: $(VENV)/.dev
 	$(WITH_OLLAMA) $(BIN)/pytest -q -m live
 

@@ -104,7 +104,7 @@ class AgentTool(Tool[..., Any]):
                 call.end(unknown(f"{self.name} was interrupted.{_listed(made)}"))
             raise
         else:
-            call.end(Outcome.of(_answer(work.so_far())))
+            call.end(Outcome.of(_answer(work.so_far()), state.model_info.has_vision))
         state.related += writes()
         call.seconds = time.monotonic() - started
 
