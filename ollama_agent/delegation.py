@@ -17,9 +17,9 @@ from .loop.state import RunInput
 from .nesting import Enclosure
 from .results import Call, Result
 from .tools.approval import Ladder
-from .tools.calls import Approval, CallState, Outcome, unknown
+from .tools.calls import Approval, CallState, Outcome, as_text, unknown
 from .tools.functions import Context
-from .tools.ledger import writes_made
+from .tools.ledger import inner_writes_in_history, writes_made
 from .tools.tool import Tool
 
 
@@ -70,7 +70,8 @@ class AgentTool(Tool[..., Any]):
     ) -> Effects[None]:
         """End the call with the agent's answer, or leave it pending with the agent's pause."""
         config, state = outer.config, outer.given.state
-        known = [*state.related, *writes_made(state, config.toolbox, earlier)]
+        known = [*inner_writes_in_history(state), *state.related]
+        known += writes_made(state, config.toolbox, earlier)
         agent = self._within(outer)
         given = self._input(agent, call, outer, known)
         work = agent._work(outer.method, given, {}, outer)
@@ -96,15 +97,13 @@ class AgentTool(Tool[..., Any]):
                 call.output = f"{self.name} waits for approval.{_listed(made)}"
             return
         except (ContextOverflow, IncompleteReply, LimitReached) as error:
-            call.end(Outcome("failed", f"Error: {error}{_listed(writes())}"))
+            _end(call, Outcome("failed", f"Error: {error}"), writes())
         except BaseException:
             if made := writes():
-                # By this key, the service learns what became of a write that was under way.
-                call.key = next((m["key"] for m in given.state.messages[::-1] if "key" in m), "")
-                call.end(unknown(f"{self.name} was interrupted.{_listed(made)}"))
+                _end(call, unknown(f"{self.name} was interrupted."), made)
             raise
         else:
-            call.end(Outcome.of(_answer(work.so_far()), state.model_info.has_vision))
+            _end(call, Outcome.of(_answer(work.so_far()), state.model_info.has_vision), writes())
         state.related += writes()
         call.seconds = time.monotonic() - started
 
@@ -134,6 +133,21 @@ class AgentTool(Tool[..., Any]):
 
 def _answer(result: Result) -> Any:
     return result.text if result.output is None else result.output
+
+
+def _end(call: CallState, outcome: Outcome, writes: list[Call]) -> None:
+    """End a call to an agent. Unless all went well, the outer model is told of its writes."""
+    # A later try of the same write has cleared up an earlier one.
+    latest = {jsonio.canonical([each.name, each.arguments]): each for each in writes}.values()
+    call.unknown_writes = [
+        {"name": each.name, "arguments": each.arguments, "key": each.id}
+        for each in latest
+        if each.status == "unknown"
+    ]
+    if call.unknown_writes or outcome.status != "ok":
+        status = "unknown" if call.unknown_writes else outcome.status
+        outcome = Outcome(status, f"{as_text(outcome.output)}{_listed([*latest])}")
+    call.end(outcome)
 
 
 def _listed(writes: list[Call]) -> str:

@@ -16,7 +16,7 @@ from ..results import Call, Json, Usage
 from ..tools.approval import Decision
 from ..tools.calls import Approval, CallState, Toolbox
 from ..wire import messages as wire
-from ..wire.messages import Message
+from ..wire.messages import InnerWrite, Message
 from . import history
 from .config import Config
 from .output import OutputSchema
@@ -180,6 +180,7 @@ class _SavedRound:
     calls: list[Call]
     approvals: dict[int, Approval] = field(default_factory=dict)
     images: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    unknown_writes: dict[int, list[InnerWrite]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reply: ParsedReply) -> "_SavedRound":
@@ -193,7 +194,8 @@ class _SavedRound:
         }
         calls = [call.snapshot() for call in reply.calls]
         images = {call.index: call.images for call in reply.calls if call.images}
-        return cls(reply.text, reply.thinking, proposed, calls, approvals, images)
+        writes = {call.index: call.unknown_writes for call in reply.calls if call.unknown_writes}
+        return cls(reply.text, reply.thinking, proposed, calls, approvals, images, writes)
 
     def restored(self) -> ParsedReply:
         calls = []
@@ -202,6 +204,7 @@ class _SavedRound:
             call.arguments, call.status, call.output = saved.arguments, saved.status, saved.output
             call.approval = self.approvals.get(at) if call.is_pending else None
             call.key, call.images = self.approvals.get(at, Approval()).key, self.images.get(at, ())
+            call.unknown_writes = self.unknown_writes.get(at, [])
             calls.append(call)
         if not any(call.awaits_decision for call in calls):
             raise ValueError("no write waits in it")

@@ -145,16 +145,15 @@ class Connection:
             return cast(Json, result.structured_content["raw"])
         except Exception as error:
             was_refused = bool(self.server.url) and accepted == self._accepted
-            # The specification says 404 for a lost session, and many servers answer 400.
-            is_bad_request = was_refused and self._status == 400 and type(error) is MCPError
-            is_expired = isinstance(error, SessionNotFoundError) or is_bad_request
-            session.is_expired |= is_expired
-            failure = self._failure(error, was_refused or is_expired)
+            # The specification says 404 for a lost session. Some say 400, which proves less.
+            is_lost = isinstance(error, SessionNotFoundError)
+            session.is_expired |= is_lost or (was_refused and self._status == 400)
+            failure = self._failure(error, was_refused or is_lost)
         finally:
             session.calls -= 1
             if session.is_expired:
                 session.expire()
-        if is_expired and may_resend:
+        if is_lost and may_resend:
             return await self._call(name, arguments, may_resend=False)
         raise failure  # Outside `except`, so that it carries no error that holds a secret.
 

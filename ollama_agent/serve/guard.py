@@ -17,6 +17,7 @@ from .._util.text import first_problem, plural
 from ..errors import DefinitionError
 from ..results import Json, Status
 from ..wire.host import is_loopback
+from ..wire.messages import InnerWrite
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 
@@ -127,6 +128,7 @@ class PastMessage(Body):
     tool_call_id: str | None = None
     status: str | None = None
     key: str | None = None
+    unknown_writes: list[InnerWrite] | None = None
 
 
 class AgentChoice(Body):
@@ -162,7 +164,8 @@ class SeenCall(Body):
     status: Status
     result: str
     inside: list[str]
-    may_write: bool
+    is_write: bool
+    is_agent: bool
     is_asked: bool
 
 

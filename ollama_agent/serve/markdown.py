@@ -5,13 +5,22 @@ from typing import Any
 
 from markdown_it import MarkdownIt
 
-LONGEST = 100_000
-"""A longer answer stays plain text, since rendering it would hold up the service."""
+LONGEST = 50_000
+_MOST_CELLS = 20_000
+_DEEPEST = 40
 
 
 def rendered(text: str) -> str | None:
-    """Return the HTML, unless the text is too long."""
-    return str(_PARSER.render(text)).rstrip() if len(text) <= LONGEST else None
+    """Return the HTML, unless rendering would hold up the service or lose a part of the text."""
+    lines = text.splitlines()
+    # A table's short rows are filled up to its widest.
+    cells = len(lines) * max((line.count("|") for line in lines), default=0)
+    if len(text) > LONGEST or cells > _MOST_CELLS:
+        return None
+    tokens = _PARSER.parse(text)
+    if any(token.level >= _DEEPEST - 1 for token in tokens):
+        return None
+    return str(_PARSER.renderer.render(tokens, _PARSER.options, {})).rstrip()
 
 
 def _link_close(renderer: Any, tokens: Any, at: int, options: Any, env: Any) -> str:
@@ -39,8 +48,9 @@ class _Parser(MarkdownIt):
         return url.lower().startswith(("http://", "https://", "mailto:"))
 
 
-_PARSER = _Parser("commonmark", {"html": False, "breaks": True})
-_PARSER.enable(["table", "strikethrough"]).disable("image")
+_PARSER = _Parser("commonmark", {"html": False, "breaks": True, "maxNesting": _DEEPEST})
+# One long reference could be used thousands of times.
+_PARSER.enable(["table", "strikethrough"]).disable(["image", "reference"])
 _PARSER.add_render_rule("link_open", _link_open)
 _PARSER.add_render_rule("link_close", _link_close)
 _PARSER.add_render_rule("th_open", _cell_open)

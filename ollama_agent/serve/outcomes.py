@@ -14,6 +14,7 @@ from ..results import Call, Result
 from ..tools import calls
 from ..tools.calls import CallState, Outcome, as_text, shortened
 from ..tools.ledger import UnknownWrite
+from ..tools.tool import Tool
 from ..wire import messages as wire
 from .guard import SeenCall
 
@@ -24,17 +25,29 @@ _LOST = "the service lost this turn, and this call may have been applied. Do not
 _NOT_STARTED = calls.not_run("the run was stopped.")
 
 
+def keys_in(message: Any) -> list[str]:
+    """Return the keys of the unknown writes that a result stands for."""
+    inner = [write["key"] for write in message.get("unknown_writes") or ()]
+    own = [message["key"]] if message.get("key") and message.get("status") == "unknown" else []
+    return inner or own
+
+
 def with_late_outcome(message: Any, find: FindWrite) -> Any:
-    """Return a message, with what its unknown write has turned out to be."""
-    write = find(message.get("key") or "") if message.get("status") == "unknown" else None
-    if write is None or write.applied is None:
-        return message
-    told = f"{write.name} ended later, and was {'' if write.applied else 'not '}applied."
-    told += f" Its result: {write._late_result}" * bool(write._late_result)
-    if message.get("tool_name") == write.name:
-        return message | {"content": told, "status": "ok" if write.applied else "failed"}
-    # The write was an inner agent's.
-    return message | {"content": f"{str(message.get('content')).removesuffix(f' {told}')} {told}"}
+    """Return a message, with what its unknown writes have turned out to be."""
+    for key in keys_in(message):
+        if (write := find(key)) is None or write.applied is None:
+            continue
+        told = f"{write.name} ended later, and was {'' if write.applied else 'not '}applied."
+        told += f" Its result: {write._late_result}" * bool(write._late_result)
+        if inner := message.get("unknown_writes"):
+            left = [each for each in inner if each["key"] != key]
+            message = message | {
+                "content": f"{message.get('content')}\n{told}",
+                "unknown_writes": left,
+            }
+        else:
+            message = message | {"content": told, "status": "ok" if write.applied else "failed"}
+    return message
 
 
 def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -> Result:
@@ -50,12 +63,14 @@ def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -
     return replace(result, calls=made, messages=messages)
 
 
-def seen(call: Call, inside: list[str], may_write: bool, is_asked: bool = False) -> str:
+def seen(call: Call, inside: list[str], tool: Tool[..., Any] | None, is_asked: bool) -> str:
     """Return what the page keeps of a call, as text that it never looks into."""
     result = "" if call.status == "pending" else shortened(as_text(call.output), calls.MAX_RESULT)
     fields = {"id": call.id, "name": call.name, "arguments": call.arguments, "status": call.status}
-    flags = {"inside": inside, "may_write": may_write, "is_asked": is_asked}
-    return jsonio.compact(fields | {"result": result} | flags)
+    flags = {"is_write": bool(tool and tool.writes), "is_agent": bool(tool and tool.agent)}
+    return jsonio.compact(
+        fields | flags | {"result": result, "inside": inside, "is_asked": is_asked}
+    )
 
 
 def recovered(
@@ -75,18 +90,32 @@ def recovered(
         if call.status != "pending":
             return Outcome(call.status, call.result)
         is_held = waits_from is not None and at >= waits_from
-        return calls.unknown(_LOST) if call.may_write and not is_held else _NOT_STARTED
+        return calls.unknown(_LOST) if call.is_write and not is_held else _NOT_STARTED
 
     made: list[CallState] = []
-    for at, call in enumerate(known):
-        if not call.inside:
-            made.append(CallState(call.name, call.arguments, call.id))
-            made[-1].end(outcome(at, call))
-        elif call.may_write:
-            for outer in (each for each in made if each.id == call.inside[0]):
-                if outer.status == "unknown":
-                    told = f"{call_text(call.name, call.arguments)}: {outcome(at, call).status}."
-                    outer.output += f"\nInside it, {told}"
+    ends = [(call, outcome(at, call)) for at, call in enumerate(known)]
+    for at, (call, ending) in enumerate(ends):
+        if call.inside:
+            continue
+        made.append(state := CallState(call.name, call.arguments, call.id))
+        inner = [
+            (each, end.status)
+            for each, end in ends[at:]
+            if each.inside[:1] == [call.id] and each.is_write and end.status in ("ok", "unknown")
+        ]
+        state.unknown_writes = [
+            {"name": each.name, "arguments": each.arguments, "key": ""}
+            for each, status in inner
+            if status == "unknown"
+        ]
+        if call.status == "pending" and not call.is_write:
+            # An agent may have made writes unseen, unless it was waiting for an approval.
+            told = "".join(
+                f"\n{call_text(each.name, each.arguments)}: {end}" for each, end in inner
+            )
+            is_harmless = not inner and (waits_from is not None or not call.is_agent)
+            ending = _NOT_STARTED if is_harmless else calls.unknown(f"{_LOST}{told}")
+        state.end(ending)
     messages = [*history, wire.user(prompt)]
     calls.identify(made, len(messages))
     if made:

@@ -98,7 +98,7 @@ class LiveTurn:
         self._answers: dict[str, Answer | None] = {}
         """By call. None: the person has not answered."""
         self._writes: dict[str, UnknownWrite | None] = {}
-        self._writing = {tool.name for tool in all_tools(self.agent) if tool.may_write}
+        self._writing = {tool.name: tool for tool in all_tools(self.agent) if tool.may_write}
         self._inside: list[str] = []
         """The ids of the calls around the latest event."""
         self._emit = asyncio.Future[Emit | None]()
@@ -120,7 +120,7 @@ class LiveTurn:
         await asyncio.wait([self.task])
         was_at_approval = None in self._answers.values()
         # Read first: a write that ends between these two lines is then asked about again.
-        keys = (message.get("key", "") for message in self._events.so_far.messages)
+        keys = (key for each in self._events.so_far.messages for key in outcomes.keys_in(each))
         is_writing = any((write := self._write(key)) and write.is_running for key in keys)
         find = self._write if self.is_for_page else lambda key: None
         so_far = outcomes.with_late_outcomes(self._events.so_far, find, was_at_approval)
@@ -161,9 +161,9 @@ class LiveTurn:
         return fields
 
     def _seen(self, call: Call, is_asked: bool = False) -> Json:
-        may_write = call.name in self._writing
-        seen = outcomes.seen(call, self._inside, may_write, is_asked)
-        return {"seen": seen, "may_write": may_write} if self.is_for_page else {}
+        tool = self._writing.get(call.name)
+        seen = outcomes.seen(call, self._inside, tool, is_asked)
+        return {"seen": seen, "may_write": tool is not None} if self.is_for_page else {}
 
     async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
         if not (self.approvals and (emit := self._emit.result())):

@@ -12,7 +12,7 @@ from .._util.text import one_line
 from ..images import Image
 from ..results import Call, Json, Status
 from ..wire import messages as wire
-from ..wire.messages import Message
+from ..wire.messages import InnerWrite, Message
 from .arguments import ArgumentError, stable
 
 if TYPE_CHECKING:
@@ -113,6 +113,7 @@ class CallState:
     seconds: float = 0.0
     key: str = ""
     """A write's idempotency key, as `Write.stored_key` gives it."""
+    unknown_writes: list[InnerWrite] = field(default_factory=list)
     is_repeat: bool = False
     told: str | None = None
     """In a replay, the recorded result, if the model gets that in place of an equal one."""
@@ -205,6 +206,8 @@ def append_round(
             message["status"] = call.status
         if call.images and can_see:
             message["images"] = list(call.images)
+        if call.unknown_writes:
+            message["unknown_writes"] = call.unknown_writes
         if call.key:
             message["key"] = call.key
         messages.append(message)

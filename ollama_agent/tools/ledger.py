@@ -145,6 +145,7 @@ class RunView(Protocol):
     keys_by: str
     messages: list[Message]
     calls: list[Call]
+    question_at: int
     related: list[Call]
     model_info: Any
 
@@ -186,10 +187,20 @@ def past_calls(state: RunView) -> tuple[list[CallState], list[CallState]]:
     return past[:split], past[split:]
 
 
+def inner_writes_in_history(state: RunView) -> list[Call]:
+    """Return the writes that the history says its inner agents may have made."""
+    history = state.messages[: state.question_at]
+    listed = (write for message in history for write in message.get("unknown_writes") or ())
+    return [Call(each["name"], each["arguments"], "unknown", id=each["key"]) for each in listed]
+
+
 def writes_made(state: RunView, toolbox: Toolbox, in_round: Sequence[CallState] = ()) -> list[Call]:
-    """Return a run's writes that were applied or may have been, as its model wrote them."""
+    """Return a run's writes that were applied or may have been, as its model wrote them.
+
+    In these and in a run's `related`, `id` is the write's key.
+    """
     return [
-        Call(call.name, jsonio.fields(call.proposed), call.status, call.output)
+        Call(call.name, jsonio.fields(call.proposed), call.status, call.output, call.key)
         for call in (*past_calls(state)[1], *in_round)
         if call.status in ("ok", "unknown") and _has_run(call)
         if call.name in toolbox and toolbox[call.name].writes
@@ -210,8 +221,10 @@ class Write:
 
         history, run = past_calls(ledger.state)
         related = [
-            CallState(each.name, each.arguments, status=each.status, output=each.output)
-            for each in ledger.state.related
+            CallState(
+                each.name, each.arguments, status=each.status, output=each.output, key=each.id
+            )
+            for each in (*inner_writes_in_history(ledger.state), *ledger.state.related)
         ]
         self._run = [*related, *run, *in_round]
         self._tried = list(filter(self._is_attempt, self._run))

@@ -41,6 +41,14 @@ class WireCall(TypedDict):
     function: Function
 
 
+class InnerWrite(TypedDict):
+    """A write that an inner agent may have made."""
+
+    name: str
+    arguments: dict[str, Any]
+    key: str
+
+
 class Message(TypedDict):
     """One message of a conversation. It is a plain dict."""
 
@@ -55,6 +63,8 @@ class Message(TypedDict):
     """A result's status, from the first `unknown` one on. It is ours, and is never sent."""
     key: NotRequired[str]
     """The idempotency key of an `unknown` write, and of its retries. It is never sent either."""
+    unknown_writes: NotRequired[list[InnerWrite]]
+    """Those of the agent that the call went to. Nor are these sent."""
 
 
 def system(text: str) -> Message:
@@ -93,6 +103,7 @@ def as_sent(message: Message) -> Message:
         message = message.copy()
         message.pop("status", None)
         message.pop("key", None)
+        message.pop("unknown_writes", None)
     return message
 
 

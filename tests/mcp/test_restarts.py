@@ -108,13 +108,13 @@ class Sessions(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture(params=[404, 400])
-def http(request, tmp_path):
+@pytest.fixture
+def http(tmp_path):
     large = {"content": [{"type": "text", "text": "x" * 2_000_000}]}
     raw_mcp.entry(tmp_path, ["pay", {"name": "large", "result": large}])
     with ThreadingHTTPServer(("127.0.0.1", 0), Sessions) as server:
         vars(server).update(started=[], known=set(), calls=0, forgets=False)
-        server.refusal, server.file = request.param, tmp_path / "raw.tools.json"
+        server.refusal, server.file = 404, tmp_path / "raw.tools.json"
         server.config = {"a": {"url": f"http://127.0.0.1:{server.server_port}"}}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -132,6 +132,14 @@ def test_an_expired_session_is_started_again_once_for_all_its_calls(http):
         http.forgets = True
         assert {called(tools, "pay").status for _ in range(8)} == {"failed"}
         assert (http.calls, len(http.started)) == (4, 2 + connection.MOST_RESTARTS)
+
+
+def test_after_a_400_only_the_next_call_gets_a_new_session(http):
+    with mcp_tools(http.config) as tools:
+        http.known.clear()
+        http.refusal = 400
+        assert [called(tools, "pay").status for _ in range(2)] == ["failed", "ok"]
+        assert (http.calls, len(http.started)) == (1, 2)
 
 
 def test_an_event_has_a_stated_limit(http, monkeypatch):

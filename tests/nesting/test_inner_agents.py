@@ -493,3 +493,13 @@ def test_the_command_lines_host_reaches_an_inner_agent(server, cli, tmp_path):
     server.script(ASK, "Nothing to pay.", "Done.")
     done = cli("run", "go", "--agent", tmp_path / "router.py", "--host", server.url)
     assert (done.stdout, len(server.requests)) == ("Done.\n", 3)
+
+
+def test_a_history_holds_back_an_inner_unknown_write_in_another_process(server, make):
+    bank = Bank([fail(TimeoutError())])
+    server.script(*[ASK, PAY, "It failed.", "Sorry."] * 2)
+    first = make(as_tool(make(bank.tool), final=True), approve=yes).run("go")
+    assert statuses(first) == ["unknown"] and "pay (unknown)" in first.calls[0].output
+    history = json.loads(json.dumps(first.messages))
+    make(as_tool(make(bank.tool)), approve=yes).run("Again", history=history)
+    assert bank.paid == [5] and "unknown_writes" not in json.dumps(server.requests)

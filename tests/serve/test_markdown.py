@@ -38,3 +38,11 @@ def test_a_link_shows_where_it_leads():
 
 def test_a_very_long_answer_stays_plain():
     assert rendered("a" * (LONGEST + 1)) is None
+
+
+def test_what_would_be_slow_or_lose_text_stays_plain():
+    assert rendered("|a" * 300 + "\n" + "|-" * 300 + "\n" + "a\n" * 300) is None
+    assert len(rendered(f"[a]: https://a.example/{'a' * 9000}\n\n" + "[a] " * 5000)) < 50_000
+    for depth in range(1, 40):
+        html = rendered("".join(f"{'  ' * at}- {at}\n" for at in range(depth)) + "\nThe end.")
+        assert (html is None and depth > 15) or ("The end." in html and f">{depth - 1}" in html)

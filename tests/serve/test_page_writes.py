@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from ollama_agent import NotApplied, tool
-from tests.support.fake import Raw, call, together, until_hang_up
-from tests.support.helpers import PAY, Bank, fail
+from tests.support.fake import Raw, call, error, together, until_hang_up
+from tests.support.helpers import PAY, Bank, fail, returning
 from tests.support.network import Link
 from tests.support.page import ask, press, send, sent
 
@@ -188,3 +188,58 @@ def test_only_a_served_agents_harmless_recording_goes_on_live(server, serve, vis
         ask(page, "Hello", answer)
         assert sent(server) == ["Hello"]
         expect(page.locator(".turn").first).to_contain_text("the model will not see this turn")
+
+
+@pytest.mark.parametrize("approves", [False, True])
+def test_a_router_pays_once_across_a_restart(server, serve, make, visit, link, bank, approves):
+    def router():
+        return serve(make(make(bank.tool).as_tool(name="billing", description="Pays.")))
+
+    started, release = threading.Event(), threading.Event()
+    bank.trouble += [lambda: (started.set(), release.wait(20))] * approves
+    server.script(*[call("billing", prompt="Pay"), PAY] * 2, "Over.", "Done.")
+    link.target = router()
+    send(page := visit(link.url), "Pay")
+    expect(page.locator(".inner .approval")).to_be_visible()
+    if approves:
+        press(page, "Approve")
+        assert started.wait(20)
+    link.target = router()
+    link.cut()
+    link.is_cut = False
+    expect(page.locator(".result").last).to_contain_text("amount=5" if approves else "Not run")
+    send(page, "Pay")
+    if not approves:
+        press(page, "Approve")
+    expect(page.locator(".answer")).to_be_visible()
+    release.set()
+    assert bank.paid == [5]
+
+
+def test_a_retry_that_has_paid_is_gone(server, serve, visit, make, bank):
+    server.script(error(400, "no"), PAY, "Done.")
+    send(page := visit(serve(make(bank.tool), allowed=["pay"])), "Pay")
+    press(page, "Retry")
+    expect(page.locator(".answer")).to_be_visible()
+    assert (retries(page), bank.paid) == (0, [5])
+
+
+def test_a_huge_result_does_not_cost_a_reload_the_payment(server, serve, visit, make, bank):
+    server.script(together(call("get"), PAY), Raw([until_hang_up(server)]), "Yes.")
+    send(page := visit(serve(make(returning("x " * 3_000_000), bank.tool), allowed=["pay"])), "Pay")
+    expect(page.locator(".step")).to_have_count(2)
+    while len(server.requests) < 2:
+        page.wait_for_timeout(20)
+    page.reload()
+    ask(page, "Paid?", "Yes.")
+    assert sent(server)[-2:] == ["paid", "Paid?"]
+
+
+def test_a_lost_turn_that_cannot_be_rebuilt_still_ends(visit, link):
+    page = visit(link.url)
+    expect(page.get_by_label("Message")).to_be_focused()
+    link.cut()
+    send(page, "a" * 33_000)
+    expect(page.locator(".fate")).to_contain_text("does not know")
+    link.is_cut = False
+    expect(page.get_by_role("button", name="Edit")).to_be_visible()

@@ -31,10 +31,11 @@ function draw(turn) {
 
 function mark(turn, className, text, ...actions) {
   const { node } = views.get(turn);
-  if (node.querySelector(".fate .note")?.textContent === text) return;
+  const fate = el("div", "fate", el("span", "note", text), actions);
+  if (node.querySelector(".fate")?.isEqualNode(fate)) return;
   node.querySelector(".fate")?.remove();
   node.className = `turn ${className}`;
-  if (text) node.append(el("div", "fate", el("span", "note", text), actions));
+  if (text) node.append(fate);
 }
 
 function markFate(turn) {
@@ -50,10 +51,12 @@ function markFate(turn) {
     const more = ending.may_have_written ? " It may have made further calls, which the page did not see." : "";
     mark(turn, "", `The model will see this message and its calls, so you can ask it to continue.${more}`);
   } else if (ending.may_have_written) {
-    mark(turn, "unknown", "The page saw no call, but a write may have run. Check that before you send this again.", edit);
+    mark(turn, "unknown", "The model will not see this turn, though a write may have run in it. Check that before you send this again.", edit);
   } else {
     const retry = button("Retry", "small", async () => (await send(turn.question)) && byId("message").focus());
-    mark(turn, "dropped", "Dropped: the model will not see this turn.", retry, edit);
+    const later = conversation.turns.slice(conversation.turns.indexOf(turn) + 1);
+    const mayBeDone = later.some(({ events }) => events.some((event) => event.may_write || event.may_have_written));
+    mark(turn, "dropped", "Dropped: the model will not see this turn.", !mayBeDone && retry, edit);
   }
 }
 

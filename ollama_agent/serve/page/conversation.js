@@ -33,7 +33,8 @@ export function addEvent(turn, event) {
   } else if (event.type === "later") {
     endingIn(turn).is_writing = false;
     // After further turns, the service puts the outcome into the history that it is sent.
-    if (turn === conversation.turns.at(-1)) conversation.history = event.history ?? conversation.history;
+    const later = conversation.turns.slice(conversation.turns.indexOf(turn) + 1);
+    if (later.every((each) => endingIn(each) && !each.messages)) conversation.history = event.history ?? conversation.history;
   }
   if (isEnding(event) || event.type === "later" || event.may_write) save();
 }
@@ -69,9 +70,15 @@ function crowdOut(count) {
   }
 }
 
-// Storage is small, and most of a conversation is its steps' JSON and its pictures, so those go first.
+// Storage is small. What is only shown goes, step by step, so that the history and the calls stay.
+const keeping = (longest) => (key, value) => {
+  if (["body", "pictures", "output", "arguments"].includes(key)) return undefined;
+  if (key === "html" && value?.length > longest) return undefined;
+  return ["result", "text"].includes(key) && value?.length > longest ? `${value.slice(0, longest)}…` : value;
+};
+
 export function save() {
-  for (const replacer of [undefined, (key, value) => (["body", "pictures"].includes(key) ? undefined : value)]) {
+  for (const replacer of [undefined, keeping(20_000), keeping(100)]) {
     try {
       sessionStorage.setItem(KEY, JSON.stringify(conversation, replacer));
       return;

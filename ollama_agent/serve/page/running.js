@@ -40,7 +40,10 @@ async function recovered({ question, events, approved, stop, mayWrite }, history
   const asked = events.findLast(({ type }) => type === "approval");
   // A copy of the tab has not seen the end, so the original may have approved.
   const is_unapproved = Boolean(stop && asked && !approved.includes(asked.id));
-  const ending = await ask("recover", { message: question, history, seen, is_unapproved });
+  const ending = await ask("recover", { message: question, history, seen, is_unapproved }).catch((error) => {
+    if (error.isRefusal) return { type: "error", error: error.message };
+    throw error;
+  });
   return { ...ending, may_have_written: mayWrite };
 }
 

@@ -7,6 +7,7 @@ import { answerRow, growing, thinkingBox } from "./text.js";
 import { waitFor } from "./waiting.js";
 
 const NOT_KNOWN = { status: "unknown", result: "The service did not say whether this ran." };
+const SEE_OUTER = { status: "stopped", result: "The result of the call around it says what became of this." };
 
 export function turnView({ question, note }) {
   const node = el("section", "turn", el("p", "question", question), note && el("p", "note", note));
@@ -119,7 +120,7 @@ function runView(node) {
     // These three are the page's own: an inner run is over, the stream is gone, a write has ended late.
     ended() {
       endStep("stopped");
-      catchUp();
+      for (const call of open()) addResult(call, SEE_OUTER);
     },
     unknown(event) {
       endStep("not known");
