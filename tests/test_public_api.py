@@ -100,4 +100,5 @@ def test_the_client_loads_nothing_of_the_agent():
     ours = [sys.modules[name] for name in loaded.split() if name.startswith("ollama_agent")]
     assert sum(len(inspect.getsource(module).splitlines()) for module in ours) < 2100
     packages = {name.split(".")[1] for name in loaded.split() if name.startswith("ollama_agent.")}
-    assert packages == {"_util", "backends", "client", "errors", "results", "streams", "wire"}
+    base = {"_util", "errors", "events", "nesting", "results"}
+    assert packages == base | {"backends", "client", "streams", "wire"}

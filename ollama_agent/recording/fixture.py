@@ -105,7 +105,8 @@ class Step:
         """The response in the shape of `/api/chat`, whichever endpoint it came from."""
         entry = self.entry
         reply = endpoints.read_reply(entry.path, self.playable(), entry.status or 0, self.streamed)
-        if reply.last and entry.seconds and not self.is_chat:  # `/v1` reports no durations.
+        if reply.last and entry.seconds and not (self.is_chat or entry.by_client):
+            # `/v1` reports no durations.
             reply.last.setdefault("total_duration", round(entry.seconds * 1e9))
         return reply
 

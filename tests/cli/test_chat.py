@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ollama_agent.cli.console import describe
+from ollama_agent._util.text import argument_lines
 from tests.support.fake import Raw, Say, call, error, line, text_line, until_hang_up
 from tests.support.terminal import Terminal, pasted
 
@@ -153,7 +153,7 @@ def test_piped_input_loads_no_line_editor(server):
 
 def test_arguments_are_shown_whole_and_cannot_pose_as_others():
     edits = [{"old": 'a\r\n"path": "b"\x1b[2J', "n": 1}]
-    assert list(describe({"path": "a\u200b", "edits": edits, "long": "x" * 40}, 40)) == [
+    assert list(argument_lines({"path": "a\u200b", "edits": edits, "long": "x" * 40}, 40)) == [
         '  "path": "a\\u200b"',
         '  "edits":',
         "    [0]",
