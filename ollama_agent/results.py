@@ -47,7 +47,7 @@ class Usage:
             self.requests + other.requests,
             self.prompt_tokens + other.prompt_tokens,
             self.output_tokens + other.output_tokens,
-            round(self.seconds + other.seconds, 9),  # So that the order of adding does not matter.
+            self.seconds + other.seconds,
         )
 
     def __sub__(self, other: "Usage") -> "Usage":

@@ -137,7 +137,7 @@ class LiveBackend:
                 else self._executor.run(call, earlier, before_write)
             )
         finally:
-            self.given.state.usage = sum(inside.usages, self.given.state.usage)
+            self.given.state.add_usage_of_call(inside.usages)
             inside.is_abandoned = call.status != "ok"
             has_failed = call.status in ("failed", "pending") and not call.approval
             if inside.has_write and has_failed and not tool.agent:

@@ -192,7 +192,7 @@ class ReplayBackend(ReplaySender):
     def _count_usage(self, call: CallState) -> None:
         """Count what a call sent when it was recorded, since it does not run now."""
         state, steps = self._live.given.state, self._fixture.steps_under(self._caller_of(call))
-        state.usage = sum((step.reply.usage for step in steps), state.usage)
+        state.add_usage_of_call(step.reply.usage for step in steps)
 
     def _recorded(self, call: CallState) -> CallRecord | None:
         resumed = self._part.record.calls if self._part else []

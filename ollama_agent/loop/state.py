@@ -111,6 +111,11 @@ class RunState:
             return None
         return LimitReached(f"Stopped after {spent} with no answer. Raise `{name}` to allow more.")
 
+    def add_usage_of_call(self, usages: Iterable[Usage]) -> None:
+        """Count what a call sent. It is rounded, since a replay adds it up in another order."""
+        total = sum(usages, Usage())
+        self.usage += replace(total, seconds=round(total.seconds, 9))
+
     def pause_id(self, calls: Iterable[CallState]) -> str:
         waiting = [(call.id, call.approval) for call in calls if call.awaits_decision]
         ids = [pause.reading if pause and pause.inner else id for id, pause in waiting]
