@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from ollama_agent import Image
 from ollama_agent.mcp import mcp_tools
 from tests.support.fake import free_port, wait_for_port
 from tests.support.helpers import called
@@ -29,7 +30,7 @@ def everything():
     ("name", "arguments", "once"),
     [
         ("get-sum", {"a": "2", "b": 3}, "is 5"),
-        ("get-tiny-image", {}, "[image (image/png, "),
+        ("get-tiny-image", {}, "[image, 4,033 bytes, "),
         ("get-resource-links", {"count": 1}, "[link: demo://"),
         ("get-resource-reference", {"resourceType": "Text"}, "This is a plaintext resource"),
         ("get-resource-reference", {"resourceType": "Blob"}, "This is a base64 blob"),
@@ -39,7 +40,7 @@ def everything():
 )
 def test_every_kind_of_result(everything, name, arguments, once):
     done = called(everything, name, **arguments)
-    assert (done.status, done.output.count(once)) == ("ok", 1), done.output
+    assert (done.status, str(done.output).count(once)) == ("ok", 1), done.output
 
 
 @pytest.mark.parametrize(("transport", "path"), [("streamableHttp", "mcp"), ("sse", "sse")])
@@ -69,4 +70,4 @@ def test_two_file_servers_side_by_side(tmp_path):
         assert called(tools, "a_read_text_file", path=note).output == "milk\n"
         assert called(tools, "b_read_text_file", path=note).status == "failed"
         image = called(tools, "b_read_media_file", path=str(tmp_path / "b/dot.png")).output
-    assert image == "[image (image/png, 4 bytes) left out: it is not text]"
+    assert image == repr(Image(b"\x89PNG"))
