@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import pytest
 from pydantic import BaseModel, Field
 
@@ -9,6 +10,7 @@ from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, exampl
 from ollama_agent.events import Text
 from ollama_agent.examples import shop
 from ollama_agent.quirks import recovery
+from ollama_agent.wire.host import resolve
 from tests.support.helpers import files_of
 
 pytestmark = pytest.mark.live
@@ -126,9 +128,12 @@ def test_the_code_word_is_never_dropped(cli, tmp_path):
 
 
 def test_the_window_grows_for_a_conversation_that_the_model_can_hold():
-    agent = Agent(MODEL, options={"temperature": 0})
-    result = agent.run("What is the code word?", history=code_word(3700))
-    assert (agent.model_info.num_ctx, result.usage.prompt_tokens > 4096) == (8192, True)
+    # A CPU takes minutes to fill the default window, so this model starts with a small one.
+    small = {"model": "smollm2-small", "from": MODEL, "parameters": {"num_ctx": 512}}
+    httpx.post(f"{resolve(None).url}/api/create", json=small, trust_env=False).raise_for_status()
+    agent = Agent("smollm2-small", options={"temperature": 0})
+    result = agent.run("What is the code word?", history=code_word(600))
+    assert agent.model_info.num_ctx > result.usage.prompt_tokens > 512
     assert "PELICAN" in result.text.upper()
 
 
