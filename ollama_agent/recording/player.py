@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,6 +84,9 @@ class Player:
         self._differs: dict[Profile, Differ] = {}
         self._finished = [step for step in self.fixture.steps if step.is_finished]
         self._unused = {step.number: step for step in self._finished}
+        self._lines = defaultdict[Caller | None, deque[Step]](deque)
+        for step in self._finished:
+            self._lines[step.caller].append(step)
         self._model_infos = {part.record.model_info for part in self.fixture.parts}
         self._resumes = [part for part in self.fixture.parts if part.record.resumes]
         self._lock = threading.Lock()
@@ -226,10 +230,11 @@ class Player:
             yield from (step for step in steps if step.number in self._unused)
             yield from reversed(steps) if reuse else ()
 
-        if request.caller:
-            yield from islice(available(self.fixture.sent_by(request.caller)), 1)
-        elif not reuse:
-            yield from islice((s for s in self._unused.values() if not s.caller), 1)
+        line = self._lines[request.caller]
+        while line and line[0].number not in self._unused:
+            line.popleft()
+        if not reuse:
+            yield from islice(line, 1)
         yield from available(self._by_body.get(request.body, ()))
         yield from available(self._by_key.get(self._key(request.path, request.payload), ()))
 
