@@ -87,7 +87,7 @@ class Player:
         self._lines = defaultdict[Caller | None, deque[Step]](deque)
         for step in self._finished:
             self._lines[step.caller].append(step)
-        self._model_infos = {part.record.model_info for part in self.fixture.parts}
+        self._model_infos = dict.fromkeys(part.record.model_info for part in self.fixture.parts)
         self._resumes = [part for part in self.fixture.parts if part.record.resumes]
         self._lock = threading.Lock()
         path = str(self.fixture.path)
@@ -144,16 +144,17 @@ class Player:
         if len(self._model_infos) == 1:
             return next(iter(self._model_infos))
         with self._lock:
-            waiting = self._waiting(CHAT)
-            steps = chain(self._waiting(CHAT, caller), self._unused.values())
-            infos = dict.fromkeys(step.part.record.model_info for step in steps if step.part)
+            steps = chain(self._lines[caller], self._unused.values())
+            due = (s.part.record.model_info for s in steps if s.part and s.number in self._unused)
+            infos = dict.fromkeys([*islice(due, 1), *self._model_infos])
             for info in infos:
                 request = _Request(CHAT, first_request(info), self._differ("agent"), caller)
                 found = self._first(request, self._likeliest(request))
                 if found and found.part and found.part.record.model_info == info:
                     return info
-        if self.fixture.parts:
-            return next(iter(infos), self.fixture.parts[0].record.model_info)
+            if infos:
+                return next(iter(infos))
+            waiting = self._waiting(CHAT)
         first, last = (waiting[0].request(), waiting[-1].request()) if waiting else ({}, {})
         return ModelInfo(logprobs=bool(first.get("logprobs")), keeps_tools="tools" in last)
 
