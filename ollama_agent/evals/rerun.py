@@ -50,14 +50,14 @@ def plan(fixtures: Sequence[Fixture], models: Sequence[str]) -> dict[str, list[S
 
 def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
     """Send a step's request to `model`, and judge the reply against the recorded one."""
-    started = time.monotonic()
+    request, started = step.request(), time.monotonic()
     try:
-        reply = _send(client, step.request() | {"model": model, "stream": False})
+        reply = _send(client, request | {"model": model, "stream": False})
     except AgentError as failure:
         if ends_evaluation(failure):
             raise
-        return _judged(step, ParsedReply(""), str(failure))
-    seconds, trial = time.monotonic() - started, agreement(step, step.request(), reply)
+        return _judged(step, _read(step.reply, request), ParsedReply(""), str(failure))
+    seconds, trial = time.monotonic() - started, agreement(step, request, reply)
     trial.seconds, trial.tokens = seconds, reply.usage.output_tokens
     trial.generating_seconds = reply.metric("eval_duration") / 1e9
     return trial
@@ -65,18 +65,17 @@ def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
 
 def agreement(step: Step, request: Json, reply: Reply) -> Rerun:
     """Judge whether the reply to `request` makes the calls that a step's own reply made."""
-    read, error = _read(reply, request), None
+    recorded, read, error = _read(step.reply, step.request()), _read(reply, request), None
     if fault := reply.fault(str(request.get("model"))):
         error = str(fault)
     elif reply.is_cut_off:
         error = "The reply was cut off."
-    elif _is_usable(_read(step.reply, step.request())) and not _is_usable(read):
+    elif _is_usable(recorded) and not _is_usable(read):
         error = "The reply holds neither a readable call nor an answer."
-    return _judged(step, read, error)
+    return _judged(step, recorded, read, error)
 
 
-def _judged(step: Step, read: ParsedReply, error: str | None) -> Rerun:
-    recorded = _read(step.reply, step.request())
+def _judged(step: Step, recorded: ParsedReply, read: ParsedReply, error: str | None) -> Rerun:
     expected = [
         ExpectedCall.model_construct(name=c.name, arguments=c.arguments) for c in recorded.calls
     ]

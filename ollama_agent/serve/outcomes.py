@@ -22,7 +22,7 @@ FindWrite = Callable[[str], UnknownWrite | None]
 """Returns the write that a message's `key` names."""
 
 _LOST = "the service lost this turn, and this call may have been applied. Do not repeat it."
-_NOT_STARTED = calls.not_run("the run was stopped.")
+_STOPPED = calls.not_run("the run was stopped.")
 
 
 def keys_in(message: Any) -> list[str]:
@@ -56,7 +56,7 @@ def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -
     places = [at for at, message in enumerate(messages) if message["role"] == "tool"]
     for back, (call, at) in enumerate(zip(result.calls[::-1], places[::-1], strict=False), start=1):
         if was_at_approval and (call.status, call.output) == calls.NOT_STARTED[:2]:
-            messages[at] = wire.with_content(messages[at], _NOT_STARTED.output)
+            messages[at] = wire.with_content(messages[at], _STOPPED.output)
         if (message := messages[at]) != result.messages[at]:
             status = message.get("status", call.status)
             made[-back] = replace(call, status=status, output=message["content"])
@@ -90,7 +90,7 @@ def recovered(
         if call.status != "pending":
             return Outcome(call.status, call.result)
         is_held = waits_from is not None and at >= waits_from
-        return calls.unknown(_LOST) if call.is_write and not is_held else _NOT_STARTED
+        return calls.unknown(_LOST) if call.is_write and not is_held else _STOPPED
 
     made: list[CallState] = []
     ends = [(call, outcome(at, call)) for at, call in enumerate(known)]
@@ -114,7 +114,7 @@ def recovered(
                 f"\n{call_text(each.name, each.arguments)}: {end}" for each, end in inner
             )
             is_harmless = not inner and (waits_from is not None or not call.is_agent)
-            ending = _NOT_STARTED if is_harmless else calls.unknown(f"{_LOST}{told}")
+            ending = _STOPPED if is_harmless else calls.unknown(f"{_LOST}{told}")
         state.end(ending)
     messages = [*history, wire.user(prompt)]
     calls.identify(made, len(messages))

@@ -119,10 +119,10 @@ class LiveTurn:
         """Wait for the run, and return its `done` or `error` event."""
         await asyncio.wait([self.task])
         was_at_approval = None in self._answers.values()
-        # Read first: a write that ends between these two lines is then asked about again.
-        keys = (key for each in self._events.so_far.messages for key in outcomes.keys_in(each))
-        is_writing = any((write := self._write(key)) and write.is_running for key in keys)
         find = self._write if self.is_for_page else lambda key: None
+        keys = (key for each in self._events.so_far.messages for key in outcomes.keys_in(each))
+        # Read before the outcomes, so that a write that ends in between is asked about again.
+        is_writing = any((write := find(key)) and write.is_running for key in keys)
         so_far = outcomes.with_late_outcomes(self._events.so_far, find, was_at_approval)
         if self.task.cancelled():
             last = views.failure(STOPPED, "Stopped.", so_far)
@@ -161,9 +161,11 @@ class LiveTurn:
         return fields
 
     def _seen(self, call: Call, is_asked: bool = False) -> Json:
+        if not self.is_for_page:
+            return {}
         tool = self._writing.get(call.name)
         seen = outcomes.seen(call, self._inside, tool, is_asked)
-        return {"seen": seen, "may_write": tool is not None} if self.is_for_page else {}
+        return {"seen": seen, "may_write": tool is not None}
 
     async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
         if not (self.approvals and (emit := self._emit.result())):

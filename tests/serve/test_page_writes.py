@@ -60,6 +60,19 @@ def test_a_payment_outlasts_a_cut(server, serve, make, link, paid, bank, then, r
     assert (sent(server), retries(paid), bank.paid) == (["Pay", "", "paid", "Did it work?"], 0, [5])
 
 
+def restart(link, new_service):
+    link.target = new_service
+    link.cut()
+    link.is_cut = False
+
+
+def ask_to_pay_again(page, needs_approval):
+    send(page, "Pay")
+    if needs_approval:
+        press(page, "Approve")
+    expect(page.locator(".answer")).to_be_visible()
+
+
 @pytest.mark.parametrize("approves", [False, True])
 def test_after_a_restart_only_an_approved_write_is_unknown(
     server, serve, make, visit, link, bank, approves
@@ -72,14 +85,9 @@ def test_after_a_restart_only_an_approved_write_is_unknown(
     if approves:
         press(page, "Approve")
         assert started.wait(20)
-    link.target = serve(make(bank.tool))
-    link.cut()
-    link.is_cut = False
+    restart(link, serve(make(bank.tool)))
     expect(page.locator(".result")).to_contain_text("may have been" if approves else "Not run")
-    send(page, "Pay")
-    if not approves:
-        press(page, "Approve")
-    expect(page.locator(".answer")).to_be_visible()
+    ask_to_pay_again(page, needs_approval=not approves)
     release.set()
     assert bank.paid == [5]
 
@@ -204,14 +212,9 @@ def test_a_router_pays_once_across_a_restart(server, serve, make, visit, link, b
     if approves:
         press(page, "Approve")
         assert started.wait(20)
-    link.target = router()
-    link.cut()
-    link.is_cut = False
+    restart(link, router())
     expect(page.locator(".result").last).to_contain_text("amount=5" if approves else "Not run")
-    send(page, "Pay")
-    if not approves:
-        press(page, "Approve")
-    expect(page.locator(".answer")).to_be_visible()
+    ask_to_pay_again(page, needs_approval=not approves)
     release.set()
     assert bank.paid == [5]
 
