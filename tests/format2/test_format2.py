@@ -12,6 +12,7 @@ from ollama_agent import AgentError, FixtureError, Paused, ReplayMismatch
 from ollama_agent.evals import load_evaluation
 from tests.format2 import programs
 from tests.support.fake import call
+from tests.support.pinned import assert_contains, requests_in
 
 HERE = Path(__file__).parent
 
@@ -43,27 +44,6 @@ def outcome(name, **fixture):
             raise
         result, error = raised.result, type(raised).__name__
     return result if isinstance(result, dict) else {"error": error, **to_jsonable_python(result)}
-
-
-def requests_in(folder):
-    return [file.read_bytes() for file in sorted(folder.glob("*.request.json"))]
-
-
-def assert_contains(today, pinned, path="$"):
-    """Objects may have gained keys. Nothing else may differ."""
-    if isinstance(pinned, dict):
-        assert isinstance(today, dict), path
-        for key, value in pinned.items():
-            assert key in today, f"{path}.{key} is gone"
-            assert_contains(today[key], value, f"{path}.{key}")
-    elif isinstance(pinned, list):
-        assert isinstance(today, list), path
-        assert len(today) == len(pinned), path
-        for at, value in enumerate(pinned):
-            assert_contains(today[at], value, f"{path}[{at}]")
-    else:
-        assert today == pinned, path
-        assert isinstance(today, bool) == isinstance(pinned, bool), path
 
 
 def assert_as_recorded(today, name):
