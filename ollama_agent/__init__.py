@@ -29,12 +29,12 @@ if TYPE_CHECKING:
     from .recording.recorder import Recorder
     from .results import Call, Result, Usage
     from .streams import AsyncStream, Stream
-    from .tools.approval import Defer, Deny
     from .tools.functions import Context, IdempotencyKey
-    from .tools.ledger import UnknownWrite
     from .tools.tool import Tool, tool
     from .wire.messages import Message
     from .wire.reply import Reply
+    from .writes.approval import Defer, Deny
+    from .writes.ledger import UnknownWrite
 
 # Names load on first use, so `--help` and the pytest plugin pay for neither httpx nor pydantic.
 _EXPORTS = {
@@ -46,10 +46,10 @@ _EXPORTS = {
     "recording.recorder": "Recorder",
     "results": "Call Result Usage",
     "streams": "AsyncStream Stream",
-    "tools.approval": "Defer Deny",
+    "writes.approval": "Defer Deny",
     "tools.functions": "Context IdempotencyKey",
     "tools.tool": "Tool tool",
-    "tools.ledger": "UnknownWrite",
+    "writes.ledger": "UnknownWrite",
     "wire.messages": "Message",
     "wire.reply": "Reply",
 }

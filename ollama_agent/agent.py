@@ -28,13 +28,13 @@ from .nesting import RunScope, current
 from .quirks.model import ModelInfo
 from .results import Output, Result, RunTools
 from .streams import AsyncStream, Stream, Work
-from .tools.approval import Approver
 from .tools.functions import needs_context
-from .tools.ledger import UnknownWrite
 from .tools.tool import Tool
 from .wire.host import resolve
 from .wire.http import Server
 from .wire.messages import Message
+from .writes.approval import Approver
+from .writes.ledger import UnknownWrite
 
 _PASS_CONTEXT = "Pass one with `context=`."
 

@@ -16,11 +16,11 @@ from .loop.inputs import prompt_input, resume_input
 from .loop.state import RunInput
 from .nesting import Enclosure
 from .results import Call, Result
-from .tools.approval import Ladder
 from .tools.calls import Approval, CallState, Outcome, as_text, unknown
 from .tools.functions import Context
-from .tools.ledger import inner_writes_in_history, writes_made
 from .tools.tool import Tool
+from .writes.approval import Ladder
+from .writes.ledger import inner_writes_in_history, writes_made
 
 
 class DelegateOptions(TypedDict, total=False):

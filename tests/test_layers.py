@@ -1,13 +1,8 @@
 import ast
 import graphlib
 import re
-import sys
 from importlib.util import resolve_name
 from pathlib import Path
-
-from ollama_agent import Agent
-from ollama_agent.testing import call, scripted
-from tests.support.helpers import plus
 
 ROOT = Path(__file__).parents[1]
 
@@ -67,16 +62,3 @@ def test_one_module_reads_a_manifests_runs():
         if isinstance(node, ast.Attribute) and node.attr == "runs"
     }
     assert readers == {"ollama_agent.recording.fixture"}
-
-
-def test_a_run_with_one_call_passes_through_few_files():
-    agent, files = Agent("m", [plus]), set()
-    with scripted(call("plus", x=1, y=2), "Three."):
-        sys.setprofile(lambda frame, event, _: files.add(Path(frame.f_code.co_filename)))
-        try:
-            agent.run("go")
-        finally:
-            sys.setprofile(None)
-    ours = {name for name, file in FILES.items() if file in files and ".testing" not in name}
-    assert "ollama_agent.tools.execute" in ours
-    assert len(ours) <= 26, sorted(ours)

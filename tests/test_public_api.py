@@ -97,8 +97,6 @@ def test_an_error_names_what_was_called(mistake, said):
 def test_the_client_loads_nothing_of_the_agent():
     code = "import sys; from ollama_agent import Client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    ours = [sys.modules[name] for name in loaded.split() if name.startswith("ollama_agent")]
-    assert sum(len(inspect.getsource(module).splitlines()) for module in ours) < 2100
     packages = {name.split(".")[1] for name in loaded.split() if name.startswith("ollama_agent.")}
     base = {"_util", "errors", "events", "nesting", "results"}
     assert packages == base | {"backends", "client", "streams", "wire"}

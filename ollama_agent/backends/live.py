@@ -12,18 +12,19 @@ from ..errors import DefinitionError, OllamaError
 from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
+from ..loop.rounds import BeforeWrite
 from ..loop.state import Resume, RunInput
 from ..nesting import Enclosure, RunScope, WritePolicy
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
-from ..tools.approval import as_json
 from ..tools.calls import CallState, unknown
-from ..tools.execute import BeforeWrite, Executor
-from ..tools.failures import describe
-from ..tools.ledger import Ledger, UnknownWrite, Write
+from ..tools.exceptions import describe
 from ..wire.http import Server
 from ..wire.reply import Reply
+from ..writes.approval import as_json
+from ..writes.ledger import Ledger, UnknownWrite, Write
+from .executor import Executor
 
 _PATIENCE_SECONDS = 60.0
 

@@ -11,6 +11,7 @@ from .._util import jsonio, secrets
 from .._util.effects import Effects, blocking
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..loop.backend import Backend, FirstRequest, Job
+from ..loop.rounds import BeforeWrite
 from ..nesting import RunScope
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply, served_calls
@@ -21,12 +22,11 @@ from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteToo
 from ..recording.recorder import Recorder, failure_of, outcome_of
 from ..recording.store import Location, load, peek
 from ..results import Json
-from ..tools.approval import as_json
 from ..tools.arguments import literal
 from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text, result_limit
-from ..tools.execute import BeforeWrite
 from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
+from ..writes.approval import as_json
 from .live import LiveBackend
 
 _SETTINGS = (

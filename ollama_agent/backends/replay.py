@@ -15,6 +15,7 @@ from ..errors import (
     ReplayMismatch,
 )
 from ..loop.backend import Backend, FirstRequest, Job
+from ..loop.rounds import BeforeWrite
 from ..nesting import RunScope
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
@@ -27,14 +28,13 @@ from ..recording.manifest import CallRecord
 from ..recording.player import Player, incomplete
 from ..recording.store import Location
 from ..results import Json, RunTools
-from ..tools.approval import as_json
 from ..tools.arguments import stable
 from ..tools.calls import Approval, CallState, as_text, is_shortened
-from ..tools.execute import BeforeWrite
-from ..tools.ledger import Write
 from ..wire.http import HttpRequest
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
+from ..writes.approval import as_json
+from ..writes.ledger import Write
 from .live import LiveBackend
 
 

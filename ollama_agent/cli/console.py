@@ -12,7 +12,7 @@ from ..errors import AgentError
 from ..events import Adjusted, Event, Nested, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Call, Result
 from ..streams import Stream
-from ..tools.approval import Decision, Deny
+from ..writes.approval import Decision, Deny
 from .terminal import STATUS_COLORS, Spinner, note, out, out_json
 
 

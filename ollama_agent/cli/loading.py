@@ -20,7 +20,7 @@ from .._util.text import one_line
 from ..agent import Agent, all_tools, with_inner_agents
 from ..client import Client
 from ..errors import AgentError, DefinitionError
-from ..tools.approval import Ladder
+from ..writes.approval import Ladder
 from .console import ask_on_terminal
 from .options import AgentFlags, ServerFlags, parse_headers
 

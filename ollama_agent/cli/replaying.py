@@ -18,8 +18,8 @@ from ..recording.store import load
 from ..recording.timeline import answers, timeline
 from ..results import Call, Result
 from ..streams import Stream
-from ..tools.approval import Decision, Defer, Deny, Ladder
 from ..tools.functions import needs_context
+from ..writes.approval import Decision, Defer, Deny, Ladder
 from . import options
 from .console import follow
 from .diff import print_text, report_of

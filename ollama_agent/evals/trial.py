@@ -19,7 +19,7 @@ from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Call, Result
 from ..tools.arguments import Validated
-from ..tools.failures import describe
+from ..tools.exceptions import describe
 from ..tools.tool import Tool
 from .cases import Case, Check, Defaults, call_fits, calls_match, field_scores, holds
 from .report import Trial

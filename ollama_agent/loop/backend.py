@@ -7,9 +7,9 @@ from .._util.effects import Effects
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..tools.calls import CallState
-from ..tools.execute import Runner
 from ..wire.http import Sender
 from ..wire.reply import Reply
+from .rounds import Runner
 
 FirstRequest = Callable[[ModelInfo], bytes]
 Job = Callable[[Any], Effects[None]]

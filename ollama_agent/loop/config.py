@@ -12,12 +12,12 @@ from .._util import jsonio
 from ..errors import DefinitionError
 from ..events import EventHook
 from ..results import Json
-from ..tools.approval import Approver, Ladder
 from ..tools.calls import MAX_RESULT, Toolbox
 from ..tools.functions import Injected, Source, needs_context
 from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
 from ..wire.messages import Message, ignored_settings
+from ..writes.approval import Approver, Ladder
 from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"

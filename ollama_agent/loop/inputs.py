@@ -7,10 +7,10 @@ from typing import Any
 from .._util.effects import Effects
 from ..errors import DefinitionError
 from ..images import Image
-from ..tools.approval import Decision, Defer, Deny
 from ..tools.functions import injected_parameters, values_for
 from ..tools.invoke import Invocation
 from ..wire import messages as wire
+from ..writes.approval import Decision, Defer, Deny
 from .config import Config
 from .history import checked
 from .output import schema_of

@@ -20,13 +20,13 @@ from ..quirks import recovery
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import Expected, ParsedReply
 from ..results import Json, Result
-from ..tools import calls, execute, json_calling
+from ..tools import calls, json_calling
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
 from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
-from . import output, request
+from . import output, request, rounds
 from .backend import Backend
 from .config import Config
 from .request import Draft, Requester
@@ -147,7 +147,7 @@ class Run:
             )
         if resume := self._given.resume:
             due = [call for call in resume.reply.calls if call.is_pending]
-            execute.apply_decisions(due, resume.decisions, self._config.toolbox)
+            rounds.apply_decisions(due, resume.decisions, self._config.toolbox)
             yield from self._run_round(resume.reply, due, announced=())
             self._after_round(is_usable=True)
         return resume.reply if resume else None
@@ -255,7 +255,7 @@ class Run:
                 if call.is_refused:
                     self._backend.refused(call)
             yield [ToolCall(call.snapshot()) for call in announced]
-            yield from execute.run_round(self._backend, due, reply.calls)
+            yield from rounds.run_round(self._backend, due, reply.calls)
             if any(call.awaits_decision for call in due):
                 unfinished = _WAITING
                 raise self._pause(reply)

@@ -13,10 +13,10 @@ from ..errors import DefinitionError, LimitReached
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import ParsedReply
 from ..results import Call, Json, Usage
-from ..tools.approval import Decision
 from ..tools.calls import Approval, CallState, Toolbox
 from ..wire import messages as wire
 from ..wire.messages import InnerWrite, Message
+from ..writes.approval import Decision
 from . import history
 from .config import Config
 from .output import OutputSchema

@@ -15,7 +15,7 @@ from .._util.asgi import JsonResponse, Refused, while_connected
 from ..agent import Agent, all_tools, once_unknown
 from ..recording.store import load
 from ..results import Json
-from ..tools.ledger import UnknownWrite
+from ..writes.ledger import UnknownWrite
 from . import outcomes, views
 from .guard import (
     MAX_BODY,

@@ -13,9 +13,9 @@ from .._util.text import call_text
 from ..results import Call, Result
 from ..tools import calls
 from ..tools.calls import CallState, Outcome, as_text, shortened
-from ..tools.ledger import UnknownWrite
 from ..tools.tool import Tool
 from ..wire import messages as wire
+from ..writes.ledger import UnknownWrite
 from .guard import SeenCall
 
 FindWrite = Callable[[str], UnknownWrite | None]

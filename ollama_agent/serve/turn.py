@@ -15,8 +15,8 @@ from ..errors import AgentError, DefinitionError
 from ..events import Event, Nested, ToolCall, ToolResult, as_json
 from ..nesting import WritePolicy
 from ..results import Call, Json
-from ..tools.approval import Decision, Deny, Ladder
-from ..tools.ledger import UnknownWrite
+from ..writes.approval import Decision, Deny, Ladder
+from ..writes.ledger import UnknownWrite
 from . import outcomes, views
 from .outcomes import FindWrite
 

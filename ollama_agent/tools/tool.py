@@ -23,7 +23,7 @@ from .arguments import (
     literal,
     without_placeholders,
 )
-from .failures import describe, package_in_use
+from .exceptions import describe, package_in_use
 from .functions import Injected, injected_parameters, values_for
 from .signatures import Signature
 

@@ -25,8 +25,8 @@ from ollama_agent import (
 )
 from ollama_agent.events import ToolResult
 from ollama_agent.testing import call, error, scripted
-from ollama_agent.tools import ledger
 from ollama_agent.tools.calls import CallState, identify
+from ollama_agent.writes import ledger
 from tests.support.helpers import Bank, approve_all, defer, fail, pause, plus, statuses, yes
 
 FIVE, SIX = call("pay", amount="5"), call("pay", amount=6)

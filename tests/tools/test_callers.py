@@ -313,8 +313,8 @@ def test_a_late_success_still_holds_back_whoever_may_be_its_user():
 
 
 def test_settled_writes_are_forgotten_and_unsettled_ones_are_limited(monkeypatch):
-    monkeypatch.setattr("ollama_agent.tools.ledger.MOST_UNSETTLED", 2)
-    monkeypatch.setattr("ollama_agent.tools.ledger.SETTLED_SECONDS", 0)
+    monkeypatch.setattr("ollama_agent.writes.ledger.MOST_UNSETTLED", 2)
+    monkeypatch.setattr("ollama_agent.writes.ledger.SETTLED_SECONDS", 0)
     agent = Agent("m", [Bank([fail(TimeoutError())] * 2).tool], approve=yes, caller=name_of)
     assert [pay_once(agent, context=Opaque(name)) for name in "abc"] == [
         *("unknown", "unknown", "denied")

@@ -27,7 +27,7 @@ from ollama_agent import (
     Tool,
 )
 from ollama_agent.testing import call, scripted
-from ollama_agent.tools import ledger
+from ollama_agent.writes import ledger
 from tests.support.helpers import approve_all, defer, pause, statuses, yes
 
 SEEDS, STEPS = 60, 25

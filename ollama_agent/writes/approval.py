@@ -14,9 +14,9 @@ from pydantic_core import to_jsonable_python
 from .._util import jsonio
 from .._util.effects import Effects, complete
 from ..results import Call
-from .calls import Outcome
-from .functions import injected_parameters, values_for
-from .invoke import Invocation
+from ..tools.calls import Outcome
+from ..tools.functions import injected_parameters, values_for
+from ..tools.invoke import Invocation
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,18 @@ from typing import Any, NamedTuple, Protocol
 from .._util import jsonio, log
 from .._util.effects import Effects
 from ..results import Call, Json
+from ..tools.calls import (
+    MAX_RESULT,
+    CallState,
+    Outcome,
+    Toolbox,
+    as_text,
+    not_run,
+    shortened,
+    unknown,
+)
+from ..tools.functions import bound_arguments, layers
 from ..wire.messages import Message, answered_calls
-from .calls import MAX_RESULT, CallState, Outcome, Toolbox, as_text, not_run, shortened, unknown
-from .functions import bound_arguments, layers
 
 SETTLED_SECONDS = 3600
 """For how long the same write counts as a retry of one that has been settled."""

@@ -1,111 +1,36 @@
-"""Run the calls of one reply: in order, and each write only past its approval and guards."""
+"""Call the real tools, and each write only past its approval and guards."""
 
 import functools
-import itertools
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from .._util import jsonio, log
-from .._util.effects import Clock, Effects, concurrently
+from .._util.effects import Clock, Effects
 from ..errors import DefinitionError, Paused
-from ..events import ToolResult
+from ..loop.rounds import BeforeWrite
 from ..nesting import RunScope, current, holding_back
-from . import failures
-from .approval import Approver, Decision, Defer, Ladder, denial, fingerprint
-from .arguments import stable
-from .calls import INTERRUPTED, Approval, CallState, Outcome, Toolbox, as_text, not_run, unknown
-from .functions import Source, values_for
-from .invoke import Invocation
-from .ledger import Ledger, UnknownWrite, Write, settle_late
-from .tool import Tool
+from ..tools.calls import (
+    INTERRUPTED,
+    Approval,
+    CallState,
+    Outcome,
+    as_text,
+    not_run,
+    unknown,
+)
+from ..tools.exceptions import describe, is_shutdown
+from ..tools.functions import Source, values_for
+from ..tools.invoke import Invocation
+from ..tools.tool import Tool
+from ..writes import failures
+from ..writes.approval import Approver, Defer, Ladder, denial, fingerprint
+from ..writes.ledger import Ledger, UnknownWrite, Write, settle_late
 
 _STATE_CHANGED = not_run("the state it depends on changed after approval.")
 _OUT_OF_TIME = not_run("the run is out of time.")
-
-BeforeWrite = Callable[[], Effects[None]]
-"""Performed just before a write starts, so that a recording can put the intent on disk."""
-
-
-class Runner(Protocol):
-    """Where results come from: the tools, or a fixture."""
-
-    def run(
-        self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
-    ) -> Effects[None]:
-        """End a valid call, or leave a write pending with its `approval`.
-
-        For a write, `earlier` are the calls before it in its reply.
-        """
-
-
-def apply_decisions(
-    calls: Sequence[CallState], decisions: Mapping[str, Decision], toolbox: Toolbox
-) -> None:
-    """Validate paused calls again, since the tools may have changed, and apply the decisions."""
-    for call in calls:
-        approved, decision = call.arguments, decisions.get(call.id, Defer())
-        if call.approval and call.approval.inner:
-            _pass_down(call, call.approval, decisions, toolbox)
-            continue
-        call.validate(toolbox)
-        schema = toolbox[call.name].inlined if call.name in toolbox else {}
-        if stable(call.arguments, schema) != stable(approved, schema):
-            call.arguments = approved
-            call.refuse(not_run("its arguments are not the ones that were approved."))
-        elif not (decision is True or isinstance(decision, Defer)):
-            call.refuse(denial(decision))
-        elif decision is True and call.approval:
-            call.approval.is_granted = True
-
-
-def _pass_down(
-    call: CallState, pause: Approval, decisions: Mapping[str, Decision], toolbox: Toolbox
-) -> None:
-    """Let a paused inner agent go on, with the decisions on its writes."""
-    if not (call.name in toolbox and toolbox[call.name].agent):
-        raise DefinitionError(
-            f"This state paused inside {call.name}, which is not an `as_tool` of this agent. "
-            "Resume it with the agent that paused."
-        )
-    own = {each.id for each in pause.waiting} & decisions.keys()
-    call.decisions = {id.removeprefix(f"{call.id}/"): decisions[id] for id in own}
-    pause.is_granted = True
-
-
-def run_round(
-    runner: Runner, due: Sequence[CallState], calls: Sequence[CallState]
-) -> Effects[None]:
-    """Take the `due` ones among a reply's `calls` to their results, or as far as a pause.
-
-    Reads run together. A write or an agent waits for the calls before it, and later ones for it.
-    """
-    is_held = False
-    for are_writes, group in itertools.groupby(due, _is_write):
-        if not are_writes:
-            free = (call for call in group if call.is_refused or not is_held)
-            yield from concurrently([_run_call(runner, call) for call in free])
-            continue
-        for call in group:
-            # A held write is still put to the approver, so that one pause asks about all.
-            if not (call.awaits_decision or (is_held and (call.approval or not call.writes))):
-                yield from _run_call(runner, call, calls[: call.index])
-            is_held |= call.is_pending
-
-
-def _is_write(call: CallState) -> bool:
-    return call.is_pending and (call.is_ordered or call.approval is not None)
-
-
-def _run_call(runner: Runner, call: CallState, earlier: Sequence[CallState] = ()) -> Effects[None]:
-    if not call.is_refused:
-        yield from runner.run(call, earlier)
-    log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
-    log.debug("call to %r with %r gave %r", call.name, call.arguments, call.output)
-    if not call.is_pending:
-        yield [ToolResult(call.snapshot(), call.seconds, images=call.images)]
 
 
 class _UnreadableState(Exception):
@@ -209,7 +134,7 @@ class Executor:
             value = yield from holding_back(attempt.call())
             return _returned(call, value, self.ledger.state.model_info.has_vision)
         except BaseException as error:
-            if failures.is_shutdown(error):
+            if is_shutdown(error):
                 raise
             log.exception("tool %s raised", call.name)
             _refuse_pause(call, error)
@@ -217,7 +142,7 @@ class Executor:
             if call.writes and failures.may_have_been_applied(error, package, handled):
                 cause = failures.cause_of_doubt(error, handled)
                 return unknown(f"the write {cause} and may have been applied. Do not repeat it.")
-            return Outcome("failed", f"Error: {failures.describe(error)}")
+            return Outcome("failed", f"Error: {describe(error)}")
         finally:
             call.seconds = time.monotonic() - started
 
@@ -243,7 +168,7 @@ class Executor:
             return fingerprint((yield from self._call_guard(write.tool.state, write)))
         except Exception as error:
             log.exception("state of %s raised", write.tool.name)
-            raise _UnreadableState(failures.describe(error)) from None
+            raise _UnreadableState(describe(error)) from None
 
     def _call_guard(self, guard: Callable[..., Any], write: Write) -> Effects[Any]:
         injected = values_for(write.tool.injected_into(guard), self.ledger.context, write.key)
@@ -280,6 +205,6 @@ def _ended_late(
     if has_returned:
         settle_late(write, True, as_text(_returned(call, value, can_see=False).output))
     elif isinstance(value, Exception) and not failures.may_have_been_applied(value, package):
-        settle_late(write, False, f"Error: {failures.describe(value)}")
+        settle_late(write, False, f"Error: {describe(value)}")
     else:
         settle_late(write, None)
