@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .wire.messages import Message
     from .wire.reply import Reply
     from .writes.approval import Defer, Deny
-    from .writes.ledger import UnknownWrite
+    from .writes.memory import UnknownWrite
 
 # Names load on first use, so `--help` and the pytest plugin pay for neither httpx nor pydantic.
 _EXPORTS = {
@@ -49,7 +49,7 @@ _EXPORTS = {
     "writes.approval": "Defer Deny",
     "tools.functions": "Context IdempotencyKey",
     "tools.tool": "Tool tool",
-    "writes.ledger": "UnknownWrite",
+    "writes.memory": "UnknownWrite",
     "wire.messages": "Message",
     "wire.reply": "Reply",
 }

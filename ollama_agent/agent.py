@@ -12,6 +12,7 @@ from typing_extensions import TypeForm
 
 from . import backends
 from ._util.effects import Clock, Effects, is_async, ready
+from ._util.secrets import Secrets
 from .backends import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
 from .delegation import AgentTool, DelegateOptions
@@ -24,7 +25,7 @@ from .loop.history import History, load_examples
 from .loop.inputs import Decisions, add_system, prompt_input, resume_input
 from .loop.run import Run
 from .loop.state import RunInput, RunState
-from .nesting import RunScope, current
+from .nesting import RunScope
 from .quirks.model import ModelInfo
 from .results import Output, Result, RunTools
 from .streams import AsyncStream, Stream, Work
@@ -34,7 +35,7 @@ from .wire.host import resolve
 from .wire.http import Server
 from .wire.messages import Message
 from .writes.approval import Approver
-from .writes.ledger import UnknownWrite
+from .writes.memory import UnknownWrite
 
 _PASS_CONTEXT = "Pass one with `context=`."
 
@@ -239,7 +240,7 @@ class Agent(Config):
     @property
     def unknown_writes(self) -> list[UnknownWrite]:
         """The writes that may or may not have been applied. Each has a `settle` method."""
-        return [write for write in once_unknown(self) if write.applied is None]
+        return [write for write in remembered_writes(self) if write._is_listed]
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.replace()
@@ -273,15 +274,21 @@ class Agent(Config):
             raise DefinitionError(f"{config.context_user} needs a context. {_PASS_CONTEXT}")
         clock = Clock(config.max_seconds, state.seconds, outer.clock if outer else None)
         is_followed = method.endswith(("stream", "events"))
-        scope = RunScope.of(state.id, self._runtime.policy, config.on_event, is_followed)
-        server, call, used_before = self._server(clock), scope.outer, state.usage
+        server = self._server(clock)
+        secrets = _with_secrets_of_tools(server.host.secrets, self)
+        scope = RunScope.of_run(
+            state.id, secrets, self._runtime.policy, config.on_event, is_followed
+        )
+        call, used_before = scope.outer, state.usage
         so_far: Callable[[], Result] = lambda: Result(  # noqa: E731
             calls=[*state.calls], messages=[*state.messages], usage=state.usage
         )
 
         def loop(backend: Backend) -> Effects[None]:
             nonlocal so_far
-            run = Run(config, given, backend, clock, streamed=method.endswith("stream"))
+            run = Run(
+                config, given, backend, clock, scope.secrets, streamed=method.endswith("stream")
+            )
             so_far = run.result
             yield from add_system(config, given)
             yield from run.effects()
@@ -292,6 +299,8 @@ class Agent(Config):
             try:
                 yield from _require_asyncio()
                 clock.start()
+                if call:
+                    call.inner_calls[state.id] = state.calls
                 live = LiveBackend(config, given, server, clock, self._runtime, scope, method)
                 live.ledger.is_resumed |= bool(outer and outer.ledger.is_resumed)
                 yield from backends.with_backend(live, scope, options, loop)
@@ -327,10 +336,11 @@ class Agent(Config):
 
         def effects() -> Effects[None]:
             yield from add_system(self, given)
-            live = LiveBackend(self, given, server, Clock(), self._runtime, RunScope(), "warm")
-            yield from Run(self, given, live, Clock(), streamed=False).warm()
+            live = LiveBackend(self, given, server, Clock(), self._runtime, scope, "warm")
+            yield from Run(self, given, live, Clock(), scope.secrets, streamed=False).warm()
 
-        is_offline = backends.active_scope or ((call := current()) and call.run.replay)
+        scope = RunScope.of_request(server.host.secrets)
+        is_offline = backends.active_scope or (scope.parent and scope.parent.replay)
         return Work(ready(None) if is_offline else effects(), server, lambda: None)
 
 
@@ -340,7 +350,18 @@ def all_tools(agent: Agent) -> Iterator[Tool[..., Any]]:
         yield from [tool, *(all_tools(tool.agent) if tool.agent else ())]
 
 
-def once_unknown(agent: Agent) -> list[UnknownWrite]:
+def secrets_of(agent: Agent) -> Secrets:
+    """Return the secrets that an agent's runs hide."""
+    return _with_secrets_of_tools(resolve(agent.host, agent.headers).secrets, agent)
+
+
+def _with_secrets_of_tools(secrets: Secrets, agent: Agent) -> Secrets:
+    for tool in agent.toolbox.values():
+        secrets |= secrets_of(tool.agent) if tool.agent else tool.secrets
+    return secrets
+
+
+def remembered_writes(agent: Agent) -> list[UnknownWrite]:
     """Return the unknown writes of an agent and those inside it, with the lately settled ones."""
     agents = [agent, *(tool.agent for tool in all_tools(agent) if tool.agent)]
     return list(dict.fromkeys(w for each in agents for w in [*each._runtime.unknown_writes]))

@@ -10,7 +10,7 @@ from ._util.effects import Effects
 from ._util.text import plural
 from .backends import FixtureOptions
 from .errors import AgentError, DefinitionError, IncompleteReply
-from .nesting import RunScope, current
+from .nesting import RunScope
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
 from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange
@@ -88,11 +88,11 @@ class Client:
         server = Server(
             self._host, self._headers, self._timeout, backends.transport(self._transport)
         )
-        reply, scope = Reply(streamed=request.streamed), RunScope(current())
+        reply, scope = Reply(streamed=request.streamed), RunScope.of_request(server.host.secrets)
 
         def post(sender: Sender) -> Effects[None]:
             try:
-                yield from exchange(sender, request, reply)
+                yield from exchange(sender, request, scope.secrets, reply)
                 fault = _embed_fault(fields, reply) if is_embed else reply.fault(request.model)
                 if fault:
                     raise fault

@@ -2,7 +2,6 @@
 
 import functools
 import time
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypedDict, Unpack
 
@@ -14,13 +13,14 @@ from .backends.live import LiveBackend
 from .errors import ContextOverflow, IncompleteReply, LimitReached, Paused
 from .loop.inputs import prompt_input, resume_input
 from .loop.state import RunInput
-from .nesting import Enclosure
-from .results import Call, Result
+from .nesting import ActiveCall
+from .results import Result
 from .tools.calls import Approval, CallState, Outcome, as_text, unknown
 from .tools.functions import Context
 from .tools.tool import Tool
-from .writes.approval import Ladder
-from .writes.ledger import inner_writes_in_history, writes_made
+from .writes.approval import ApprovalChain
+from .writes.ledger import latest_attempts
+from .writes.shared import SharedWrite
 
 
 class DelegateOptions(TypedDict, total=False):
@@ -65,16 +65,10 @@ class AgentTool(Tool[..., Any]):
         rebuild = functools.partial(AgentTool, **self._options)
         return rebuild, (self.agent, self.name, self.description, self._output)
 
-    def delegate(
-        self, call: CallState, earlier: Sequence[CallState], outer: LiveBackend, inside: Enclosure
-    ) -> Effects[None]:
+    def delegate(self, call: CallState, outer: LiveBackend, inside: ActiveCall) -> Effects[None]:
         """End the call with the agent's answer, or leave it pending with the agent's pause."""
-        config, state = outer.config, outer.given.state
-        known = [*inner_writes_in_history(state), *state.related]
-        known += writes_made(state, config.toolbox, earlier)
         agent = self._within(outer)
-        given = self._input(agent, call, outer, known)
-        work = agent._work(outer.method, given, {}, outer)
+        work = agent._work(outer.method, self._input(agent, call, outer), {}, outer)
         outer.server.inner.append(work.server)
 
         def pass_on(step: Effect | list[Any]) -> Effects[Any]:
@@ -84,8 +78,8 @@ class AgentTool(Tool[..., Any]):
                 work.observe(event)
             yield inside.take_events()
 
-        def writes() -> list[Call]:
-            return [*given.state.related[len(known) :], *writes_made(given.state, agent.toolbox)]
+        def writes() -> list[SharedWrite]:
+            return latest_attempts(inside.writes.beneath())
 
         started = time.monotonic()
         try:
@@ -103,23 +97,21 @@ class AgentTool(Tool[..., Any]):
                 _end(call, unknown(f"{self.name} was interrupted."), made)
             raise
         else:
-            _end(call, Outcome.of(_answer(work.so_far()), state.model_info.has_vision), writes())
-        state.related += writes()
+            can_see = outer.given.state.model_info.has_vision
+            _end(call, Outcome.of(_answer(work.so_far()), can_see), writes())
         call.seconds = time.monotonic() - started
 
     def _within(self, outer: LiveBackend) -> Any:
         """Return the agent, with what it takes from the outer one where it has none itself."""
         agent, config = self.agent, outer.config
-        ladder = config.approve and Ladder.of(config.approve).inside(agent.approve)
+        chain = config.approve and ApprovalChain.of(config.approve).inside(agent.approve)
         return agent.replace(
-            approve=ladder or agent.approve,
+            approve=chain or agent.approve,
             caller=agent.caller or config.caller,
             tool_timeout=agent.tool_timeout or config.tool_timeout,
         )
 
-    def _input(
-        self, agent: Any, call: CallState, outer: LiveBackend, known: list[Call]
-    ) -> RunInput:
+    def _input(self, agent: Any, call: CallState, outer: LiveBackend) -> RunInput:
         context, state = outer.given.context, outer.given.state
         if call.approval and call.approval.inner:
             saved = jsonio.compact(call.approval.inner)
@@ -127,7 +119,6 @@ class AgentTool(Tool[..., Any]):
         given = prompt_input(agent, call.values["prompt"], self._output, {"context": context})
         # Not random, so that two resumes of one state give its writes the same keys.
         given.state.id = jsonio.digest([state.id, state.steps, call.index])
-        given.state.related = [*known]
         return given
 
 
@@ -135,21 +126,17 @@ def _answer(result: Result) -> Any:
     return result.text if result.output is None else result.output
 
 
-def _end(call: CallState, outcome: Outcome, writes: list[Call]) -> None:
+def _end(call: CallState, outcome: Outcome, writes: list[SharedWrite]) -> None:
     """End a call to an agent. Unless all went well, the outer model is told of its writes."""
-    # A later try of the same write has cleared up an earlier one.
-    latest = {jsonio.canonical([each.name, each.arguments]): each for each in writes}.values()
-    call.unknown_writes = [
-        {"name": each.name, "arguments": each.arguments, "key": each.id}
-        for each in latest
-        if each.status == "unknown"
-    ]
-    if call.unknown_writes or outcome.status != "ok":
-        status = "unknown" if call.unknown_writes else outcome.status
-        outcome = Outcome(status, f"{as_text(outcome.output)}{_listed([*latest])}")
+    has_unknown = any(write.status == "unknown" for write in writes)
+    if has_unknown or outcome.status != "ok":
+        status = "unknown" if has_unknown else outcome.status
+        outcome = Outcome(status, f"{as_text(outcome.output)}{_listed(writes)}")
     call.end(outcome)
 
 
-def _listed(writes: list[Call]) -> str:
+def _listed(writes: list[SharedWrite]) -> str:
+    if not writes:
+        return ""
     listed = ", ".join(f"{write.name} ({write.status})" for write in writes)
-    return f" It had made these writes, which must not be repeated: {listed}." * bool(writes)
+    return f" It had made these writes, which must not be repeated: {listed}."

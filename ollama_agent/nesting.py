@@ -1,19 +1,24 @@
-"""Tie the agents and clients that a tool uses to the run around them, on any thread."""
+"""Tie the agents and clients that a tool uses to the run around them.
+
+A `ContextVar` carries the call. So it reaches the tool, asyncio tasks, `asyncio.to_thread`, and
+any thread that is started through `contextvars.copy_context().run`.
+"""
 
 import contextvars
-import functools
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ._util import log
 from ._util.effects import Effect, Effects, intercepted
+from ._util.secrets import Secrets
 from .errors import AgentError, DefinitionError
 from .events import EventHook, HookEvent, Nested, RunEnded, RunStarted
 from .results import Call, Usage
+
+if TYPE_CHECKING:
+    from .writes.shared import SharedWrites
 
 T = TypeVar("T")
 
@@ -32,9 +37,13 @@ class WritePolicy(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class RunScope:
-    """What a run shares with all that its tools start. `outer` is the call that started it."""
+    """What a run or a client's request shares with all that its tools start."""
 
-    outer: "Enclosure | None" = None
+    secrets: Secrets
+    outer: "ActiveCall | None" = None
+    """The call that started it."""
+    held_by: "ActiveCall | None" = None
+    """If no call is known to have started it: a replayed or evaluated call that may have."""
     id: str = ""
     depth: int = 0
     policy: WritePolicy = field(default_factory=WritePolicy)
@@ -49,30 +58,47 @@ class RunScope:
     invocation_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     @classmethod
-    def of(
-        cls, id: str, policy: WritePolicy | None, hook: EventHook | None, is_followed: bool
+    def of_request(cls, secrets: Secrets) -> "RunScope":
+        """Return the scope of a client's request that starts now."""
+        if outer := current():
+            return cls(outer.run.secrets | secrets, outer)
+        return cls(secrets, held_by=next(reversed(_holding_back[:]), None))
+
+    @classmethod
+    def of_run(
+        cls,
+        id: str,
+        secrets: Secrets,
+        policy: WritePolicy | None,
+        hook: EventHook | None,
+        is_followed: bool,
     ) -> "RunScope":
         """Return the scope of a run that starts now."""
-        outer = current()
-        around = outer.run if outer else cls(depth=-1)
-        if outer and around.depth >= MAX_DEPTH:
-            outer.error = DefinitionError(
-                f"{outer.call.name} starts an agent more than {MAX_DEPTH} levels inside another. "
-                "Check for agents that call each other without end."
-            )
-            raise outer.error
-        policy = around.policy if around.policy.only_stand_ins else policy or around.policy
-        hooks = (*around.hooks, hook) if hook and hook not in around.hooks else around.hooks
-        return cls(outer, id, around.depth + 1, policy, hooks, is_followed or around.is_followed)
+        scope = cls.of_request(secrets)
+        scope.id, scope.is_followed = id, is_followed
+        if outer := scope.outer:
+            outer.check_depth()
+            scope.depth, scope.hooks = outer.run.depth + 1, outer.run.hooks
+            scope.is_followed = is_followed or outer.run.is_followed
+        if scope.parent:
+            scope.policy = scope.parent.policy
+        if policy and not scope.policy.only_stand_ins:
+            scope.policy = policy
+        if hook and hook not in scope.hooks:
+            scope.hooks += (hook,)
+        return scope
 
-    def calls_around(self) -> Iterator["Enclosure"]:
+    @property
+    def parent(self) -> "RunScope | None":
+        """The run whose replay or evaluation this one is bound by."""
+        call = self.outer or self.held_by
+        return call.run if call else None
+
+    def calls_around(self) -> Iterator["ActiveCall"]:
         """Yield the call that this run is inside, then the one around that, and so on."""
         if self.outer:
-            yield from (self.outer, *self.outer.run.calls_around())
-
-    def note_write(self) -> None:
-        for call in self.calls_around():
-            call.has_write = True
+            yield self.outer
+            yield from self.outer.run.calls_around()
 
     def report(self, event: HookEvent) -> HookEvent:
         """Give an event its ids, show it to the hooks, and pass it to the run around this one."""
@@ -82,8 +108,8 @@ class RunScope:
             for hook in self.hooks:
                 try:
                     hook(event)
-                except Exception:  # A broken log or trace must not stop a run between two writes.
-                    log.exception("on_event raised")
+                except Exception as error:  # A broken hook must not stop a run between two writes.
+                    self.secrets.log.error("on_event raised", exc_info=error)
         is_passed_on = self.outer and self.outer.run.is_followed and not self.outer.has_ended
         if self.outer and is_passed_on and not isinstance(event, RunStarted | RunEnded):
             self.outer.events.append(Nested(self.outer.call.id, event))
@@ -91,115 +117,83 @@ class RunScope:
 
 
 @dataclass(eq=False, repr=False)
-class Enclosure:
+class ActiveCall:
     """A call while it runs, and what comes back to it from the agents and clients inside."""
 
     run: RunScope
     call: Call
     index: int
+    writes: "SharedWrites"
+    """The writes of all the runs around and inside it, as seen from this call."""
     started_at: float = field(default_factory=time.time)
     usages: list[Usage] = field(default_factory=list)
     events: list[Nested] = field(default_factory=list)
+    inner_calls: dict[str, list[Call]] = field(default_factory=dict)
+    """By the id of each run inside it, the calls that this run has made so far."""
     error: AgentError | None = None
     """It ends the outer run, even if the tool catches it."""
-    has_write: bool = False
     has_ended: bool = False
+    """The run has stopped waiting for it."""
+    is_overdue: bool = False
+    """Its function is still running though it has ended, as a thread is after its timeout."""
     is_abandoned: bool = False
-    """It has ended with no result, as at a timeout, so an agent that goes on must not write."""
+    """It has ended with no result, so an agent that goes on inside it must not write."""
 
     def __post_init__(self) -> None:
         # A copy, since a tool may outlast its step.
         self.run = replace(self.run, recorders=dict(self.run.recorders))
 
-    @property
-    def holds_back(self) -> bool:
-        """Whether nothing inside may go live, or make a write."""
-        return bool(self.run.replay or self.run.policy.only_stand_ins)
+    def check_depth(self) -> None:
+        """Raise if one more agent inside this call would be too deep."""
+        if self.run.depth >= MAX_DEPTH:
+            self.error = DefinitionError(
+                f"{self.call.name} starts an agent more than {MAX_DEPTH} levels inside another. "
+                "Check for agents that call each other without end."
+            )
+            raise self.error
 
     def take_events(self) -> list[Nested]:
+        """Remove and return the events that have come so far. Another thread may be adding more."""
         return [self.events.pop(0) for _ in range(len(self.events))]
 
     def around(self, effects: Effects[T]) -> Effects[T]:
         """Perform the effects inside this call. Whoever reads their items stays outside it."""
-        outside = _enclosing.get()
+        outside = _active_call.get()
 
         def pass_on(step: Effect | list[Any]) -> Effects[Any]:
             if isinstance(step, Effect):
                 return (yield step)
-            _enclosing.set(outside)
+            _active_call.set(outside)
             yield step
-            _enclosing.set(self)
+            _active_call.set(self)
 
-        _follow_threads()
-        _enclosing.set(self)
+        _active_call.set(self)
         try:
             return (yield from intercepted(effects, pass_on))
         finally:
             self.has_ended = True
-            _enclosing.set(outside)
+            _active_call.set(outside)
+
+    def holding_back(self, tool: Effects[T]) -> Effects[T]:
+        """Run the tool. If it is replayed or evaluated, hold back runs that start outside any call.
+
+        Such a run may be the tool's own, on a thread that did not get the context.
+        """
+        if not (self.run.replay or self.run.policy.only_stand_ins):
+            return (yield from tool)
+        _holding_back.append(self)
+        try:
+            return (yield from tool)
+        finally:
+            _holding_back.remove(self)
 
 
-_enclosing = contextvars.ContextVar[Enclosure | None]("enclosing", default=None)
-_holding_back: list[Enclosure] = []
+_active_call = contextvars.ContextVar[ActiveCall | None]("active_call", default=None)
+_holding_back: list[ActiveCall] = []
+"""The replayed or evaluated calls whose tools are running now. It is empty at any other time."""
 
 
-def current() -> Enclosure | None:
-    """Return the call that this code runs in. A thread that outlasts it stays held back."""
-    own = _enclosing.get()
-    if own and not own.has_ended:
-        return own
-    # A worker that is fed by a queue cannot be traced to a call, and may be serving this one.
-    holder = next(iter(_holding_back[-1:]), own)
-    if not (holder and holder.holds_back):
-        return None
-    held = RunScope(policy=holder.run.policy, replay=holder.run.replay)
-    return Enclosure(held, holder.call, holder.index, has_ended=True)
-
-
-def holding_back(tool: Effects[T]) -> Effects[T]:
-    """While a replayed or evaluated tool runs, hold back whatever starts outside any call."""
-    own = _enclosing.get()
-    held = [own] if own and own.holds_back else []
-    _holding_back.extend(held)
-    try:
-        return (yield from tool)
-    finally:
-        for each in held:
-            _holding_back.remove(each)
-
-
-def _call_in(call: Enclosure | None, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    token = _enclosing.set(call)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        _enclosing.reset(token)
-
-
-@functools.cache
-def _follow_threads() -> None:
-    """Pass the call on to the threads and the pool jobs that a tool starts, as Python does not.
-
-    Outside a tool, both methods do what they did.
-    """
-    import concurrent.futures  # A `Client` alone starts faster without.
-
-    start = threading.Thread.start
-    submit: Any = concurrent.futures.ThreadPoolExecutor.submit
-    pickles_jobs = getattr(concurrent.futures, "InterpreterPoolExecutor", ())
-
-    @functools.wraps(start)
-    def start_inside(thread: Any) -> None:
-        if call := _enclosing.get():
-            thread.run = functools.partial(_call_in, call, thread.run)
-        start(thread)
-
-    @functools.wraps(submit)
-    def submit_inside(pool: Any, job: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (call := _enclosing.get()) and not isinstance(pool, pickles_jobs):
-            # A worker that is started for this job serves others later, so it stays outside.
-            return _call_in(None, submit, pool, _call_in, call, job, *args, **kwargs)
-        return submit(pool, job, *args, **kwargs)
-
-    threading.Thread.start = start_inside  # type: ignore[method-assign,assignment]
-    concurrent.futures.ThreadPoolExecutor.submit = submit_inside  # type: ignore[method-assign]
+def current() -> ActiveCall | None:
+    """Return the call that this code runs in. Once a tool has returned, what it started is free."""
+    call = _active_call.get()
+    return call if call and (not call.has_ended or call.is_overdue) else None

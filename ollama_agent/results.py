@@ -26,6 +26,8 @@ class Call:
     id: str = ""
     recovered: bool = False
     """Read from the model's own text, because the server's parser lost or changed it."""
+    calls: list["Call"] = field(default_factory=list, compare=False)
+    """The calls of the agents that ran inside this call."""
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,13 @@
 import json
 import logging
 import os
+import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tracemalloc
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -13,12 +17,24 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ollama_agent import Agent, Client, ReplayMismatch, tool
-from ollama_agent._util import secrets
+from ollama_agent import Agent, Client, Player, Recorder, ReplayMismatch, tool
+from ollama_agent._util.secrets import Secrets
 from ollama_agent.evals import Case, evaluate
+from ollama_agent.recording.secrets import Hider
 from ollama_agent.testing import call, scripted
 from tests.support import fake
-from tests.support.helpers import Bank, called, fail, files_of, returning, statuses, yes
+from tests.support.helpers import (
+    Bank,
+    approve_all,
+    called,
+    defer,
+    fail,
+    files_of,
+    pause,
+    returning,
+    statuses,
+    yes,
+)
 
 KEY = 'sk-live/4f9a"&é-77c1'
 NAME = "${SHOP_API_KEY}"
@@ -99,7 +115,7 @@ def test_a_password_in_a_command_reaches_no_model_log_or_fixture(
 
     with scripted(call("dump"), "ok") as model:
         result = run(Agent("m", [dump]), record=tmp_path)
-    assert "'${PGPASSWORD}', '${DATABASE_URL}'" in result.calls[0].output
+    assert "'${PGPASSWORD}', '${DATABASE_URL.password}'" in result.calls[0].output
     assert "hunter" not in str(model.requests) + stored(tmp_path) + caplog.text
     assert "CalledProcessError" in caplog.text
 
@@ -170,7 +186,7 @@ def test_a_fork_gives_tools_the_value_and_knows_an_unknown_write_that_held_it(tm
     ("name", "value", "said"),
     [
         ("DATABASE_URL", "postgres://app:p%40ss-xyz-9@db/app", "p@ss-xyz-9"),
-        ("CHAT_WEBHOOK_URL", "https://h.example/T0/xyz0123456789abcd", "/T0/xyz0123456789abcd"),
+        ("CHAT_URL", "https://h.example/?to=me&api_key=xyz%2F01234&n=1", "xyz/01234"),
         ("DB_PASSWORD", "it's-a-xyz-1", shlex.quote("it's-a-xyz-1")),
         ("DB_PASSWORD", "ab'cd\"éxyz-1", repr("ab'cd\"éxyz-1")),
     ],
@@ -224,7 +240,181 @@ def test_a_secret_is_found_wherever_a_stream_cuts_it(before, after, cuts, is_asc
     ends = [0, *sorted(cuts), None]
     chunks = [{"n": 1, "content": text[ends[at] : ends[at + 1]]} for at in range(len(ends) - 1)]
     body = "\n".join(json.dumps(each, ensure_ascii=is_ascii) for each in chunks).encode()
-    hidden, found = secrets.hide_in_body(body)
+    hider = Hider(Secrets())
+    hidden, listed = hider.finish("file", hider.hide(body, is_reply=True))
     pieces = [json.loads(line)["content"] for line in hidden.split(b"\n")]
-    assert ("".join(pieces), len(pieces)) == (before + NAME + after, len(chunks))
-    assert (found, secrets.hide_in_body(hidden)) == ({"SHOP_API_KEY"}, (hidden, set()))
+    assert "".join(pieces) == before + NAME + after
+    assert len(pieces) == len(chunks)
+    assert [each.marker for each in listed] == [NAME]
+
+
+PASSWORD = "hunter2-xyz"
+CONFIG = f"host: db\npassword: {PASSWORD}\nretries: 3\n"
+
+
+def editor(config, saved, **settings):
+    """An agent that reads a file's text, and may write it."""
+
+    def write(text: str) -> str:
+        """Write the file."""
+        saved.append(text)
+        return "written"
+
+    return Agent("m", [returning(config), tool(write, writes=True)], approve=yes, **settings)
+
+
+def write_back(request):
+    return call("write", text=request["messages"][-1]["content"])
+
+
+@pytest.mark.parametrize("padding", [0, 50_000])
+def test_a_result_reaches_the_model_with_its_secret_at_any_size(monkeypatch, padding):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+    saved = []
+    with scripted(call("get"), write_back, "ok"):
+        editor(CONFIG + "#" * padding, saved).run("go")
+    assert saved[0].startswith(CONFIG)
+
+
+@pytest.mark.parametrize("today", [PASSWORD, "a-longer-dummy-value", "dummy", None])
+@pytest.mark.parametrize("offset", [*range(60, 76, 3), *range(270, 290, 3)])
+def test_no_cut_splits_a_secret_and_a_replay_cuts_alike(tmp_path, monkeypatch, offset, today):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+    agent = Agent("m", [returning("." * offset + PASSWORD + "." * (300 - offset), max_result=100)])
+    with scripted(call("get"), "ok") as model:
+        agent.run("go", record=tmp_path)
+    assert re.sub(r"\[.*\]|[.\n]", "", model.requests[1]["messages"][-1]["content"]) in (
+        "",
+        PASSWORD,
+    )
+    assert not re.search("hun|xyz", stored(tmp_path))
+    monkeypatch.setenv("DB_PASSWORD", today or "")
+    assert agent.run("go", replay=tmp_path).text == "ok"
+
+
+@pytest.mark.parametrize("name", ["COOKIE_DOMAIN", "AUTH0_DOMAIN", "TOKEN_URL", "PWD", "OLDPWD"])
+def test_a_variable_whose_name_only_holds_such_a_word_is_no_secret(tmp_path, monkeypatch, name):
+    monkeypatch.setenv(name, "acme-shop")
+    with scripted("ok"):
+        Agent("m").run("Write to help@acme-shop.example", record=tmp_path)
+    assert "help@acme-shop.example" in stored(tmp_path)
+
+
+def test_an_ordinary_header_is_no_secret(tmp_path, cli):
+    for user in ("ada@example.com", "bob@example.com"):
+        agent = Agent("qwen2.5:7b", headers={"X-User-Email": user, "X-Model": "qwen2.5:7b"})
+        with scripted("ok"):
+            agent.run(f"I am {user}.", record=tmp_path / user)
+    assert "${" not in stored(tmp_path)
+    assert cli("diff", *tmp_path.iterdir()).exit_code == 1
+
+
+@pytest.mark.parametrize("header", ["Authorization", "Cookie", "X-Api-Key", "X-Auth-Token"])
+def test_a_header_that_holds_a_credential_is_a_secret_of_its_agent_alone(tmp_path, header):
+    with scripted("ok", "ok"):
+        Agent("m", headers={header: PASSWORD}).run(PASSWORD, record=tmp_path / "own")
+        Agent("m").run(PASSWORD, record=tmp_path / "other")
+    assert PASSWORD not in stored(tmp_path / "own")
+    assert PASSWORD in stored(tmp_path / "other")
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_headers_secret_replays_with_another_value(tmp_path, is_shared):
+    def ask(token, **fixture):
+        return Agent("m", headers={"X-Api-Key": token}).run(f"Use {token}.", **fixture)
+
+    with scripted("ok"):
+        ask(PASSWORD, record=tmp_path)
+    assert ask("another-token", replay=Player(tmp_path) if is_shared else tmp_path).text == "ok"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password: ${DB_PASSWORD}",
+        f"was ${{DB_PASSWORD}}, is {PASSWORD}",
+        f"was ${{DB_PASSWORD}} or ${{DB_PASSWORD#2}}, is ${PASSWORD}",
+        "p@ss-in-dsn",
+        "p%40ss-in-dsn",
+        "postgres://app:p%40ss-in-dsn@db/app",
+        quote(KEY, safe=""),
+    ],
+)
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_replayed_write_gets_what_it_got_live(run, tmp_path, monkeypatch, text, is_killed):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+    monkeypatch.setenv("DB_DSN", "postgres://app:p%40ss-in-dsn@db/app")
+    saved, folder = [], tmp_path / "whole"
+    with scripted(call("get"), call("write", text=text), "ok"), Recorder(folder) as recorder:
+        run(editor(CONFIG, saved), record=recorder)
+        if is_killed:
+            folder = shutil.copytree(folder, tmp_path / "killed")
+    assert not re.search("hunter|in-dsn|4f9a", stored(folder))
+    run(editor(CONFIG, saved), replay=folder, run_tools=True)
+    assert saved == [text, text]
+
+
+def test_a_recording_that_is_continued_keeps_its_markers(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+    saved, text = [], "password: ${DB_PASSWORD}"
+    agent = editor(CONFIG, saved).replace(approve=defer)
+
+    def play(**fixture):
+        paused = pause(agent.run, "go", **fixture)
+        return agent.resume(paused.state, approve_all(paused), **fixture)
+
+    with scripted(call("get"), call("write", text=text), "ok"):
+        play(record=tmp_path)
+    assert "hunter" not in stored(tmp_path)
+    assert play(replay=tmp_path, run_tools=True).calls[0].output == CONFIG
+    assert saved == [text, text]
+
+
+@pytest.mark.parametrize("other", ["${DB_PASSWORD}", KEY])
+def test_replay_and_diff_tell_a_secret_from_its_name_and_from_another(
+    tmp_path, monkeypatch, cli, other
+):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+    with scripted("ok", "ok"):
+        Agent("m").run(f"Use {PASSWORD}.", record=tmp_path / "a")
+        Agent("m").run(f"Use {other}.", record=tmp_path / "b")
+    assert cli("diff", tmp_path / "a", tmp_path / "b").exit_code == 1
+    with pytest.raises(ReplayMismatch) as caught:
+        Agent("m").run(f"Use {other}.", replay=tmp_path / "a")
+    assert not re.search("hunter|4f9a", str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("value", "shown"),
+    [
+        ("Server=db;Password=hunter2 x&y;Timeout=5", "Server=db;Password=${DB.Password};Timeout=5"),
+        ("Driver={x};Pwd={hunter2;xy}", "Driver={x};Pwd={${DB.Pwd}}"),
+        ("host=db password='hunter2 xy' port=1", "host=db password='${DB.password}' port=1"),
+        ("-Ddb.password=hunter2-x -Xmx1g", "-Ddb.password=${DB.-Ddb.password} -Xmx1g"),
+    ],
+)
+def test_a_part_of_a_variable_is_a_secret_with_its_own_name(
+    tmp_path, monkeypatch, caplog, value, shown
+):
+    monkeypatch.setenv("DB", value)
+    get = tool(fail(ValueError(value)), name="get", description="Get.")
+    with scripted(call("get"), "ok"):
+        result = Agent("m", [get]).run("go", record=tmp_path)
+    assert result.calls[0].output == f"Error: ValueError: {shown}"
+    assert "hunter" not in stored(tmp_path) + caplog.text
+
+
+def test_a_secret_in_a_large_result_takes_little_more_memory(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", PASSWORD)
+
+    def peak(text):
+        agent = Agent("m", [returning(text)])
+        with scripted(call("get"), "ok"):
+            tracemalloc.start()
+            try:
+                agent.run("go", record=tmp_path / str(len(text)))
+                return tracemalloc.get_traced_memory()[1]
+            finally:
+                tracemalloc.stop()
+
+    assert peak("x" * 5_000_000 + PASSWORD) < 1.35 * peak("x" * 5_000_000)

@@ -1,125 +1,239 @@
-"""Know secrets by their values, and write `${NAME}` in their place.
+"""Find the values of secrets in text, and write `${NAME}` in their place."""
 
-They are those in the environment, and those of every `Secrets` that is in use: an agent's or a
-client's headers, and an MCP configuration.
-"""
-
-import functools
 import json
+import logging
 import os
 import re
-import weakref
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 from urllib.parse import quote, quote_plus, unquote
 
-from .swap import Swap
+from . import log
 
-Names = Mapping[str, str]
-"""Each spelling of a secret, with the secret's name."""
+_SECRET_NAME = (
+    r"(?:(?:key|token|secret|passw(?:or)?d|passphrase|credential)s?"
+    r"|(?<![a-z])(?:authorization|cookie|bearer|webhook|auth|pass|pat|pwd))[-_\d]*$"
+)
+_SCHEME = r"(?i)^(?:Bearer|Basic|token) +"
+_PASSWORD_IN_URL = r"://[^/:@\s]*:([^/\s]+)@"
+_PART_NAME = r"(?<![\w.-])([\w.-]+) ?= ?"
+_QUOTED = r"""'([^']*)'|"([^"]*)"|\{([^}]*)\}"""
+_URL = r"""(?ax)
+    (?: ://(?:[^\s/]*@)?(?P<host>[\w.:%\[\]-]+)  # A URL up to its host,
+      | (?<![^\s"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=) )  # or the start of a path with a query.
+    (?: [/?\#] (?: (?![,"<>])[!-~] | ,(?=[\w%+.,-]*&) | (?:\ \w+){1,3}(?=&[\w.-]+=) )*
+        (?<!['.;:)\]]) )?  # A query may hold a few raw spaces. Punctuation ends a sentence."""
 
-_NAME = re.compile(
-    r"(key|token|secret|passw(or)?d|passphrase|pwd|credential|cookie|bearer|authorization|webhook"
-    r"|(?<![a-z])(auth|pat|pass|dsn))s?(?![a-z])"
-)
-_PASSWORD_IN_URL = re.compile(r"://[^/:@\s]*:([^/@\s]+)@")
-_ID_IN_URL = re.compile(r"(?<=[^/][/=])(?=[\w~+-]*\d)[\w~+-]{16,}")
-_CONTENT_HEADERS = ("accept", "content-type", "user-agent")
-_URL = re.compile(
-    r"""(?: ://(?:[^\s/]*@)?(?P<host>[\w.:%\[\]-]+)  # A URL up to its host,
-          | (?<![^\s"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=) )  # or the start of a path with a query.
-        (?: [/?\#] (?: (?![,"<>])[!-~] | ,(?=[\w%+.,-]*&) | (?:\ \w+){1,3}(?=&[\w.-]+=) )*
-            (?<!['.;:)\]]) )?  # A query may hold a few raw spaces. Punctuation ends a sentence.""",
-    re.ASCII | re.VERBOSE,
-)
-_TOKEN_DETAILS = (  # These parts of `logprobs` would spell a secret again.
-    re.compile(rb'("bytes"\s*:\s*)\[[\d\s,]*\]'),
-    re.compile(rb'("top_logprobs"\s*:\s*)\[(?:"(?:[^"\\]|\\.)*"|\[\]|[^]["])*+\]'),
-)
+_SPELLINGS: dict[str, Callable[[str], str]] = {
+    "json": lambda text: json.dumps(text, ensure_ascii=False)[1:-1],
+    "ascii": lambda text: json.dumps(text)[1:-1],
+    "go": lambda text: json.dumps(text, ensure_ascii=False)[1:-1].replace("&", "\\u0026"),
+    "repr": lambda text: repr(text)[1:-1],
+    "bytes": lambda text: repr(os.fsencode(text))[2:-1],
+    "url": lambda text: quote(os.fsencode(text), safe=""),
+    "path": lambda text: quote(os.fsencode(text)),
+    "form": lambda text: quote_plus(os.fsencode(text)),
+    "shell": lambda text: text.replace("'", "'\"'\"'"),
+    "lower": str.lower,
+}
+"""The other ways in which a value is written. A fixture names them, as in `${API_KEY|url}`."""
 
-_in_use = weakref.WeakValueDictionary[int, "Secrets"]()
+
+class Source(NamedTuple):
+    """A variable, header or setting whose value may be a secret, or may hold some."""
+
+    name: str
+    value: str
+    is_secret: bool = False
+    """It is a secret whatever its name says."""
+
+
+class _Index(NamedTuple):
+    """The secrets that were found in one state of the environment."""
+
+    environment: dict[str, str]
+    values: dict[str, str]
+    """Every secret by its name, also those that are too short to hide."""
+    names: dict[str, str]
+    """Each text to hide, with its name."""
 
 
 class Secrets:
-    """Values that are hidden everywhere, for as long as this object lives."""
+    """The secrets in some sources and, by default, in the environment.
 
-    def __init__(self, headers: Mapping[str, str] | None = None) -> None:
-        self.names: dict[str, str] = {}
-        _in_use[id(self)] = self
-        for name, value in (headers or {}).items():
-            self.add_header(name, value)
+    Nothing is searched for until something is hidden, so a run that needs none pays nothing.
+    """
 
-    def add(self, name: str, value: str, label: str = "", is_secret: bool = False) -> None:
-        """Hide a value if it `is_secret`, or its name or `label` says so, or else URL keys."""
-        is_secret = is_secret or _is_named(f"{name} {label}")
-        self.names = _names_in(name, value, is_secret, with_ids=True) | self.names
+    def __init__(self, sources: Iterable[Source] = (), *, in_environment: bool = True) -> None:
+        self.sources = tuple(dict.fromkeys(sources))
+        self._in_environment = in_environment
+        self._last_index: _Index | None = None
 
-    def add_header(self, name: str, value: str) -> None:
-        if name.lower() not in _CONTENT_HEADERS:
-            self.add(name, value, is_secret=True)
+    def __or__(self, other: "Secrets") -> "Secrets":
+        """Return these secrets together with those in the sources of `other`."""
+        if not other.sources or set(other.sources) <= set(self.sources):
+            return self
+        return Secrets((*self.sources, *other.sources), in_environment=self._in_environment)
+
+    @property
+    def log(self) -> "logging.LoggerAdapter[logging.Logger]":
+        """The package's logger, with these secrets hidden."""
+        return _LogWithoutSecrets(self)
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        """Each text to hide, with its name. The name of another spelling has a suffix."""
+        return self._index().names
+
+    @property
+    def values(self) -> Mapping[str, str]:
+        """Every secret by its name, also one that is too short to hide, as a dummy may be."""
+        return self._index().values
+
+    def source_value(self, name: str) -> str | None:
+        """Return the whole value of a source or a variable, whether or not it is a secret."""
+        given = {source.name: source.value for source in self.sources}
+        return given.get(name) or self._index().environment.get(name)
+
+    def hide(self, text: str) -> str:
+        """Return `text` with each secret's name in place of its value."""
+        return _hide(text, self.names)
+
+    def hide_in_json(self, value: Any) -> Any:
+        """Return a copy of a JSON value without secrets, in its keys too."""
+        names = self.names
+
+        def hidden(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hidden(key): hidden(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [hidden(item) for item in value]
+            return _hide(value, names) if isinstance(value, str) else value
+
+        return hidden(value)
+
+    def hide_in_error(self, text: str, error: BaseException | None = None) -> str:
+        """Hide secrets, and cut each URL down to its scheme and host: the rest may hold a key."""
+        for link in chain_of(error):
+            path = vars(link).get("url")  # urllib3 prints the path apart from its host.
+            if isinstance(path, str) and path.startswith("/"):
+                text = text.replace(f" {path} ", " … ")
+        return re.sub(_URL, lambda url: f"://{url[1]}" if url[1] else "…", self.hide(text))
+
+    def span_around(self, text: str, position: int) -> tuple[int, int]:
+        """Return the start and end of the secret that a cut at `position` would split.
+
+        If there is none, both are `position`.
+        """
+        reach = max(map(len, self.names), default=0)
+        offset = max(0, position - reach)
+        nearby = text[offset : position + reach]
+        pattern = _pattern_for(self.names, nearby)
+        for found in pattern.finditer(nearby) if pattern else ():
+            start, end = offset + found.start(), offset + found.end()
+            if start < position < end:
+                return start, end
+        return position, position
+
+    def _index(self) -> _Index:
+        # The environment is read each time, since a tool may put a new token there.
+        environment = dict(os.environ) if self._in_environment else {}
+        if self._last_index is None or self._last_index.environment != environment:
+            # `PWD` is the shell's folder, and no password.
+            variables = [Source(*each) for each in sorted(environment.items()) if each[0] != "PWD"]
+            values = _by_unique_name([*variables, *self.sources])
+            self._last_index = _Index(environment, values, _texts_to_hide(values))
+        return self._last_index
 
 
-def known() -> dict[str, str]:
-    """Return the `Names` of all secrets."""
-    living = (reference() for reference in _in_use.valuerefs())
-    names = {text: name for each in living if each for text, name in each.names.items()}
-    return names | _in_environment(tuple(os.environ.items()))
+def is_secret_name(name: str) -> bool:
+    """Return whether a name ends in a word such as key, token or password."""
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(re.search(_SECRET_NAME, snake_case))
 
 
-@functools.lru_cache(maxsize=1)
-def _in_environment(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
+def plain_name(name: str) -> str:
+    """Return a secret's name without the suffix of its spelling."""
+    return name.partition("|")[0]
+
+
+def unescaped_name(name: str) -> str:
+    """Return the name for the same text once the JSON string around it has been decoded."""
+    return re.sub(r"\|(json|ascii|go)$", "", name)
+
+
+def spellings(name: str, value: str) -> dict[str, str]:
+    """Return a value as it is and as URLs, JSON, `repr` and shells write it, each by its name."""
+    others = {f"{name}|{kind}": spell(value) for kind, spell in _SPELLINGS.items()}
+    return {name: value, **others}
+
+
+def secrets_in(source: Source) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each secret in a source: the whole, and then its parts."""
+    name = re.sub(r"[^\w.-]", "_", source.name, flags=re.ASCII)
+    value = source.value.strip()
+    if source.is_secret or is_secret_name(name):
+        yield name, re.sub(_SCHEME, "", value)
+        lines = value.splitlines()
+        if len(lines) > 1:
+            yield from ((f"{name}.line{at}", line) for at, line in enumerate(lines, start=1))
+    for password in re.findall(_PASSWORD_IN_URL, value):
+        yield f"{name}.password", password
+        yield f"{name}.password.decoded", unquote(password)
+    for part in re.finditer(_PART_NAME, value, re.ASCII):
+        if is_secret_name(part[1]):
+            text = _value_of_part(value, part)
+            yield f"{name}.{part[1]}", text
+            yield f"{name}.{part[1]}.decoded", unquote(text)
+
+
+def _value_of_part(text: str, part: re.Match[str]) -> str:
+    """Return the value that follows `name=` in a query, a connection string or a command line."""
+    before, rest = text[: part.start()], text[part.end() :]
+    if quoted := re.match(_QUOTED, rest):
+        return "".join(quoted.groups(""))
+    if before.endswith(("?", "&")):
+        separator = r"[&#\s]"
+    elif ";" in text:
+        separator = ";"
+    else:
+        separator = r"\s"
+    return re.split(separator, rest, maxsplit=1)[0].strip()
+
+
+def _by_unique_name(sources: Iterable[Source]) -> dict[str, str]:
+    """Return the secrets by name. If two have one name, as two agents' headers may, number them."""
+    values: dict[str, str] = {}
+    counts = Counter[str]()
+    for name, value in dict.fromkeys(each for source in sources for each in secrets_in(source)):
+        counts[name] += 1
+        values[name if counts[name] == 1 else f"{name}.{counts[name]}"] = value
+    return values
+
+
+def _texts_to_hide(values: Mapping[str, str]) -> dict[str, str]:
+    """Return the name for each spelling. A short value is left out: it may be ordinary text."""
     names: dict[str, str] = {}
-    for name, value in sorted(variables, reverse=True):
-        names |= _names_in(name, value, is_secret := _is_named(name), with_ids=is_secret)
+    for name, value in values.items():
+        is_word_or_number = re.fullmatch(r"[A-Za-z_]+|\d+", value)
+        if len(value) >= (12 if is_word_or_number else 8):
+            for spelling, text in spellings(name, value).items():
+                names.setdefault(text, spelling)
     return names
 
 
-def _names_in(name: str, value: str, is_secret: bool, with_ids: bool) -> dict[str, str]:
-    """Return the `Names` of a value if it is a secret, and of the keys in it if it is a URL."""
-    found = [value] if is_secret else []
-    if "://" in value:
-        passwords = _PASSWORD_IN_URL.findall(value)
-        found += [*passwords, *map(unquote, passwords), *_ID_IN_URL.findall(value) * with_ids]
-    return {text: name for secret in found for text in spellings(secret)}
+def _hide(text: str, names: Mapping[str, str]) -> str:
+    pattern = _pattern_for(names, text)
+    if pattern is None:
+        return text
+    return pattern.sub(lambda found: f"${{{plain_name(names[found[0]])}}}", text)
 
 
-def value_of(name: str) -> str | None:
-    """Return today's value of a secret, even one too short to be hidden, as a dummy may be."""
-    if _is_named(name) and name in os.environ:
-        return os.environ[name].strip()
-    return next((text for text, each in known().items() if each == name), None)
-
-
-def _is_named(name: str) -> bool:
-    return bool(_NAME.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
-
-
-def spellings(value: str) -> Iterator[str]:
-    """Yield a value and its lines as they are, and as URLs, JSON, `repr` and shells write them.
-
-    Short ones are left out, and so are paths: hiding those would only garble ordinary text.
-    """
-    whole = value.strip()
-    for part in (whole, re.sub(r"^(Bearer|Basic|token) +", "", whole), *whole.splitlines()):
-        shortest = 12 if re.fullmatch(r"[A-Za-z_]+|\d+", part) else 8
-        if len(part) >= shortest and not (os.sep in part and os.path.exists(part)):  # noqa: PTH110
-            data, as_json = os.fsencode(part), json.dumps(part, ensure_ascii=False)[1:-1]
-            yield from (part, part.lower(), repr(part)[1:-1], repr(data)[2:-1])
-            yield from (as_json, json.dumps(part)[1:-1], as_json.replace("&", "\\u0026"))
-            yield from (quote(data), quote(data, safe=""), quote_plus(data))
-            yield part.replace("'", "'\"'\"'")
-
-
-def hide(text: str, names: Names | None = None) -> str:
-    """Return `text` without the secrets in `names`, by default all."""
-    return _to_names(known() if names is None else names).text(text)
-
-
-def hide_in_error(text: str, error: BaseException | None = None) -> str:
-    """Also cut each URL down to its scheme and host, since the rest may hold a key."""
-    for path in (vars(each).get("url") for each in chain_of(error)):
-        if isinstance(path, str) and path.startswith("/"):  # urllib3 prints it apart from its host.
-            text = text.replace(f" {path} ", " … ")
-    return _URL.sub(lambda url: f"://{url[1]}" if url[1] else "…", hide(text))
+def _pattern_for(texts: Iterable[str], haystack: str) -> re.Pattern[str] | None:
+    """Return a pattern for those of `texts` that are in `haystack`, the longest first."""
+    present = sorted((text for text in texts if text in haystack), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, present))) if present else None
 
 
 def chain_of(error: BaseException | None, end: object = None) -> Iterator[BaseException]:
@@ -131,15 +245,30 @@ def chain_of(error: BaseException | None, end: object = None) -> Iterator[BaseEx
         error = error.__cause__ or error.__context__
 
 
-def hide_in_body(body: bytes) -> tuple[bytes, set[str]]:
-    """Return a body without secrets, and the names of those that it had. All other bytes stay."""
-    swap = _to_names(names := known())
-    if swap.body(body) != body:
-        for details in _TOKEN_DETAILS:
-            body = details.sub(rb"\1[]", body)
-        body = swap.body(body)
-    return body, {names[text] for text in swap.found}
+class _LogWithoutSecrets(logging.LoggerAdapter[logging.Logger]):
+    """Hides secrets in messages and tracebacks. Pass an exception itself as `exc_info`."""
 
+    def __init__(self, secrets: Secrets) -> None:
+        super().__init__(log)
+        self._secrets = secrets
 
-def _to_names(names: Names) -> Swap:
-    return Swap({text: f"${{{name}}}" for text, name in names.items()})
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        if not self.isEnabledFor(level):
+            return
+        error: BaseException | None = options.get("exc_info")
+        message = str(msg) % args if args else str(msg)
+        if level >= logging.WARNING:
+            hidden = self._secrets.hide_in_error(message, error)
+        else:
+            hidden = self._secrets.hide(message)
+        if hidden != message:
+            msg, args = hidden, ()
+        file, line, function, _ = log.findCaller(stacklevel=2)
+        record = log.makeRecord(log.name, level, file, line, msg, args, None, function)
+        if error:
+            record.exc_info = type(error), error, error.__traceback__
+            trace = logging.Formatter().formatException(record.exc_info)
+            hidden_trace = self._secrets.hide_in_error(trace, error)
+            if hidden_trace != trace:  # A handler that got the exception could format it again.
+                record.exc_info, record.exc_text = None, hidden_trace
+        log.handle(record)

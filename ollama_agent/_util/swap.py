@@ -8,6 +8,9 @@ from contextlib import suppress
 
 _STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[-\d][\w.+-]*')
+_JSON_START = re.compile(rb"\s*(?:[{\[]|data:|event:)")
+
+_Span = tuple[int, int]
 
 
 class Swap:
@@ -33,26 +36,31 @@ class Swap:
         A stream spells a text in pieces, so the strings under a key in `joined`, by default under
         any key, are searched as one.
         """
-        if not self._pairs or not body.lstrip().startswith((b"{", b"[", b"data:", b"event:")):
+        if not self._pairs:
+            return body
+        if not _JSON_START.match(body):
             return self.text(body.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         if self._numbers:
             body = _STRING_OR_NUMBER.sub(self._number, body)
-        groups: dict[object, dict[tuple[int, int], str]] = {}
+        groups: dict[object, list[_Span]] = {}
         for string in _STRING.finditer(body):
-            group = string[1] if joined is None or string[1] in joined else string.start()
+            is_joined = joined is None or string[1] in joined
+            groups.setdefault(string[1] if is_joined else string.start(), []).append(string.span(2))
+        edits: dict[_Span, bytes] = {}
+        for spans in groups.values():
+            edits |= self._edits(body, spans)
+        return _edited(body, edits)
+
+    def _edits(self, body: bytes, spans: list[_Span]) -> dict[_Span, bytes]:
+        """Return the new JSON for those of a group's strings that change."""
+        texts: dict[_Span, str] = {}
+        for start, end in spans:
             with suppress(ValueError):
-                groups.setdefault(group, {})[string.span(2)] = json.loads(string[2])
-        edits = {
-            span: json.dumps(new, ensure_ascii=False).encode(errors="backslashreplace")
-            for texts in groups.values()
-            for span, new in zip(texts, self._across([*texts.values()]), strict=True)
-            if new != texts[span]
-        }
-
-        def edited(string: re.Match[bytes]) -> bytes:
-            return body[string.start() : string.start(2)] + edits.get(string.span(2), string[2])
-
-        return _STRING.sub(edited, body) if edits else body
+                texts[start, end] = json.loads(body[start:end])
+        swapped = zip(texts, self._across(list(texts.values())), strict=True)
+        changed = {span: new for span, new in swapped if new != texts[span]}
+        del swapped, texts  # They may be large.
+        return {span: _as_json(changed.pop(span)) for span in list(changed)}
 
     def _number(self, token: re.Match[bytes]) -> bytes:
         if (old := self._numbers.get(token[0])) is None:
@@ -63,19 +71,45 @@ class Swap:
     def _across(self, pieces: list[str]) -> list[str]:
         """Put each replacement into the piece where the text that it replaces begins."""
         whole = "".join(pieces)
-        if not (present := sorted(filter(whole.__contains__, self._pairs), key=len, reverse=True)):
+        present = sorted((old for old in self._pairs if old in whole), key=len, reverse=True)
+        if not present:
             return pieces
-        letters = list(whole)
         is_json = self._is_whole and _is_json(whole)
-        pattern = "|".join(map(_whole if self._is_whole else re.escape, present))
-        for match in re.finditer(pattern, whole):
-            self.found.add(old := match[0])
-            new = self._pairs[old]
-            if is_json and not re.search(r'["\\]', old):  # Say a folder, in a typed answer.
-                new = json.dumps(new, ensure_ascii=False)[1:-1]
-            letters[match.start() : match.end()] = [new, *[""] * (len(old) - 1)]
-        ends = [0, *itertools.accumulate(map(len, pieces))]
-        return ["".join(letters[start:end]) for start, end in itertools.pairwise(ends)]
+        matches = re.finditer(
+            "|".join(map(_whole if self._is_whole else re.escape, present)), whole
+        )
+        match, position, swapped = next(matches, None), 0, []
+        for end in itertools.accumulate(map(len, pieces)):
+            parts = []
+            while match and match.start() < end:
+                parts += [whole[position : match.start()], self._replacement(match[0], is_json)]
+                position, match = match.end(), next(matches, None)
+            parts.append(whole[position:end])
+            position = max(position, end)
+            swapped.append("".join(parts))
+        return swapped
+
+    def _replacement(self, old: str, is_json: bool) -> str:
+        self.found.add(old)
+        new = self._pairs[old]
+        if is_json and not re.search(r'["\\]', old):  # Say a folder, in a typed answer.
+            return json.dumps(new, ensure_ascii=False)[1:-1]
+        return new
+
+
+def _as_json(text: str) -> bytes:
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def _edited(body: bytes, edits: Mapping[_Span, bytes]) -> bytes:
+    if not edits:
+        return body
+    view, position = memoryview(body), 0
+    parts: list[bytes | memoryview] = []
+    for start, end in sorted(edits):
+        parts += [view[position:start], edits[start, end]]
+        position = end
+    return b"".join([*parts, view[position:]])
 
 
 def _is_json(text: str) -> bool:

@@ -16,6 +16,7 @@ from ..results import RunTools
 from ..wire.http import Transport
 
 if TYPE_CHECKING:
+    from .._util.secrets import Secrets
     from ..loop.backend import Job
     from ..recording.player import Player
     from ..recording.recorder import Recorder
@@ -48,7 +49,7 @@ class Scope:
     def recorder(self) -> "Recorder | None":
         return None
 
-    def player(self) -> "Player | None":
+    def player(self, secrets: "Secrets | None" = None) -> "Player | None":
         return None
 
 
@@ -70,21 +71,22 @@ def with_backend(live: Any, run: RunScope, options: Mapping[str, Any], job: "Job
     _check(options)
     source, fork, run_tools = options.get("replay"), options.get("fork"), options.get("run_tools")
     call = run.outer if run.outer and not run.outer.has_ended else None
-    around = run.outer.run if run.outer else RunScope()
+    outer_replay: Any = run.parent.replay if run.parent else None
     # Inside a call, a test's fixture comes through the outer run, unless that has its own.
     scope, backend = (not (source or call) and active_scope) or Scope(), live
-    player = source or scope.player()
-    is_shared = around.replay and (not player or player is around.replay.player)
+    player = source or scope.player(run.secrets)
+    is_shared = outer_replay and (not player or player is outer_replay.player)
     if player or is_shared:
         from .replay import Replay, replaying
 
-        replay = around.replay if is_shared else Replay(player, run_tools, scope.is_updating)
+        replay = outer_replay if is_shared else Replay(player, run_tools, scope.is_updating)
         backend, job = replaying(replay, live, run, job)
     elif fork:
         from .replay import ForkBackend
 
         backend = ForkBackend.at(fork, options.get("at"), live, run_tools)
-    targets = dict.fromkeys([scope.recorder(), *around.recorders, options.get("record")])
+    outer_recorders = run.outer.run.recorders if run.outer else {}
+    targets = dict.fromkeys([scope.recorder(), *outer_recorders, options.get("record")])
     for target in filter(None, targets):
         from .record import recording
 
@@ -94,6 +96,8 @@ def with_backend(live: Any, run: RunScope, options: Mapping[str, Any], job: "Job
     except (ReplayMismatch, FixtureError) as error:
         if call and (is_shared or not (source or options.get("record"))):
             call.error = error
+        elif run.held_by and is_shared:
+            run.held_by.error = error
         raise
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from .._util import jsonio
 from .._util.effects import Clock, Effects, sleep
+from .._util.secrets import Secrets
 from ..errors import DefinitionError, OllamaError
 from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
 from ..loop.rounds import BeforeWrite
 from ..loop.state import Resume, RunInput
-from ..nesting import Enclosure, RunScope, WritePolicy
+from ..nesting import ActiveCall, RunScope, WritePolicy
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
 from ..quirks.recovery import ParsedReply
@@ -23,7 +24,9 @@ from ..tools.exceptions import describe
 from ..wire.http import Server
 from ..wire.reply import Reply
 from ..writes.approval import as_json
-from ..writes.ledger import Ledger, UnknownWrite, Write
+from ..writes.ledger import Ledger
+from ..writes.memory import UnknownWrite
+from ..writes.write import Write
 from .executor import Executor
 
 _PATIENCE_SECONDS = 60.0
@@ -116,40 +119,47 @@ class LiveBackend:
         self.server, self.clock = server, clock
         self.ledger = Ledger(
             given.state,
-            given.context,
-            _caller_of(config, given.context),
             config.toolbox,
+            given.context,
+            _caller_of(config, given.context, scope.secrets),
             runtime.unknown_writes,
-            is_resumed=bool(given.resume),
+            around=scope.outer.writes if scope.outer else None,
+            paused=given.resume.reply.calls if given.resume else (),
         )
-        self._executor = Executor(self.ledger, config.approve, clock, config.tool_timeout, scope)
         self.send = server.send
         self._models = runtime.models
 
     def run(
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
-        tool: Any = self.config.toolbox[call.name]
-        inside = Enclosure(self.scope, call.snapshot(), call.index)
-        try:
-            yield from inside.around(
-                tool.delegate(call, earlier, self, inside)
-                if tool.agent
-                else self._executor.run(call, earlier, before_write)
+        config, state = self.config, self.given.state
+        tool: Any = config.toolbox[call.name]
+        active = ActiveCall(self.scope, call.snapshot(), call.index, self.ledger.inside(call))
+        if tool.agent:
+            running = tool.delegate(call, self, active)
+        else:
+            can_see = state.model_info.has_vision
+            executor = Executor(
+                self.ledger, config.approve, self.clock, config.tool_timeout, active, can_see
             )
+            running = executor.run(call, earlier, before_write)
+        try:
+            yield from active.around(running)
         finally:
-            self.given.state.add_usage_of_call(inside.usages)
-            inside.is_abandoned = call.status != "ok"
+            active.is_abandoned = call.status != "ok"
+            state.add_usage_of_call(active.usages)
+            call.calls = [each for calls in list(active.inner_calls.values()) for each in calls]
+            self.ledger.note_inner_writes(call, active.writes)
             has_failed = call.status in ("failed", "pending") and not call.approval
-            if inside.has_write and has_failed and not tool.agent:
+            if has_failed and call.has_inner_writes and not tool.agent:
                 call.end(
                     unknown("it ended after an agent inside it began a write. Do not repeat it.")
                 )
-        yield inside.take_events()
-        if isinstance(inside.error, DefinitionError) and self.scope.outer:
-            self.scope.outer.error = inside.error
-        if inside.error:
-            raise inside.error
+        yield active.take_events()
+        if isinstance(active.error, DefinitionError) and self.scope.outer:
+            self.scope.outer.error = active.error
+        if active.error:
+            raise active.error
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         if self.given.resume:
@@ -186,7 +196,7 @@ class LiveBackend:
                     )
 
 
-def _caller_of(config: Config, context: Any) -> str | None:
+def _caller_of(config: Config, context: Any, secrets: Secrets) -> str | None:
     """Return a digest of the caller's id, or None if the application names nobody."""
     try:
         caller = config.caller(context) if config.caller else None
@@ -194,6 +204,7 @@ def _caller_of(config: Config, context: Any) -> str | None:
     except Exception as error:
         if context is None:  # As on the command line.
             return None
+        cause = describe(error, secrets)
         raise DefinitionError(
-            f"`caller` gave no id ({describe(error)}). Return a string, a number or a tuple."
+            f"`caller` gave no id ({cause}). Return a string, a number or a tuple."
         ) from error

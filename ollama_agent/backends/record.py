@@ -3,14 +3,16 @@
 import functools
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from .._util import jsonio, secrets
+from .._util import jsonio
 from .._util.effects import Effects, blocking
+from .._util.secrets import Secrets
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..loop.backend import Backend, FirstRequest, Job
+from ..loop.config import result_limit
 from ..loop.rounds import BeforeWrite
 from ..nesting import RunScope
 from ..quirks.model import ModelInfo
@@ -19,11 +21,11 @@ from ..recording.endpoints import CHAT
 from ..recording.fixture import Fixture
 from ..recording.folder import paused_beside
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
-from ..recording.recorder import Recorder, failure_of, outcome_of
+from ..recording.recorder import Recorder, RecorderClosed, failure_of, outcome_of
 from ..recording.store import Location, load, peek
 from ..results import Json
 from ..tools.arguments import literal
-from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text, result_limit
+from ..tools.calls import INTERRUPTED, CallState, Outcome, as_text, shortened
 from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
 from ..writes.approval import as_json
@@ -93,7 +95,9 @@ class RecordingSender:
         place = call.run.recorders.get(recorder) if call else None
         self._called_by = (*place, call.index) if call and place else None
         self._is_nested = is_optional or bool(place)
+        self._is_inner = bool(place)
         self._recorder = recorder
+        recorder.add_secrets(scope.secrets)
         self._sender = inner
         self._run: int | None = None
         self._step = 0
@@ -108,17 +112,24 @@ class RecordingSender:
             called_by=self._called_by,
             by_client=request.path != CHAT,
         )
-        self._step = self._recorder.add_request(request.body, entry)
+        with self._recording():
+            self._step = self._recorder.add_request(request.body, entry)
         self._last_request, started = request.body, time.monotonic()
         try:
             last_chunks = yield from self._sender.send(request, reply)
         except BaseException as error:
             failure = failure_of(error) if isinstance(error, OllamaError | LimitReached) else None
-            with suppress(*([] if failure else [FixtureError])):
+            # An error of the recording must not hide an interruption.
+            with self._recording() if failure else suppress(FixtureError):
                 self._recorder.add_response(self._step, reply, started, failure)
             raise
-        self._recorder.add_response(self._step, reply, started)
+        with self._recording():
+            self._recorder.add_response(self._step, reply, started)
         return last_chunks
+
+    def _recording(self) -> AbstractContextManager[None]:
+        """Guard a write to the recording. A run that outlasts the run around it goes on without."""
+        return suppress(RecorderClosed) if self._is_inner else nullcontext()
 
 
 class RecordingBackend(RecordingSender):
@@ -155,13 +166,12 @@ class RecordingBackend(RecordingSender):
             resumes=given.resume.pause_id if given.resume else "",
             decisions=as_json(given.resume.decisions) if given.resume else {},
         )
-        self._run = self._recorder.add_run(record)
+        with self._recording():
+            self._run = self._recorder.add_run(record)
         return info
 
     def note(self, reply: Reply, parsed: ParsedReply) -> None:
-        self._recorder.update(
-            "exchanges", self._step - 1, reading=_reading(reply, parsed).as_json()
-        )
+        self._update("exchanges", self._step - 1, reading=_reading(reply, parsed).as_json())
         self._inner.note(reply, parsed)
 
     def refused(self, call: CallState) -> None:
@@ -174,7 +184,8 @@ class RecordingBackend(RecordingSender):
         def record_intent() -> Effects[None]:
             self._set_call(call, INTERRUPTED)
             self._recorder.has_write = True
-            yield from blocking(self._recorder.sync)
+            with self._recording():
+                yield from blocking(self._recorder.sync)
             yield from before_write() if before_write else ()
 
         self._scope.recorders[self._recorder] = self._run or 0, self._step
@@ -184,7 +195,7 @@ class RecordingBackend(RecordingSender):
     def window(self) -> Effects[int | None]:
         window = yield from self._inner.window()
         if self._step:
-            self._recorder.update("exchanges", self._step - 1, window=window)
+            self._update("exchanges", self._step - 1, window=window)
         return window
 
     def finish(self, error: BaseException | None) -> None:
@@ -194,11 +205,13 @@ class RecordingBackend(RecordingSender):
             failure = failure_of(error) if isinstance(error, Exception) and not paused else None
             ending = {"outcome": outcome_of(error), "error": failure, "paused": paused}
             messages = list(self._given.state.messages)
-            self._recorder.end_run(self._run, messages, self._last_request, **ending)
+            with self._recording():
+                self._recorder.end_run(self._run, messages, self._last_request, **ending)
 
     def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
         status, output = outcome[:2] if outcome else (call.status, call.output)
-        content = "" if status == "pending" else call.told or as_text(output)
+        content = "" if status == "pending" else as_text(output)
+        limit, secrets = result_limit(self._config, call.name), self._scope.secrets
         is_json = not (status == "pending" or isinstance(output, str))
         record = CallRecord(
             index=call.index,
@@ -206,7 +219,7 @@ class RecordingBackend(RecordingSender):
             arguments=call.snapshot().arguments,
             status=status,
             content=content,
-            is_json=is_json and _stays_json(content),
+            is_json=is_json and _stays_json(content, secrets),
             images=list(call.images),
             is_note=call.is_note,
             recovered=call.recovered,
@@ -214,15 +227,27 @@ class RecordingBackend(RecordingSender):
             writes=None if call.is_refused else call.writes,
             key=call.key,
             repeat=call.is_repeat,
-            limit=result_limit(self._config.toolbox, call.name, self._config.max_result),
+            limit=limit,
+            cut=_cut_to_store(call, limit, secrets) if len(content) > limit or call.told else "",
             approved=status == "pending" and not call.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.
         kind, index = ("calls", self._step - 1) if self._step else ("run calls", self._run or 0)
-        self._recorder.update(kind, index, **record.as_json())
+        self._update(kind, index, **record.as_json())
+
+    def _update(self, kind: str, index: int, /, **fields: Any) -> None:
+        with self._recording():
+            self._recorder.update(kind, index, **fields)
 
 
-def _stays_json(content: str) -> bool:
+def _cut_to_store(call: CallState, limit: int, secrets: Secrets) -> str:
+    """Return a result as it was cut, unless a replay can cut it in the same way."""
+    whole, sent = as_text(call.output), call.result_text(limit, secrets)
+    has_secret = any(text in whole for text in secrets.names)
+    return sent if has_secret or sent != shortened(whole, limit) else ""
+
+
+def _stays_json(content: str, secrets: Secrets) -> bool:
     """Whether a result is JSON with its secrets hidden, as it is if they lie inside strings."""
     return (hidden := secrets.hide(content)) == content or literal(hidden) is not None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, cast
 
 from .._util.effects import Effects, ready
@@ -15,6 +16,7 @@ from ..errors import (
     ReplayMismatch,
 )
 from ..loop.backend import Backend, FirstRequest, Job
+from ..loop.config import result_limit
 from ..loop.rounds import BeforeWrite
 from ..nesting import RunScope
 from ..quirks.model import ModelInfo
@@ -25,16 +27,19 @@ from ..recording.fixture import Caller, Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
-from ..recording.player import Player, incomplete
+from ..recording.player import THREAD_ADVICE, Player, incomplete
 from ..recording.store import Location
-from ..results import Json, RunTools
+from ..results import Call, Json, RunTools
 from ..tools.arguments import stable
 from ..tools.calls import Approval, CallState, as_text, is_shortened
 from ..wire.http import HttpRequest
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
+from ..writes import keys
 from ..writes.approval import as_json
-from ..writes.ledger import Write
+from ..writes.ledger import status_to_share
+from ..writes.shared import SharedWrites
+from ..writes.write import Write
 from .live import LiveBackend
 
 
@@ -52,7 +57,7 @@ class Replay(NamedTuple):
 def replaying(wanted: Replay, live: Any, run: RunScope, job: Job) -> tuple[Any, Job]:
     """Return the backend, and the job to do with it. A fixture given by path must be used up."""
     source = wanted.player
-    player = source if isinstance(source, Player) else Player(source)
+    player = source if isinstance(source, Player) else Player(source, secrets=run.secrets)
     run.replay, replay = wanted._replace(player=player), ReplaySender(player, run)
     if isinstance(live, LiveBackend):
         if wanted.forked:
@@ -83,13 +88,20 @@ class ReplaySender:
         is_inside = call and not call.has_ended and call.run.replay
         is_shared = call and is_inside and call.run.replay.player is player
         self._caller = Caller(call.run.replayed_step, call.index) if call and is_shared else None
+        self._advice = ""
+        if run.held_by and run.held_by.run.replay:
+            name = one_line(run.held_by.call.name)
+            self._advice = f"It came from outside any call, while {name} ran. {THREAD_ADVICE}"
+        player.add_secrets(run.secrets)
         self._player = player
         self._fixture = player.fixture
         self._step: Step | None = None
         self._part: Part | None = None
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        step = self._player.take(request.body, self._profile, request.path, caller=self._caller)
+        step = self._player.take(
+            request.body, self._profile, request.path, caller=self._caller, advice=self._advice
+        )
         return self._play(step, request, reply)
 
     def check_all_used(self) -> None:
@@ -161,10 +173,7 @@ class ReplayBackend(ReplaySender):
             call.approval = Approval(record.approved)
         else:
             call.key = record.key
-            call.end(record.outcome)
-            self._count_usage(call)
-            if call.writes and record.status != "denied":
-                self._live.scope.note_write()
+            self._end_as_recorded(call, record)
 
     def window(self) -> Effects[int | None]:
         return ready(self._step.entry.window if self._step else None)
@@ -189,10 +198,46 @@ class ReplayBackend(ReplaySender):
         paused_at = self._part.paused_step if self._part else 0
         return Caller(self._number or paused_at, call.index)
 
-    def _count_usage(self, call: CallState) -> None:
-        """Count what a call sent when it was recorded, since it does not run now."""
-        state, steps = self._live.given.state, self._fixture.steps_under(self._caller_of(call))
-        state.add_usage_of_call(step.reply.usage for step in steps)
+    def _end_as_recorded(self, call: CallState, record: CallRecord) -> None:
+        """Give a call that does not run now its outcome, and all that was done inside it."""
+        ledger, caller = self._live.ledger, self._caller_of(call)
+        call.end(record.outcome)
+        self._keep_cut(call, record)
+        if call.writes:
+            ledger.share(call)
+        if steps := self._fixture.steps_under(caller):
+            self._live.given.state.add_usage_of_call(step.reply.usage for step in steps)
+            inside = ledger.inside(call)
+            call.calls = self._inner_calls(caller, inside)
+            ledger.note_inner_writes(call, inside)
+
+    def _inner_calls(self, caller: Caller, inside: SharedWrites) -> list[Call]:
+        """Return the recorded calls of the agents inside a call, and share their writes."""
+        made: list[Call] = []
+        parts = (step.part for step in self._fixture.sent_by(caller) if step.part)
+        for number, turn in enumerate(dict.fromkeys(part.turn for part in parts)):
+            run = inside.for_run(str(number))
+            for step in turn.steps:
+                made += [self._inner_call(step, record, run) for record in step.results]
+        return made
+
+    def _inner_call(self, step: Step, record: CallRecord, run: SharedWrites) -> Call:
+        read = dict(enumerate(step.reading.calls)).get(record.index)
+        call = record.as_call(read.id if read else "")
+        if record.writes:
+            arguments = read.proposed if read else record.arguments
+            write = run.add(record.name, arguments)
+            write.status = status_to_share(record.status, record.key)
+            write.output, write.id = record.output, record.key
+        inside = run.for_call(call, f"{step.number}.{record.index}")
+        return replace(call, calls=self._inner_calls(Caller(step.number, record.index), inside))
+
+    def _keep_cut(self, call: CallState, record: CallRecord) -> None:
+        """Have a long result cut where it was, though a secret or an ignored part may differ."""
+        limit = result_limit(self._live.config, call.name)
+        is_long = max(len(as_text(call.output)), len(record.content)) > limit
+        if limit == record.limit and (record.cut or is_long):
+            call.told = record.sent
 
     def _recorded(self, call: CallState) -> CallRecord | None:
         resumed = self._part.record.calls if self._part else []
@@ -210,7 +255,9 @@ class ReplayBackend(ReplaySender):
                 else "was a write, and is a read now"
             )
             raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
-        call.is_repeat = call.writes and Write(self._live.ledger, call, earlier).is_repeat
+        call.is_repeat = (
+            call.writes and Write(self._live.ledger, call, earlier).is_visibly_done_in_run
+        )
         if call.is_repeat != record.repeat and (record.repeat or record.status != "denied"):
             was, now = ("no", "one") if call.is_repeat else ("a", "none")
             raise self._mismatch(f"{name} was {was} repeated write, and is {now} now")
@@ -237,6 +284,7 @@ class ReplayBackend(ReplaySender):
             difference = f"{name} was `{record.status}`, and is `{call.status}` now"
             raise self._mismatch(f"{difference} ({one_line(now)})" if now else difference)
         if now == record.content:
+            self._keep_cut(call, record)
             return
         asked = messages_of(self._step.request()) if self._step else []
         at, sent = self._result_sent(call) or (len(asked) + 1 + call.index, None)
@@ -244,9 +292,8 @@ class ReplayBackend(ReplaySender):
         changes = self._player.changes(path, record.content, now, f"result of {name}")
         if sent != record.content:
             self._check_same(f"{name} gives another result", changes)
-        # An ignored part of another length would move the cut.
-        if not changes and max(len(now), len(record.content)) > record.limit:
-            call.told = record.content
+        if not changes:
+            self._keep_cut(call, record)
 
     def _no_result(self, name: str) -> AgentError:
         path = self._fixture.path
@@ -293,7 +340,7 @@ class ForkBackend(ReplayBackend):
         cls, path: Location, step: int | None, live: LiveBackend, run_tools: RunTools | None
     ) -> Self:
         """Fork after a step. With none, go on with the recorded run where it stopped."""
-        fixture = (player := Player(path)).fixture
+        fixture = (player := Player(path, secrets=live.scope.secrets)).fixture
         fork = cls(player, _first_steps(fixture, step), live, run_tools)
         if step is None:
             check_is_latest(fixture.path)
@@ -301,7 +348,7 @@ class ForkBackend(ReplayBackend):
                 raise DefinitionError(
                     "The prompt is not the recorded one. Say where to fork with `at`."
                 )
-            for record in unfinished_writes_beside(fixture.path):
+            for record in unfinished_writes_beside(fixture.path, live.scope.secrets):
                 fork._add_unknown(CallState(record.name, record.arguments), record.key)
         return fork
 
@@ -316,6 +363,8 @@ class ForkBackend(ReplayBackend):
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         record = _record_of(call, self._step.results if self._step else [])
+        if record and keys.was_applied(record.key):
+            call.key = record.key
         scope, inner = self._live.scope, self._inner_steps(call)
         scope.replay, scope.replayed_step = None, self._number
         if record and record.status == "unknown" and not inner:
@@ -326,14 +375,13 @@ class ForkBackend(ReplayBackend):
             yield from self._live.run(call, earlier, before_write)
             if not (inner and record and record.status == call.status):
                 return
-        else:
-            self._count_usage(call)
+        if not inner:
+            self._end_as_recorded(call, record)
         # A user may have edited the result in the request that follows.
         _, sent = self._result_sent(call) or (0, None)
-        if isinstance(sent, str) and not is_shortened(sent, record.content):
+        if isinstance(sent, str) and sent != record.sent and not is_shortened(sent, record.content):
             call.end(record.outcome._replace(output=sent))
-        elif not inner:
-            call.end(record.outcome)
+            call.told = None
 
     def _inner_steps(self, call: CallState) -> list[Step]:
         """Return the complete replies that a call's agent got, if the call is to one."""
@@ -354,7 +402,7 @@ class ForkBackend(ReplayBackend):
     def _add_unknown(self, call: CallState, key: str) -> None:
         call.key = key
         if call.name in self._live.config.toolbox:
-            Write(self._live.ledger, call, ()).add_unknown(key)
+            Write(self._live.ledger, call, ()).remember(key)
 
 
 class ReplayUntilMismatch:

@@ -9,11 +9,10 @@ from typing import Any
 
 import click
 
-from .._util import log
-from .._util.secrets import hide_in_error
+from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..errors import AgentError, DefinitionError, FixtureError, SetupError
-from .options import verbose
+from .options import SECRETS, verbose
 from .terminal import note
 
 COMMANDS = {
@@ -71,8 +70,9 @@ class _Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:  # Say from the user's approver or `system` function.
-            log.exception("the command failed")
-            cause = one_line(hide_in_error(f"{type(error).__name__}: {error}", error), 1000)
+            secrets = ctx.meta.get(SECRETS, Secrets())
+            secrets.log.error("the command failed", exc_info=error)
+            cause = one_line(secrets.hide_in_error(f"{type(error).__name__}: {error}", error), 1000)
             note(f"error: {cause}\nAdd --verbose to see where it was raised.", "red")
             ctx.exit(1)
 

@@ -11,16 +11,15 @@ from typing import NamedTuple, Unpack
 
 import click
 
-from .._util import log
 from .._util.text import one_line, plural
-from ..agent import Agent
+from ..agent import Agent, all_tools, secrets_of
 from ..errors import AgentError, FixtureError
 from ..loop.history import checked
 from ..recording.fixture import Fixture
 from ..recording.folder import check_is_latest
 from ..recording.recorder import Recorder
 from ..recording.store import load
-from ..results import Call
+from ..results import Result
 from ..wire.messages import Message
 from . import options
 from .console import follow
@@ -64,7 +63,7 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
     agent, fixture = with_terminal_approval(build_agent(flags), flags), None
     if earlier:
         check_is_latest(earlier)
-        fixture = load(earlier, with_secrets=True)
+        fixture = load(earlier, secrets_of(agent))
         if fixture.chats and not (flags["model"] or flags["agent"]):
             agent = agent.replace(model=str(fixture.chats[-1].request().get("model")))
         if fixture.outer_parts and not flags["calling"] and agent.calling == "auto":
@@ -109,7 +108,7 @@ class Chat:
         self._record = record
         self._earlier = earlier
         self._is_worth_keeping = earlier is not None
-        self._last, self._last_calls = _last_turn(earlier) if earlier else (None, [])
+        self._last, self._has_last_written = _last_turn(earlier) if earlier else (None, False)
 
     def handle(self, text: str) -> None:
         """Carry out a command, or send a message."""
@@ -137,7 +136,8 @@ class Chat:
     def _ask(self, question: Question) -> None:
         # Opened late, so that a chat in which nothing was said replaces no fixture.
         if self._record and self.recorder is None:
-            self.recorder = Recorder(self._record, after=self._earlier)
+            secrets = secrets_of(self.agent)
+            self.recorder = Recorder(self._record, after=self._earlier, secrets=secrets)
         events = self.agent.stream(
             question.text, history=question.history, images=question.images, record=self.recorder
         )
@@ -156,33 +156,44 @@ class Chat:
         # An unfinished turn is forgotten, unless it got as far as calling something.
         turn = events.so_far
         self.history = turn.messages if is_answered or turn.calls else question.history
-        self._last, self._last_calls = question, turn.calls
+        self._last, self._has_last_written = question, self._may_have_written(turn)
 
     def _retry(self) -> None:
         if self._last is None:
             note("There is no message to send again.", "yellow")
-        elif any(map(self._may_have_written, self._last_calls)):
+        elif self._has_last_written:
             note("The last turn made a write, so it stays in the conversation.")
             self._ask(self._last._replace(history=self.history))
         else:
             self._ask(self._last)
 
-    def _may_have_written(self, call: Call) -> bool:
-        tool = self.agent.toolbox.get(call.name)
-        return call.status in ("ok", "unknown") and (tool is None or tool.writes)
+    def _may_have_written(self, turn: Result) -> bool:
+        results = [message for message in turn.messages if message["role"] == "tool"]
+        for call, result in zip(reversed(turn.calls), reversed(results), strict=False):
+            has_inner_write = "made_writes" in result or "unknown_writes" in result
+            has_run = call.status in ("ok", "unknown")
+            if has_inner_write or (has_run and self.agent.toolbox[call.name].writes):
+                return True
+        return False
 
     def _tool_lines(self) -> Iterable[str]:
         for tool in self.agent.toolbox.values():
             signature = f"{tool.name}({', '.join(tool.inlined['properties'])})"
-            yield f"{signature}{' [writes]' * tool.writes}  {one_line(tool.description, 100)}"
+            inner = all_tools(tool.agent) if tool.agent else ()
+            if tool.writes or any(each.writes for each in inner):
+                signature += " [writes]"
+            yield f"{signature}  {one_line(tool.description, 100)}"
 
 
-def _last_turn(fixture: Fixture) -> tuple[Question | None, list[Call]]:
-    """Return what /retry would ask again, and its calls. Another client's turn is not retried."""
+def _last_turn(fixture: Fixture) -> tuple[Question | None, bool]:
+    """Return what /retry would ask again, and whether that turn may have made a write."""
     if not (fixture.chats and (turn := fixture.turn_at()).is_ours):
-        return None, []
+        return None, False  # Another client's turn is not retried.
     question = Question(turn.prompt, checked(turn.asked.history), turn.images)
-    return question, [record.as_call() for record in turn.results]
+    inner = (step for step in fixture.steps[turn.steps[0].number :] if step.caller)
+    records = [*turn.results, *(record for step in inner for record in step.results)]
+    made = (record for record in records if record.status in ("ok", "unknown"))
+    return question, any(record.writes is not False for record in made)
 
 
 def _typed() -> Iterator[str]:
@@ -203,4 +214,4 @@ def _warm(agent: Agent) -> None:
     try:
         agent.warm()
     except Exception as error:
-        log.info("could not warm the model: %s", error)
+        secrets_of(agent).log.info("could not warm the model: %s", error)

@@ -12,7 +12,7 @@ from ..errors import AgentError
 from ..events import Adjusted, Event, Nested, Request, Retry, Text, Thinking, ToolCall, ToolResult
 from ..results import Call, Result
 from ..streams import Stream
-from ..writes.approval import Decision, Deny
+from ..writes.approval import Decision, Deny, Repeat
 from .terminal import STATUS_COLORS, Spinner, note, out, out_json
 
 
@@ -79,14 +79,17 @@ class _Display:
             self._open_line = None
 
 
-def ask_on_terminal(always: set[str], call: Call, is_repeat: bool) -> Decision:
-    """Ask about a write, unless it is new and its tool is among those that are `always` allowed."""
-    if call.name in always and not is_repeat:
+def ask_on_terminal(always: set[str], call: Call, repeat: Repeat | None) -> Decision | None:
+    """Ask about a write, unless its tool is `always` allowed. None: there is no terminal."""
+    needs_person = repeat and repeat.refusal
+    if call.name in always and not needs_person:
         return True
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        if needs_person:
+            return None
         advice = f"To let it run: --allow {shlex.quote(call.name)}"
         note(f"There is no terminal to approve this write on. {advice}", "yellow")
-        return False
+        return None
     from . import keyboard  # Slow to load, and of use only on a terminal.
 
     if keyboard.discard_typeahead():
@@ -96,8 +99,8 @@ def ask_on_terminal(always: set[str], call: Call, is_repeat: bool) -> Decision:
         "\n".join([f"{call.name} wants to write:", *argument_lines(call.arguments, width)]),
         "yellow",
     )
-    if is_repeat:
-        note("This is a repeat: the same write has already run in this turn.", "red")
+    if repeat:
+        note(f"This is a repeat. {repeat.for_person}", "red")
     while True:
         note(f"y: yes   a: always for {call.name}   n: no   n REASON: no, and tell the model why")
         try:

@@ -17,12 +17,12 @@ import click
 from .. import examples
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent, all_tools, with_inner_agents
+from ..agent import Agent, all_tools, secrets_of, with_inner_agents
 from ..client import Client
 from ..errors import AgentError, DefinitionError
-from ..writes.approval import Ladder
+from ..writes.approval import ApprovalChain
 from .console import ask_on_terminal
-from .options import AgentFlags, ServerFlags, parse_headers
+from .options import SECRETS, AgentFlags, ServerFlags, parse_headers
 
 
 def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
@@ -50,6 +50,7 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
         tools += [tool for tool in remote if not (replay and tool.name in agent.toolbox)]
     agent = customise(agent.replace(tools=[*agent.tools, *tools]), flags)
     check_allowed(flags, [agent])
+    click.get_current_context().meta[SECRETS] = secrets_of(agent)
     return agent
 
 
@@ -88,7 +89,7 @@ def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:
             "Give its `Context` parameter a default, or run the agent from Python with `context=`."
         )
     person = functools.partial(ask_on_terminal, set())
-    return agent.replace(approve=Ladder(agent.approve, person, allowed=flags["allow"]))
+    return agent.replace(approve=ApprovalChain(agent.approve, person, allowed=flags["allow"]))
 
 
 def build_client(flags: ServerFlags) -> Client:

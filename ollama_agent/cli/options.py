@@ -20,6 +20,8 @@ class _Path(click.Path):
         return super().convert(value, param, ctx)
 
 
+SECRETS = "ollama_agent.secrets"
+"""The key in a command's `meta` for the secrets of its agent, which its errors must not show."""
 PATH = _Path(path_type=Path)
 CALLING = click.Choice(["auto", "native", "json"])
 

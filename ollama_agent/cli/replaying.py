@@ -7,7 +7,7 @@ from typing import Unpack, cast
 import click
 
 from .. import examples
-from ..agent import Agent, ResumeOptions, RunOptions
+from ..agent import Agent, ResumeOptions, RunOptions, secrets_of
 from ..errors import AgentError, DefinitionError, FixtureError, Paused, ReplayMismatch
 from ..events import Event
 from ..recording.diff import diff
@@ -19,7 +19,7 @@ from ..recording.timeline import answers, timeline
 from ..results import Call, Result
 from ..streams import Stream
 from ..tools.functions import needs_context
-from ..writes.approval import Decision, Defer, Deny, Ladder
+from ..writes.approval import ApprovalChain, Decision, Defer, Deny, Repeat
 from . import options
 from .console import follow
 from .diff import print_text, report_of
@@ -62,14 +62,16 @@ def replay(
         if run_tools or run_reads:
             raise DefinitionError("Running the tools needs their code: add --agent or --tools.")
         return _play(fixture, as_json)
+    runs_tools = run_tools or run_reads
+    agent = build_agent(flags, None if runs_tools else fixture)
     player = Player(
         fixture,
         ignore=[*ignore, _CORRECTION],
         substitute=dict(each.partition("=")[::2] for each in substitute),
         run_tools="reads" if run_reads else run_tools,
         how_to_record=f"ollama-agent run PROMPT --record {fixture}, with the same agent",
+        secrets=secrets_of(agent),
     )
-    agent = build_agent(flags, None if player.run_tools else fixture)
     return _Replay(player, agent, flags, as_json).play()
 
 
@@ -119,8 +121,8 @@ class _Replay:
             agent = with_terminal_approval(agent, flags)
         else:  # Nothing runs that could ask for the context.
             self._context = object()
-        self._ladder = Ladder.of(agent.approve)
-        self._agent = agent.replace(approve=Ladder(None, self._approve))
+        self._chain = ApprovalChain.of(agent.approve)
+        self._agent = agent.replace(approve=ApprovalChain(None, self._approve))
 
     def play(self) -> None:
         """Play each turn, and raise any error that the recording did not end in too."""
@@ -168,14 +170,15 @@ class _Replay:
             note(f"error, as recorded: {error}", "red")
         return None
 
-    def _approve(self, call: Call, is_repeat: bool) -> Decision:
+    def _approve(self, call: Call, repeat: Repeat | None) -> Decision | None:
         """Pause where the recording did, and else ask. Only --run-tools gets here."""
         waited = any(
             (each.name, each.arguments) == (call.name, call.arguments)
             for each in self._player.fixture.records
             if each.status == "pending" and not each.approved
         )
-        return Defer() if waited and not is_repeat else self._ladder(call, is_repeat)
+        needs_person = repeat and repeat.refusal
+        return Defer() if waited and not needs_person else self._chain(call, repeat)
 
     def _decisions(self, part: Part, paused: Paused) -> dict[str, Decision]:
         """Return the recorded decisions. A write that would really run is asked about again."""
@@ -183,6 +186,6 @@ class _Replay:
         for call in paused.calls:
             decision = part.record.decisions.get(call.id, Defer())
             if decision is True and self._player.run_tools is True:
-                decision = self._ladder(call) is True
+                decision = self._chain(call) is True
             decisions[call.id] = Deny(decision) if isinstance(decision, str) else decision
         return decisions

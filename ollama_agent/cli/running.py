@@ -7,7 +7,7 @@ from typing import Unpack
 import click
 
 from .._util import jsonio
-from ..agent import Agent, RunOptions
+from ..agent import Agent, RunOptions, secrets_of
 from ..errors import DefinitionError
 from ..events import Event, Request
 from ..payloads import load_payload
@@ -95,7 +95,7 @@ def fork(
     **flags: Unpack[AgentFlags],
 ) -> None:
     """Replay up to a step, then go on live; or resume a killed run."""
-    recorded = load(fixture, with_secrets=True)
+    recorded = load(fixture)
     recorded.check_has_chat()
     if not options.names_an_agent(flags) and any(
         offered_tools(s.request()) for s in recorded.steps
@@ -105,7 +105,8 @@ def fork(
         check_is_latest(fixture)  # Or the advice below would lead past that attempt's writes.
         raise DefinitionError(f"{fixture} has finished. Say after which step to go live: --at N")
     agent = with_terminal_approval(build_agent(flags), flags)
-    agent, asked = repeat_of(turn := recorded.turn_at(at), agent, flags)
+    turn = load(fixture, secrets_of(agent)).turn_at(at)
+    agent, asked = repeat_of(turn, agent, flags)
     start = agent.stream if _streams(stream, as_json) else agent.events
     asked |= {"fork": fixture, "at": at, "record": record, "run_tools": run_tools}
     follow(start(prompt or turn.prompt, **asked), agent.model, as_json)

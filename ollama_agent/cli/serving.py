@@ -124,7 +124,7 @@ def _record(folder: Path, flags: ServerFlags, bind: str, listener: socket) -> No
         )
     if upstream.is_loopback and upstream.url.endswith(f":{listener.getsockname()[1]}"):
         raise DefinitionError("The proxy would call itself. Give the real Ollama with --host.")
-    with Recorder(folder) as recorder:
+    with Recorder(folder, secrets=upstream.secrets) as recorder:
         app = RecordingProxy(recorder, upstream, flags["timeout"] or SILENCE_SECONDS)
         note(f"Recording {upstream.url} into {folder}. {_how_to_connect(asgi.url(listener))}")
         asgi.run(like_ollama(app, is_loopback(bind)), listener)

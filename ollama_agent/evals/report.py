@@ -10,8 +10,10 @@ from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import to_jsonable_python
 
-from .._util import jsonio, secrets
+from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.text import call_text, first_problem, one_line, plural
 from ..errors import FixtureError
 from ..results import Json
@@ -159,10 +161,10 @@ def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
         raise FixtureError(f"{jsonio.unreadable(file, error)} {advice}") from None
 
 
-def save_evaluation(evaluation: Evaluation, folder: Path) -> None:
+def save_evaluation(evaluation: Evaluation, folder: Path, secrets: Secrets) -> None:
     pending = folder / f"{EVALUATION}.pending"
     try:
-        pending.write_bytes(secrets.hide_in_body(jsonio.encode(evaluation))[0])
+        pending.write_bytes(jsonio.encode(secrets.hide_in_json(to_jsonable_python(evaluation))))
         pending.replace(folder / EVALUATION)
     except OSError as error:
         raise FixtureError(f"Cannot write {folder / EVALUATION}: {error.strerror}.") from None

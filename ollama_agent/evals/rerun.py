@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, cast
 
+from .._util.secrets import Secrets
 from .._util.text import plural
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
@@ -144,7 +145,7 @@ def _read(reply: Reply, request: Json) -> ParsedReply:
     read = recovery.parse(reply, Expected.of(request))
     toolbox = {tool.name: tool for tool in _tools(request)}
     for call in read.calls:
-        call.validate(toolbox)
+        call.validate(toolbox, Secrets())
     return read
 
 

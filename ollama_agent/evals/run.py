@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..agent import Agent
+from ..agent import Agent, secrets_of
 from ..errors import DefinitionError
 from ..loop.config import Calling
 from ..recording.store import Location
@@ -87,7 +87,8 @@ def evaluate(
         score.compare_with(evaluation.models[at - at % len(modes) if at % len(modes) else 0])
     if record:
         by_name = {score.model: score for score in (*kept, *evaluation.models)}
-        save_evaluation(evaluation.model_copy(update={"models": [*by_name.values()]}), Path(record))
+        whole = evaluation.model_copy(update={"models": [*by_name.values()]})
+        save_evaluation(whole, Path(record), secrets_of(agent))
     return evaluation
 
 

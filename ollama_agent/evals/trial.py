@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.text import one_line
-from ..agent import Agent, RunOptions, all_tools, with_inner_agents, with_runtime
+from ..agent import Agent, RunOptions, all_tools, secrets_of, with_inner_agents, with_runtime
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
 from ..events import Nested, Request, ToolResult
 from ..nesting import WritePolicy
@@ -87,9 +88,9 @@ class _StandIn(Tool[..., Any]):
         if tool.writes or tool.name in case.results:  # It never runs, so it needs no context.
             self.function, self.injected = lambda *args, **kwargs: _WRITE_DONE, {}
 
-    def validate(self, arguments: Any) -> Validated:
+    def validate(self, arguments: Any, secrets: Secrets | None = None) -> Validated:
         # A result is chosen by the arguments that are scored, not by their Python values.
-        as_json, as_python, as_data = super().validate(arguments)
+        as_json, as_python, as_data = super().validate(arguments, secrets)
         return Validated(as_json, as_python | {_AS_JSON: to_jsonable_python(as_json)}, as_data)
 
     def bind(
@@ -232,7 +233,11 @@ def _judged(
         ]
     )
     checks = [*setup.checks, *filter(None, [case.check])]
-    wrong += [] if error else filter(None, (_objection(check, result) for check in checks))
+    wrong += (
+        []
+        if error
+        else filter(None, (_objection(check, result, secrets_of(agent)) for check in checks))
+    )
     if checks or case.output:
         trial.answer_right = trial.answer_right is not False and not (wrong or error)
     trial.problems += wrong
@@ -240,7 +245,7 @@ def _judged(
     return trial
 
 
-def _objection(check: Check, result: Result) -> str:
+def _objection(check: Check, result: Result, secrets: Secrets) -> str:
     """Say why a check does not pass a run, if it does not. One that raises fails only its case."""
     name = getattr(check, "__name__", "check")
     try:
@@ -250,7 +255,7 @@ def _objection(check: Check, result: Result) -> str:
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Such as `sys.exit` and `pytest.fail`.
-        return f"{name} raised {describe(error)}"
+        return f"{name} raised {describe(error, secrets)}"
     if inspect.iscoroutine(verdict):
         verdict.close()
         raise DefinitionError(f"The check {name} is async. Make it a plain function.")

@@ -17,7 +17,7 @@ from ..tools.functions import Injected, Source, needs_context
 from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
 from ..wire.messages import Message, ignored_settings
-from ..writes.approval import Approver, Ladder
+from ..writes.approval import ApprovalChain, Approver
 from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"
@@ -106,7 +106,7 @@ class Config:
             warnings.warn(message, stacklevel=5)
 
     def _context_user(self, toolbox: Toolbox) -> str | None:
-        users = {"`approve`": needs_context(Ladder.of(self.approve).approve)}
+        users = {"`approve`": needs_context(ApprovalChain.of(self.approve).approve)}
         users["`system`"] = callable(self.system) and needs_context(self.system)
         for name, tool in toolbox.items():
             is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
@@ -114,6 +114,12 @@ class Config:
             guards = tool.state, tool.reconcile
             users[f"The tool {name}"] = is_needed or any(map(needs_context, guards))
         return next((name for name, is_needed in users.items() if is_needed), None)
+
+
+def result_limit(config: Config, name: str) -> int:
+    """Return how many characters of a tool's result the model gets."""
+    tool = config.toolbox.get(name)
+    return (tool and tool.max_result) or config.max_result
 
 
 class Settings(TypedDict, total=False):

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._util import jsonio, log
+from .._util import jsonio
 from .._util.effects import Effects
+from .._util.secrets import Secrets
 from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError, RunnerCrashed
 from ..events import Adjusted, Request, Response, Retry, Text, Thinking
 from ..quirks.model import KEEPS_CONTEXT_SINCE, ModelInfo, adapt, tool_entries
@@ -69,12 +70,14 @@ def _images_apart(conversation: list[Message]) -> list[Message]:
     return messages
 
 
-def in_json(config: Config, info: ModelInfo, state: RunState, listing: str) -> Draft:
+def in_json(
+    config: Config, info: ModelInfo, state: RunState, listing: str, secrets: Secrets
+) -> Draft:
     """Return the messages as a plain chat, whose system text has `listing`."""
     has_system = not (config.adapt and info.template and "system text" in info.template.lost)
     asked, is_typed = state.messages[state.question_at], bool(state.output_schema)
     conversation = _with_examples(config, state.messages)
-    messages = as_plain_chat(conversation, asked, listing, is_typed, has_system)
+    messages = as_plain_chat(conversation, asked, listing, is_typed, has_system, secrets)
     is_chosen = listing and config.calling == "auto" and calls_in_json(config, info)
     return Draft({"messages": messages}, [why_json(info)] if is_chosen else [])
 
@@ -125,13 +128,14 @@ def _present(fields: Json) -> Json:
 class Requester:
     """Sends one run's requests."""
 
-    def __init__(self, config: Config, state: RunState, backend: Backend) -> None:
+    def __init__(self, config: Config, state: RunState, backend: Backend, secrets: Secrets) -> None:
         self.reply = Reply()
         """The reply that is arriving, or the last one."""
         self.relay = TextRelay(Expected({}))
         self._config = config
         self._state = state
         self._backend = backend
+        self._secrets = secrets
         self._window = Window(config, state, backend)
         self._notes: list[str] = []
         self._has_learned = False
@@ -173,7 +177,7 @@ class Requester:
         if learned:
             self._state.model_info = replace(self._state.model_info, **learned)
             self._has_learned = True
-        log.log(logging.WARNING if is_server_error else logging.DEBUG, "%s", reason)
+        self._secrets.log.log(logging.WARNING if is_server_error else logging.DEBUG, "%s", reason)
         self._notes.append(reason)
         yield [Retry(reason, is_server_error)]
 
@@ -195,7 +199,7 @@ class Requester:
         self.reply, self._notes = reply, []
         yield [Request(step, body)]
         try:
-            yield from exchange(self._backend, request, reply)
+            yield from exchange(self._backend, request, self._secrets, reply)
         finally:
             state.usage += reply.usage
         yield [Response(step, reply.status, reply.body, reply.usage)]

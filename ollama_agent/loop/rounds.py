@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from .._util import log
 from .._util.effects import Effects, concurrently
+from .._util.secrets import Secrets
 from ..errors import DefinitionError
 from ..events import ToolResult
 from ..tools.arguments import stable
@@ -29,7 +29,10 @@ class Runner(Protocol):
 
 
 def apply_decisions(
-    calls: Sequence[CallState], decisions: Mapping[str, Decision], toolbox: Toolbox
+    calls: Sequence[CallState],
+    decisions: Mapping[str, Decision],
+    toolbox: Toolbox,
+    secrets: Secrets,
 ) -> None:
     """Validate paused calls again, since the tools may have changed, and apply the decisions."""
     for call in calls:
@@ -37,7 +40,7 @@ def apply_decisions(
         if call.approval and call.approval.inner:
             _pass_down(call, call.approval, decisions, toolbox)
             continue
-        call.validate(toolbox)
+        call.validate(toolbox, secrets)
         schema = toolbox[call.name].inlined if call.name in toolbox else {}
         if stable(call.arguments, schema) != stable(approved, schema):
             call.arguments = approved
@@ -63,7 +66,7 @@ def _pass_down(
 
 
 def run_round(
-    runner: Runner, due: Sequence[CallState], calls: Sequence[CallState]
+    runner: Runner, due: Sequence[CallState], calls: Sequence[CallState], secrets: Secrets
 ) -> Effects[None]:
     """Take the `due` ones among a reply's `calls` to their results, or as far as a pause.
 
@@ -73,12 +76,12 @@ def run_round(
     for are_writes, group in itertools.groupby(due, _is_write):
         if not are_writes:
             free = (call for call in group if call.is_refused or not is_held)
-            yield from concurrently([_run_call(runner, call) for call in free])
+            yield from concurrently([_run_call(runner, call, (), secrets) for call in free])
             continue
         for call in group:
             # A held write is still put to the approver, so that one pause asks about all.
             if not (call.awaits_decision or (is_held and (call.approval or not call.writes))):
-                yield from _run_call(runner, call, calls[: call.index])
+                yield from _run_call(runner, call, calls[: call.index], secrets)
             is_held |= call.is_pending
 
 
@@ -86,10 +89,12 @@ def _is_write(call: CallState) -> bool:
     return call.is_pending and (call.is_ordered or call.approval is not None)
 
 
-def _run_call(runner: Runner, call: CallState, earlier: Sequence[CallState] = ()) -> Effects[None]:
+def _run_call(
+    runner: Runner, call: CallState, earlier: Sequence[CallState], secrets: Secrets
+) -> Effects[None]:
     if not call.is_refused:
         yield from runner.run(call, earlier)
-    log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
-    log.debug("call to %r with %r gave %r", call.name, call.arguments, call.output)
+    secrets.log.info("call to %r: %s, %.3f s", call.name[:128], call.status, call.seconds)
+    secrets.log.debug("call to %r with %r gave %r", call.name, call.arguments, call.output)
     if not call.is_pending:
         yield [ToolResult(call.snapshot(), call.seconds, images=call.images)]

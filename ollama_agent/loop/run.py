@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from .._util import jsonio, log
 from .._util.effects import Clock, Effects
+from .._util.secrets import Secrets
 from .._util.text import plural
 from ..errors import (
     ContextOverflow,
@@ -19,16 +20,17 @@ from ..events import Adjusted, Retry, Text, ToolCall
 from ..quirks import recovery
 from ..quirks.model import ModelInfo
 from ..quirks.recovery import Expected, ParsedReply
-from ..results import Json, Result
+from ..results import Call, Json, Result
 from ..tools import calls, json_calling
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
 from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
+from ..writes.approval import ApprovalChain
 from . import output, request, rounds
 from .backend import Backend
-from .config import Config
+from .config import Config, result_limit
 from .request import Draft, Requester
 from .state import PhaseName, RunInput, save
 
@@ -78,15 +80,22 @@ class Run:
     """One run, or its part between two pauses. It does no I/O: it yields effects and events."""
 
     def __init__(
-        self, config: Config, given: RunInput, backend: Backend, clock: Clock, streamed: bool
+        self,
+        config: Config,
+        given: RunInput,
+        backend: Backend,
+        clock: Clock,
+        secrets: Secrets,
+        streamed: bool,
     ) -> None:
         self._config = config
         self._given = given
         self._state = given.state
         self._backend = backend
         self._clock = clock
+        self._secrets = secrets
         self._streamed = streamed
-        self._requester = Requester(config, given.state, backend)
+        self._requester = Requester(config, given.state, backend, secrets)
         self._parsed: ParsedReply | None = None
         self._awaited = Expected({})
         self._output: Any = None
@@ -111,7 +120,7 @@ class Run:
         payload = self._draft(replace(info, logprobs=False)).payload
         payload["options"] = payload.get("options", {}) | {"num_predict": 1}
         warming = HttpRequest(jsonio.encode(payload), self._config.model)
-        fault = (yield from exchange(self._backend, warming)).fault(warming.model)
+        fault = (yield from exchange(self._backend, warming, self._secrets)).fault(warming.model)
         # A run grows the window, and one token of a call is expected to be unreadable.
         if fault and not isinstance(fault, ContextOverflow | MalformedCall):
             raise fault
@@ -147,7 +156,7 @@ class Run:
             )
         if resume := self._given.resume:
             due = [call for call in resume.reply.calls if call.is_pending]
-            rounds.apply_decisions(due, resume.decisions, self._config.toolbox)
+            rounds.apply_decisions(due, resume.decisions, self._config.toolbox, self._secrets)
             yield from self._run_round(resume.reply, due, announced=())
             self._after_round(is_usable=True)
         return resume.reply if resume else None
@@ -183,14 +192,14 @@ class Run:
         if not (self._awaited.in_json and self._phase.allows == "any" and len(reply.calls) == 1):
             return False
         call, toolbox = replace(reply.calls[0]), self._config.toolbox
-        call.validate(toolbox)
+        call.validate(toolbox, self._secrets)
         if call.is_refused or toolbox[call.name].repeatable or self._state.limit(self._config):
             return False
         repeated = call.name, call.arguments, "ok"
         for earlier in reversed(self._state.calls):
             if (earlier.name, earlier.arguments, earlier.status) == repeated:
                 return True
-            if earlier.name in toolbox and toolbox[earlier.name].may_write:
+            if earlier.calls or (earlier.name in toolbox and toolbox[earlier.name].may_write):
                 break
         return False
 
@@ -209,7 +218,7 @@ class Run:
         yield list(self._requester.relay.release(reply.text, reply.thinking))
         instead = f"Call {allowed[0]} instead." if allowed else ASK_FOR_ANSWER
         for call in reply.calls:
-            call.validate(config.toolbox)
+            call.validate(config.toolbox, self._secrets)
             if call.is_pending and call.name not in allowed:
                 call.refuse(not_run(f"this tool is not available now. {instead}"))
         usable = [call for call in reply.calls if call.is_pending]
@@ -234,6 +243,8 @@ class Run:
             return False
         state, call = self._state, reply.calls[0]
         try:
+            if _has_unknown_write(state.calls):
+                raise ArgumentError(["the model has to tell the user of an unknown write"])
             self._output = output.of_result(call, tool, self._given.schema)
         except ArgumentError:
             if limit := state.limit(self._config):
@@ -255,7 +266,7 @@ class Run:
                 if call.is_refused:
                     self._backend.refused(call)
             yield [ToolCall(call.snapshot()) for call in announced]
-            yield from rounds.run_round(self._backend, due, reply.calls)
+            yield from rounds.run_round(self._backend, due, reply.calls, self._secrets)
             if any(call.awaits_decision for call in due):
                 unfinished = _WAITING
                 raise self._pause(reply)
@@ -263,11 +274,20 @@ class Run:
             for call in due:
                 if call.is_pending:
                     call.end(Outcome(unfinished.status, call.output or unfinished.output))
-            sizes = [
-                calls.result_limit(config.toolbox, c.name, config.max_result) for c in reply.calls
+            results = [
+                call.result_text(result_limit(config, call.name), self._secrets)
+                for call in reply.calls
             ]
+            # A person is told of the writes that earlier turns have made.
+            asks_person = ApprovalChain.of(config.approve).person is not None
             calls.append_round(
-                state.messages, reply.text, reply.thinking, reply.calls, sizes, can_see
+                state.messages,
+                reply.text,
+                reply.thinking,
+                reply.calls,
+                results,
+                can_see,
+                asks_person,
             )
             state.calls += [call.snapshot() for call in reply.calls]
         state.repeats.count(reply.calls, config.toolbox)
@@ -340,7 +360,9 @@ class Run:
         if reply.is_doubtful and may_ask and self._phase.allows == "any":
             state.was_doubtful = True
             # Without the question, a small model answers the instruction instead.
-            again = ASK_ONCE_MORE.format(json_calling.quoted(state.messages[state.question_at]))
+            again = ASK_ONCE_MORE.format(
+                json_calling.quoted(state.messages[state.question_at], self._secrets)
+            )
             yield from self._ask_again(again, "A call may be missing; asking once more.")
             return False
         yield list(self._requester.relay.release(reply.text, reply.thinking))
@@ -388,7 +410,7 @@ class Run:
         if self._expected(info).in_json:
             draft, format = self._json_draft(info)
         elif self._is_json(info):  # No tool is offered, but the history may hold calls.
-            draft = request.in_json(config, info, state, "")
+            draft = request.in_json(config, info, state, "", self._secrets)
         else:
             tools = list(config.toolbox.values()) if self._lists_tools(info) else []
             if phase.grammar == "call":
@@ -418,7 +440,7 @@ class Run:
         typed = (schema.inlined or {"type": "object"}) if schema else None
         answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
         listing = json_calling.instructions(config.toolbox.values(), typed)
-        draft = request.in_json(config, info, state, listing)
+        draft = request.in_json(config, info, state, listing, self._secrets)
         return draft, json_calling.reply_format(allowed, answer)
 
     def _lists_tools(self, info: ModelInfo) -> bool:
@@ -433,3 +455,7 @@ class Run:
 
     def _first_request(self, info: ModelInfo) -> bytes:
         return jsonio.encode(self._draft(info).payload)
+
+
+def _has_unknown_write(made: Sequence[Call]) -> bool:
+    return any(call.status == "unknown" or _has_unknown_write(call.calls) for call in made)

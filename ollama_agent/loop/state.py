@@ -17,6 +17,7 @@ from ..tools.calls import Approval, CallState, Toolbox
 from ..wire import messages as wire
 from ..wire.messages import InnerWrite, Message
 from ..writes.approval import Decision
+from ..writes.shared import SharedWrite
 from . import history
 from .config import Config
 from .output import OutputSchema
@@ -84,8 +85,8 @@ class RunState:
     keys_by: str = "value"
     """What idempotency keys are made from. In a run that 0.2.0 paused, it stays "spelling"."""
     calls: list[Call] = field(default_factory=list)
-    related: list[Call] = field(default_factory=list)
-    """The writes of the runs that `as_tool` has put around and inside this one."""
+    related: list[SharedWrite] = field(default_factory=list)
+    """The writes of the runs inside this one."""
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
     """Replies asked for. Sending a request again does not count."""
@@ -137,10 +138,12 @@ class RunState:
             > _WORTH_DROPPING
         }
         to_free, count = sum(sizes.values()) / 2, 0
+        run_agents = {call.name for call in self.calls if call.calls}
         for at, size in sizes.items():
             if to_free > 0:
                 tool = toolbox.get(self.messages[at].get("tool_name", ""))
-                note = _DROPPED_OF_WRITE if tool and tool.may_write else _DROPPED
+                may_write = tool and (tool.may_write or tool.name in run_agents)
+                note = _DROPPED_OF_WRITE if may_write else _DROPPED
                 self.messages[at] = wire.with_content(self.messages[at], note)
                 self.messages[at].pop("images", None)
                 to_free, count = to_free - size, count + 1
@@ -186,6 +189,7 @@ class _SavedRound:
     approvals: dict[int, Approval] = field(default_factory=dict)
     images: dict[int, tuple[str, ...]] = field(default_factory=dict)
     unknown_writes: dict[int, list[InnerWrite]] = field(default_factory=dict)
+    made_writes: dict[int, list[InnerWrite]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, reply: ParsedReply) -> "_SavedRound":
@@ -199,8 +203,9 @@ class _SavedRound:
         }
         calls = [call.snapshot() for call in reply.calls]
         images = {call.index: call.images for call in reply.calls if call.images}
-        writes = {call.index: call.unknown_writes for call in reply.calls if call.unknown_writes}
-        return cls(reply.text, reply.thinking, proposed, calls, approvals, images, writes)
+        unknown = {call.index: call.unknown_writes for call in reply.calls if call.unknown_writes}
+        made = {call.index: call.made_writes for call in reply.calls if call.made_writes}
+        return cls(reply.text, reply.thinking, proposed, calls, approvals, images, unknown, made)
 
     def restored(self) -> ParsedReply:
         calls = []
@@ -210,6 +215,7 @@ class _SavedRound:
             call.approval = self.approvals.get(at) if call.is_pending else None
             call.key, call.images = self.approvals.get(at, Approval()).key, self.images.get(at, ())
             call.unknown_writes = self.unknown_writes.get(at, [])
+            call.made_writes, call.calls = self.made_writes.get(at, []), saved.calls
             calls.append(call)
         if not any(call.awaits_decision for call in calls):
             raise ValueError("no write waits in it")

@@ -62,7 +62,7 @@ def mcp_tools(
         raise DefinitionError(f"`timeout` must be above zero, not {timeout!r}.")
     document = McpConfig(config)
     needed = selection.servers(document.names)
-    with connect([document.server(name) for name in needed], document.hide_in_error) as connections:
+    with connect([document.server(name) for name in needed]) as connections:
         listed = [Listed(server, name) for server in needed for name in connections[server].tools]
         enabled = (each for each in listed if connections[each.server].server.offers(each.name))
         offered, tools = names.for_model(list(filter(selection.has, enabled))), []
@@ -72,9 +72,9 @@ def mcp_tools(
             listing = connection.tools[each.name]
             spec = {"server": each.server, "name": name, **selection.options(each, name)}
             try:
-                tools.append(
-                    _tool(spec | _described(listing), connection.handler(each.name), timeout)
-                )
+                handler = connection.handler(each.name, bool(spec["writes"]))
+                tools.append(_tool(spec | _described(listing), handler, timeout))
+                tools[-1].secrets = connection.credentials
                 hints = fields(listing.get("annotations"))
                 tools[-1].is_idempotent = True in map(hints.get, ("readOnlyHint", "idempotentHint"))
             except Exception as error:  # Whatever one schema holds, the other tools stay.

@@ -6,14 +6,14 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from .._util import jsonio
-from .._util.secrets import Secrets, hide, hide_in_error, known, spellings
+from .._util.secrets import Secrets, Source
 from .._util.text import first_problem, one_line
 from ..errors import DefinitionError
 from ..recording.store import Location
@@ -35,7 +35,6 @@ _VARIABLE = re.compile(
     r"(?P<name>(?(kind)[^{}]+?|(?:\w+|/)))(?::-(?P<default>[^{}]*))?\}"
     r"|\$\{[^}]*\}+"
 )
-_PAST_HOST = re.compile(r"https?://[^/?]*[/?]")
 
 
 class ServerEntry(BaseModel):
@@ -57,6 +56,16 @@ class ServerEntry(BaseModel):
 
     def offers(self, tool: str) -> bool:
         return tool not in self.exclude and (self.include is None or tool in self.include)
+
+
+class ConfiguredServer(NamedTuple):
+    """An entry whose variables are filled in, and what must not be shown of it."""
+
+    entry: ServerEntry
+    credentials: Secrets
+    """Those in this entry. They are hidden in all that its server says."""
+    in_errors: Secrets
+    """Also the environment's, and every variable that it uses: no error needs to quote one."""
 
 
 class McpConfig:
@@ -97,34 +106,29 @@ class McpConfig:
         declared = (scope["inputs"] for scope in scopes if isinstance(scope.get("inputs"), list))
         inputs = {str(_object(each).get("id")): _object(each) for one in declared for each in one}
         self._variables = Variables(self._workspace, inputs, folder.name == ".gemini")
-        self.hide_in_error = self._variables.hide_in_error
 
-    def server(self, name: str) -> ServerEntry:
+    def server(self, name: str) -> "ConfiguredServer":
+        """Return an entry with its variables filled in."""
         server, fill = self._checked(name), self._variables.fill
+        used = self._variables.used = []
         env = self._variables.read_env_file(server.env_file) if server.env_file else {}
         for key, value in server.env.items():
             if value is None:
                 env.pop(key, None)
             else:
-                env[key] = fill(value, key) if isinstance(value, str) else jsonio.compact(value)
+                env[key] = fill(value) if isinstance(value, str) else jsonio.compact(value)
         cwd = fill(str(server.cwd)) or (str(self._workspace) if self._starts_in_workspace else "")
         filled = {
             "command": _with_home(fill(server.command)),
-            "args": list(map(_with_home, map(fill, server.args, ["", *server.args]))),
+            "args": [_with_home(fill(each)) for each in server.args],
             "cwd": _with_home(cwd),
             "env": env,
             "url": fill(server.url),
-            "headers": {key: fill(text, is_secret=True) for key, text in server.headers.items()},
+            "headers": {key: fill(text) for key, text in server.headers.items()},
         }
-        server, secrets = server.model_copy(update=filled), self._variables.secrets
-        # What is written straight into the file is as secret as what a variable brings.
-        flags = [*zip(["", *server.args], server.args, strict=False)]
-        flags += (re.sub(": ", "=", each).partition("=")[::2] for each in server.args)
-        for key, value in [*env.items(), ("url", server.url), *flags]:
-            secrets.add(key.lstrip("-") if re.fullmatch(r"-*\w[\w-]*", key) else "args", value)
-        for key, value in server.headers.items():
-            secrets.add_header(key, value)
-        return server
+        server = server.model_copy(update=filled)
+        credentials = Secrets([*used, *_sources_in(server)], in_environment=False)
+        return ConfiguredServer(server, credentials, _all_secret(used) | credentials)
 
     def _checked(self, name: str) -> ServerEntry:
         entry = dict(self._entries[name])
@@ -141,6 +145,22 @@ class McpConfig:
         if not (server.command or server.url):
             raise DefinitionError(f'The MCP server {name!r} needs a "command" or a "url". Add one.')
         return server
+
+
+def _sources_in(server: ServerEntry) -> Iterator[Source]:
+    """Yield an entry's values by their names. What is written into the file may be a secret too."""
+    yield from (Source(name, str(value)) for name, value in server.env.items())
+    yield from (Source(name, value) for name, value in server.headers.items())
+    yield Source("url", server.url)
+    for previous, argument in zip(["", *server.args], server.args, strict=False):
+        if named := re.fullmatch(r"(?s)-*(\w[\w-]*)(?:=|:(?!//) ?)(.*)", argument):
+            yield Source(named[1], named[2])  # As in `--token=…` or `Authorization: …`.
+        is_after_flag = re.fullmatch(r"-+\w[\w-]*", previous)
+        yield Source(previous.lstrip("-") if is_after_flag else "args", argument)
+
+
+def _all_secret(variables: list[Source]) -> Secrets:
+    return Secrets(variable._replace(is_secret=True) for variable in variables)
 
 
 def _read(path: Path) -> Any:
@@ -185,8 +205,8 @@ class Variables:
     def __init__(
         self, workspace: Path, inputs: Mapping[str, Mapping[str, Any]], has_bare_names: bool
     ) -> None:
-        self.secrets = Secrets()
-        self._filled: dict[str, str] = {}
+        self.used: list[Source] = []
+        """The variables that have been filled in."""
         self._workspace = workspace
         self._inputs = inputs
         self._has_bare_names = has_bare_names
@@ -201,8 +221,8 @@ class Variables:
             "/": os.sep,
         }
 
-    def fill(self, text: str, label: str = "", is_secret: bool = False) -> str:
-        """Replace the variables in `text`. Its `label`, a key or flag, may mark them as secret."""
+    def fill(self, text: str) -> str:
+        """Replace the variables in `text`."""
 
         def value_of(found: re.Match[str]) -> str:
             kind, name, default = found.group("kind", "name", "default")
@@ -225,11 +245,8 @@ class Variables:
                 return str(default)
             else:
                 raise DefinitionError(f"The MCP configuration needs the variable {name!r}. Set it.")
-            before = text[: found.start()]
             is_password = kind == "input" and self._inputs.get(name, {}).get("password")
-            is_private = is_secret or is_password or kind == "file" or _PAST_HOST.search(before)
-            self.secrets.add(name, value, f"{label} {before[-20:]}", bool(is_private))
-            self._filled |= dict.fromkeys(spellings(value), name)
+            self.used.append(Source(name, value, is_secret=bool(is_password)))
             return value
 
         if self._has_bare_names:
@@ -242,17 +259,13 @@ class Variables:
         read = dotenv_values(stream=io.StringIO(self._read(self.fill(name))), interpolate=False)
         return {key: value for key, value in read.items() if value is not None}
 
-    def hide_in_error(self, text: str) -> str:
-        """Hide secrets, and every variable's value: nobody needs to read one in an error."""
-        return hide_in_error(hide(text, self._filled | known()))
-
     def _read(self, name: str) -> str:
         try:
             return jsonio.read(self._workspace / Path(name).expanduser()).decode()
         except (ValueError, RuntimeError) as error:
+            shown = _all_secret(self.used).hide_in_error(name)
             raise DefinitionError(
-                f"Cannot read {self.hide_in_error(name)}, which the MCP configuration names: "
-                f"{error}. Check the file."
+                f"Cannot read {shown}, which the MCP configuration names: {error}. Check the file."
             ) from None
 
     def _input(self, id: str) -> str:

@@ -1,17 +1,16 @@
 """Talk to MCP servers through the SDK. No other module imports it."""
 
 import asyncio
-import functools
 import logging
 import os
 import threading
 import time
 import warnings
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TextIO, cast
+from typing import Any, NamedTuple, TextIO, cast
 
 import anyio
 import httpcore2  # noqa: F401  So that its loggers exist when we look for them.
@@ -30,14 +29,16 @@ from mcp.types import (
     REQUEST_TIMEOUT,
 )
 
-from .._util import log, secrets
+from .._util import log
+from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..errors import DefinitionError, NotApplied, OutcomeUnknown
+from ..nesting import current
 from ..results import Json
 from ..tools.calls import as_text
 from ..wire.host import is_loopback
 from . import content
-from .config import ServerEntry
+from .config import ConfiguredServer
 from .content import McpToolError
 
 CONNECT_SECONDS = 60
@@ -50,16 +51,20 @@ _LOST_GATEWAY = (502, 504)
 _UNCLEAR = (PARSE_ERROR, INVALID_REQUEST, INTERNAL_ERROR)
 """The SDK makes up errors with these codes for a reply that it cannot read."""
 
-Hide = Callable[[str], str]
-"""Takes the secrets out of an error's text."""
+_MOST_RUNS = 10_000
+_STATE_LOST = (
+    "not run. The MCP server {!r} has restarted since this run last used it, and has lost what it "
+    "kept, such as a selected database or an open transaction. Check that before you try again."
+)
 
 
 @contextmanager
-def connect(servers: list[ServerEntry], hide: Hide) -> Iterator[dict[str, "Connection"]]:
+def connect(servers: list[ConfiguredServer]) -> Iterator[dict[str, "Connection"]]:
     # The SDK lives on a loop of its own, so that its tools serve sync and async runs alike.
     with start_blocking_portal() as portal, ExitStack() as stack:
-        stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), hide))
-        connections = {server.name: Connection(server, portal, hide) for server in servers}
+        secrets = Secrets(source for server in servers for source in server.in_errors.sources)
+        stack.enter_context(_sdk_logs_as_ours(portal.call(threading.get_ident), secrets))
+        connections = {server.entry.name: Connection(server, portal) for server in servers}
         for connection in connections.values():
             stack.callback(portal.call, connection.close)
             portal.call(connection.open)
@@ -82,15 +87,25 @@ class _Session:
             self.ended.set()
 
 
+class _Call(NamedTuple):
+    name: str
+    arguments: Json
+    writes: bool
+    run: str
+    """The id of the outermost run that makes it, if a run does."""
+
+
 class Connection:
     """One server, whose session is started again when it has ended. `tools` has what it lists."""
 
-    def __init__(self, server: ServerEntry, portal: BlockingPortal, hide: Hide) -> None:
-        self.server = server
+    def __init__(self, server: ConfiguredServer, portal: BlockingPortal) -> None:
+        self.server, self.credentials = server.entry, server.credentials
         self.tools: dict[str, Json] = {}
         self._portal = portal
-        self._hide = hide
-        self._is_sse = server.type == "sse"
+        self._hide = server.in_errors.hide_in_error
+        self._is_sse = server.entry.type == "sse"
+        self._sessions_of_runs = OrderedDict[str, _Session]()
+        """By a run's id, the session whose state the run relies on."""
         self._session: _Session
         self._holders: dict[asyncio.Task[None], _Session] = {}
         self._restarts = deque[float](maxlen=MOST_RESTARTS)
@@ -119,28 +134,30 @@ class Connection:
                 holder.cancel()
         await asyncio.gather(*self._holders, return_exceptions=True)
 
-    def handler(self, name: str) -> Callable[..., Any]:
+    def handler(self, name: str, writes: bool) -> Callable[..., Any]:
         """Return a function that calls this tool."""
 
         async def call(**arguments: Any) -> Any:
-            result = await asyncio.wrap_future(
-                self._portal.start_task_soon(self._call, name, arguments)
-            )
+            active = current()
+            request = _Call(name, arguments, writes, active.writes.trail[0] if active else "")
+            result = await asyncio.wrap_future(self._portal.start_task_soon(self._call, request))
             output = content.output(result)
             if result.get("isError"):
                 raise McpToolError(self._hide(as_text(output or "")))
-            return content.with_images(_without_secrets(output), result)
+            return content.with_images(self.credentials.hide_in_json(output), result)
 
         return call
 
-    async def _call(self, name: str, arguments: Json, may_resend: bool = True) -> Json:
+    async def _call(self, call: _Call, may_resend: bool = True) -> Json:
         """Return a call's raw result. It is sent again only if the server has turned it away."""
         session = self._current()
         client, accepted = await asyncio.shield(session.client), self._accepted
+        self._check_state(call, session)
         session.calls += 1
         try:
             # The tool's own timeout governs, so the SDK's is put out of the way.
-            result: Any = await client.call_tool(name, arguments, 24 * 3600)
+            result: Any = await client.call_tool(call.name, call.arguments, 24 * 3600)
+            self._note_use(call, session)
             self._restarts.clear()
             return cast(Json, result.structured_content["raw"])
         except Exception as error:
@@ -154,8 +171,20 @@ class Connection:
             if session.is_expired:
                 session.expire()
         if is_lost and may_resend:
-            return await self._call(name, arguments, may_resend=False)
+            return await self._call(call, may_resend=False)
         raise failure  # Outside `except`, so that it carries no error that holds a secret.
+
+    def _check_state(self, call: _Call, session: _Session) -> None:
+        """Refuse a run's first write after the session that it was using has ended."""
+        if call.writes and self._sessions_of_runs.get(call.run, session) is not session:
+            del self._sessions_of_runs[call.run]
+            raise NotApplied(_STATE_LOST.format(self.server.name))
+
+    def _note_use(self, call: _Call, session: _Session) -> None:
+        if call.run:
+            self._sessions_of_runs.setdefault(call.run, session)
+        if len(self._sessions_of_runs) > _MOST_RUNS:
+            self._sessions_of_runs.popitem(last=False)
 
     def _current(self) -> _Session:
         """Return the session to send in, which is a new one if the last has ended."""
@@ -250,7 +279,7 @@ class Connection:
                 message = f"A tool of the MCP server {self.server.name!r} is left out."
                 warnings.warn(f"{message} It has no name.", stacklevel=1)
                 continue
-            self.tools.setdefault(tool["name"], _without_secrets(tool))
+            self.tools.setdefault(tool["name"], self.credentials.hide_in_json(tool))
             needed: Json = {"type": "object"}
             match tool:
                 case {"inputSchema": {"properties": dict(properties)}}:
@@ -300,7 +329,8 @@ class Connection:
 
     def _failure(self, error: Exception, was_refused: bool) -> Exception:
         """Return an error whose type tells the executor whether a write may have been applied."""
-        if isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
+        # Once the server has accepted the call, only the SDK's try at reconnecting can be refused.
+        if was_refused and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
             return ConnectionRefusedError("the MCP server cannot be reached")
         if isinstance(error, MCPError) and error.code == REQUEST_TIMEOUT:
             return TimeoutError("the MCP server stopped answering")
@@ -333,18 +363,15 @@ async def _watched(transport: Any, session: _Session) -> AsyncIterator[Any]:
         tasks.cancel_scope.cancel()
 
 
-def _without_secrets(value: Any) -> Any:
-    return content.map_strings(value, functools.partial(secrets.hide, names=secrets.known()))
-
-
 @contextmanager
-def _sdk_logs_as_ours(thread: int, hide: Hide) -> Iterator[None]:
+def _sdk_logs_as_ours(thread: int, secrets: Secrets) -> Iterator[None]:
     """Divert the SDK's log into ours, less secrets: it logs URLs and messages whole."""
 
     def divert(record: logging.LogRecord) -> bool:
         level = logging.INFO if record.levelno >= logging.WARNING else logging.DEBUG
         if record.thread == thread and log.isEnabledFor(level):
-            log.log(level, "%s: %s", record.name, hide(logging.Formatter().format(record)))
+            text = secrets.hide_in_error(logging.Formatter().format(record))
+            log.log(level, "%s: %s", record.name, text)
         return record.thread != thread
 
     known = list(logging.root.manager.loggerDict)

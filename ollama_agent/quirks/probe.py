@@ -146,7 +146,7 @@ class Probe:
         request = HttpRequest(body, path=path, lookup_seconds=timeout)
         while True:
             try:
-                reply = yield from exchange(self._server, request)
+                reply = yield from exchange(self._server, request, self._server.host.secrets)
                 refusal = reply.refusal((payload or {}).get("model", ""))
                 if isinstance(refusal, OllamaError):
                     raise refusal

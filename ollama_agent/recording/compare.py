@@ -253,6 +253,8 @@ def _step_sections(
             changes = exact_changes(old.request_body, new.request_body, differ)
         else:
             changes = request_changes(before, after, differ, same)
+            # A marker looks like the same text that a request may hold by itself.
+            changes = changes or list(differ.changes(old.secrets, new.secrets, ("secrets",)))
         earlier = asked
         from_tools = new is not news[0] and all(_is_tool_result(c, asked[1]) for c in changes)
         yield section("request", "tool" if from_tools else "sent", changes)

@@ -81,6 +81,11 @@ class Step:
         run, step, index = self.entry.called_by
         return Caller(step or self.fixture.parts[run].paused_step, index)
 
+    @property
+    def secrets(self) -> list[str]:
+        """The names of the secrets whose values its request held."""
+        return sorted(self.fixture.secrets_by_file.get(f"{self.number:03}.request", ()))
+
     def payload(self) -> Json:
         """Return the request as it was sent."""
         return endpoints.decode_request(self.entry.path, self.request_body)
@@ -301,6 +306,14 @@ class Fixture:
                 raise ValueError(f"no call before step {step.number} has sent it")
             self._sent_by.setdefault(step.caller, []).append(step)
 
+    @cached_property
+    def secrets_by_file(self) -> dict[str, list[str]]:
+        """The names of the secrets that each file held, by its name without the extension."""
+        names: dict[str, list[str]] = {}
+        for hidden in self.secrets:
+            names.setdefault(hidden.file.rpartition(".")[0], []).append(hidden.name)
+        return names
+
     def sent_by(self, caller: Caller | None) -> list[Step]:
         """Return the steps that a call sent itself, or with None, those that no call sent."""
         return self._sent_by.get(caller, [])
@@ -449,13 +462,14 @@ def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
         call = replace(
             made.get(record.index) or CallState(record.name, record.arguments), key=record.key
         )
+        call.writes = bool(record.writes)
         call.end(record.outcome)
         calls.append(call)
     if calls:
         identify(calls, len(messages))
-        limits = [record.limit for record in step.results]
+        results = [record.sent for record in step.results]
         can_see = not step.part or step.part.record.model_info.has_vision
-        append_round(messages, read.text, read.thinking, calls, limits, can_see)
+        append_round(messages, read.text, read.thinking, calls, results, can_see, marks_writes=True)
     elif is_last and read.text and step.reply.is_complete:
         messages.append(wire.assistant(read.text, read.thinking))
 

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from ..errors import FixtureError
 from .manifest import CallRecord, Ending
 from .store import ATTEMPT, JOURNAL, MANIFEST, NUMBERED, has_steps, peek
@@ -200,17 +201,17 @@ def _is_from_killed_proxy(path: Path) -> bool:
     return any(step.entry.outcome == "ok" for step in fixture.steps)
 
 
-def unfinished_writes(path: Path) -> list[CallRecord]:
-    fixture = peek(path, with_secrets=True)
+def unfinished_writes(path: Path, secrets: Secrets | None = None) -> list[CallRecord]:
+    fixture = peek(path, secrets)
     return fixture.unfinished_writes if fixture else []
 
 
-def unfinished_writes_beside(path: Path) -> list[CallRecord]:
+def unfinished_writes_beside(path: Path, secrets: Secrets) -> list[CallRecord]:
     path = path.resolve()
     name = ATTEMPT.sub("", path.name)
     others = (each for each in path.parent.glob(f"{glob.escape(name)}*") if each != path)
     attempts = (each for each in others if ATTEMPT.sub("", each.name) == name)
-    return [call for attempt in attempts for call in unfinished_writes(attempt)]
+    return [call for attempt in attempts for call in unfinished_writes(attempt, secrets)]
 
 
 def check_is_latest(path: Path) -> None:

@@ -1,7 +1,7 @@
 """Compare two JSON values, apart from what may differ."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -63,7 +63,14 @@ def as_rules(ignore: Rules) -> list[Rule]:
 class Differ:
     """Finds the changes between JSON values, apart from those that the rules allow."""
 
-    def __init__(self, ignore: Rules = (), profile: Profile | None = None) -> None:
+    def __init__(
+        self,
+        ignore: Rules = (),
+        profile: Profile | None = None,
+        normalise: Callable[[str], str] = str,
+    ) -> None:
+        """`normalise` rewrites each text before it is compared."""
+        self._normalise = normalise
         rules = [*(MAY_DIFFER[profile] if profile else ()), *as_rules(ignore)]
         globs = [
             re.escape(rule).replace(r"\*", r"[^.\[\]]*") for rule in rules if isinstance(rule, str)
@@ -127,6 +134,7 @@ class Differ:
 
     def mask(self, text: str) -> str:
         """Return `text` with one placeholder for each part that a pattern matches."""
+        text = self._normalise(text)
         for pattern in self.patterns:
             text = pattern.sub("\0", text)
         return text

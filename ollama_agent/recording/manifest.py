@@ -59,10 +59,13 @@ class CallRecord(Record):
     """The run had made this write already, and its tool does not allow that twice."""
     limit: int = MAX_RESULT
     """How much of `content` the model got."""
+    cut: str = ""
+    """What the model got, if `limit` does not say: a secret's value moves the place of a cut."""
 
     @property
     def sent(self) -> str:
-        return shortened(self.content, self.limit)
+        """The result as the model got it."""
+        return self.cut or shortened(self.content, self.limit)
 
     @property
     def output(self) -> Any:
@@ -197,10 +200,12 @@ class Lookup(Record):
 
 
 class Hidden(Record):
-    """A file that has `${name}` in place of a secret's value."""
+    """A file that has a marker in place of a secret's value."""
 
     name: str
     file: str
+    marker: str = ""
+    """Release 0.3.0 stored none: there, `${name}` stands for the value in every file."""
 
 
 class Substitute(Record):

@@ -1,6 +1,5 @@
 """Serve a fixture's steps to the requests that match them."""
 
-import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,21 +9,27 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .._util import jsonio, secrets
+from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.text import plural
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..quirks.model import ModelInfo
 from ..results import Json, RunTools
 from ..wire.messages import is_streamed
 from . import format1
-from .change import ABSENT, Change, JsonPath
+from .change import Change, JsonPath
 from .endpoints import CHAT, decode_request, response_suffix
 from .fixture import Caller, Fixture, Part, Step
 from .jsondiff import Differ, Profile, Rules, as_rules
 from .manifest import FORMAT, Failure
+from .secrets import value_today, values_to_names
 from .store import Location, load
 from .substitute import Substitutes, with_values
 
+THREAD_ADVICE = (
+    "If a tool sends it from a thread of its own, start that thread's work through "
+    "`contextvars.copy_context().run`, and record again."
+)
 _CHANGES_SHOWN = 3
 _CONTENT_TYPES = {
     "json": "application/json",
@@ -72,15 +77,23 @@ class Player:
         substitute: Substitutes | None = None,
         run_tools: RunTools = False,
         how_to_record: str = "",
+        secrets: Secrets | None = None,
     ) -> None:
         check_run_tools(run_tools)
-        recorded = fixture if isinstance(fixture, Fixture) else load(fixture, with_secrets=True)
+        self._secrets = secrets or Secrets()
+        self._filled: set[str] = set()
+        """The names of the secrets that have today's values in `fixture`."""
+        if isinstance(fixture, Fixture):
+            recorded = fixture
+        else:
+            recorded = load(fixture, self._secrets)
+            names = (hidden.name for hidden in recorded.secrets)
+            self._filled = {name for name in names if value_today(name, self._secrets)}
         self.fixture = with_values(recorded, substitute)
         self.run_tools = run_tools
         self.has_run_write = False
         self.misses: list[AgentError] = []
-        hidden = sorted({each.name for each in self.fixture.secrets})
-        self._rules = [*map(_name_or_value, hidden), *as_rules(ignore)]
+        self._rules = as_rules(ignore)
         self._differs: dict[Profile, Differ] = {}
         self._finished = [step for step in self.fixture.steps if step.is_finished]
         self._unused = {step.number: step for step in self._finished}
@@ -93,6 +106,12 @@ class Player:
         path = str(self.fixture.path)
         self._how_to_record = how_to_record or f"record={path!r} (or --record) in place of replay"
 
+    def add_secrets(self, secrets: Secrets) -> None:
+        """Know these too, as a run's headers: to match them by name, and to hide them in errors."""
+        with self._lock:
+            if (known := self._secrets | secrets) is not self._secrets:
+                self._secrets, self._differs = known, {}
+
     def take(
         self,
         body: bytes,
@@ -100,15 +119,20 @@ class Player:
         path: str = CHAT,
         reuse: bool = False,
         caller: Caller | None = None,
+        advice: str = "",
     ) -> Step:
-        """Return the step that matches a request. With `reuse`, it may have been served before."""
+        """Return the step that matches a request. With `reuse`, it may have been served before.
+
+        `advice` goes into the mismatch, if there is one.
+        """
         request = _Request(path, body, self._differ(sender, path), caller)
         with self._lock:
             # The indexes miss a match only in rare cases, such as format 1's tool schemas.
             rest = (step for step in self._finished if reuse or step.number in self._unused)
             step = self._first(request, chain(self._likeliest(request, reuse), rest))
             if step is None:
-                raise self.miss(self._explain(request, reuse))
+                error = self._explain(request, reuse)
+                raise self.miss(type(error)(f"{error}\n{advice}") if advice else error)
             self._unused.pop(step.number, None)
             return step
 
@@ -178,11 +202,17 @@ class Player:
             if (step.is_chat or step.entry.by_client) and not step.entry.nested
             if run in (None, step.entry.run) and not (step.part and step.part.was_stopped)
         ]
-        if unused:
-            raise self.mismatch(
-                f"Replay of {self.fixture.path} ended early: step {unused[0].number} was never "
-                f"requested ({plural(len(unused), 'exchange')} left unused)."
-            )
+        if not unused:
+            return
+        first = unused[0]
+        lines = [
+            f"Replay of {self.fixture.path} ended early: step {first.number} was never "
+            f"requested ({plural(len(unused), 'exchange')} left unused)."
+        ]
+        others = (part.steps for part in self.fixture.parts if part is not first.part)
+        if any(steps and steps[0].number < first.number < steps[-1].number for steps in others):
+            lines.append(f"It was sent in the middle of another run. {THREAD_ADVICE}")
+        raise self.mismatch(*lines)
 
     def pass_over_stopped(self) -> None:
         """Serve no step of a run that its user stopped: it would answer a retry of that run."""
@@ -194,7 +224,7 @@ class Player:
         differ = self._differ("agent")
         if old == new or differ.covers(path):
             return []
-        return list(differ.changes(_without_secrets(old), _without_secrets(new), path, note))
+        return list(map(self._without_secrets, differ.changes(old, new, path, note)))
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """Return an error with these lines, and how to record again."""
@@ -213,9 +243,19 @@ class Player:
 
     def _differ(self, sender: Profile, path: str = CHAT) -> Differ:
         profile: Profile = sender if path == CHAT else "other endpoint"
-        if profile not in self._differs:
-            self._differs[profile] = Differ(self._rules, profile)
-        return self._differs[profile]
+        differs = self._differs  # Another thread's `add_secrets` may replace it.
+        if profile not in differs:
+            to_names = values_to_names(self.fixture.secrets, self._secrets, self._filled)
+            normalise = to_names.text if self.fixture.secrets else str
+            differs[profile] = Differ(self._rules, profile, normalise)
+        return differs[profile]
+
+    def _without_secrets(self, change: Change) -> Change:
+        """Hide secrets before a change is trimmed for showing, which could leave a part of one."""
+        old, new = map(self._secrets.hide_in_json, (change.old, change.new))
+        if old == new and change.old != change.new:
+            change = change._replace(note="one has a secret's value, and the other only its name")
+        return change._replace(old=old, new=new)
 
     def _waiting(self, path: str, caller: Caller | None = None) -> list[Step]:
         """Return the unused steps that a request from the program, or from this call, may mean."""
@@ -293,23 +333,8 @@ class Player:
         compared = ((list(self._changes(step, request)), step.number) for step in candidates)
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
-        return self.mismatch(*_describe(path, number, changes), may_be_upgrade=number > 1)
-
-
-def _name_or_value(name: str) -> re.Pattern[str]:
-    """Match a secret's name, and today's value however it is spelled."""
-    spelled = (text for text, each in secrets.known().items() if each == name)
-    texts = filter(None, (f"${{{name}}}", secrets.value_of(name), *spelled))
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
-
-
-def _without_secrets(value: object) -> object:
-    """Hide them before a change is trimmed for showing, which could leave part of one."""
-    return (
-        value
-        if value is ABSENT
-        else jsonio.decode(secrets.hide_in_body(jsonio.encode([value]))[0])[0]
-    )
+        lines = _describe(path, number, list(map(self._without_secrets, changes)))
+        return self.mismatch(*lines, may_be_upgrade=number > 1)
 
 
 def check_run_tools(run_tools: object) -> None:
@@ -325,10 +350,7 @@ def incomplete(path: Path, steps: int) -> FixtureError:
 
 
 def _describe(path: Path, number: int, changes: list[Change]) -> list[str]:
-    shown = [
-        c._replace(old=_without_secrets(c.old), new=_without_secrets(c.new))
-        for c in changes[:_CHANGES_SHOWN]
-    ]
+    shown = changes[:_CHANGES_SHOWN]
     more = f", {len(shown)} of {len(changes)} changes shown" if len(shown) < len(changes) else ""
     title = f"Replay of {path} differs at step {number} (- recorded, + now{more}):"
     return [title, *(line for change in shown for line in change.lines())]

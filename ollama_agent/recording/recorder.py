@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from .._util import jsonio, secrets
+from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.swap import Swap
 from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
 from ..results import Json
@@ -23,7 +24,6 @@ from .manifest import (
     Ending,
     Entry,
     Failure,
-    Hidden,
     Ignored,
     Lookup,
     Manifest,
@@ -33,8 +33,13 @@ from .manifest import (
     apply,
 )
 from .player import Player
+from .secrets import Hider
 from .store import MANIFEST, Location, load, peek
-from .substitute import Substitutes, as_texts
+from .substitute import Substitutes, as_texts, with_secrets
+
+
+class RecorderClosed(FixtureError):
+    """A run went on after its recording had been closed."""
 
 
 class Recorder:
@@ -53,6 +58,7 @@ class Recorder:
         *,
         substitute: Substitutes | None = None,
         ignore: Rules | None = None,
+        secrets: Secrets | None = None,
     ) -> None:
         if ignore is None:
             ignore = earlier.rules if (earlier := after or peek(Path(path))) else ()
@@ -65,11 +71,14 @@ class Recorder:
         self._last_conversation: tuple[int, list[Any]] = 0, []
         self.path = self._folder.path
         self.has_write = False
-        for hidden in after.secrets if after else ():
-            self._add_once("secrets", hidden)
-        for part in after.parts if after else ():
+        self._hider = Hider(secrets or Secrets())
+        if after:
+            self._copy(with_secrets(after, self._hider.draft_marker))
+
+    def _copy(self, earlier: Fixture) -> None:
+        for part in earlier.parts:
             self._last_conversation = self._add("runs", part.record), part.messages
-        for step in after.steps if after else ():
+        for step in earlier.steps:
             self.add_request(step.request_body, step.entry)
             if step.is_finished:
                 self._write_response(step.number, step.response_body, step.streamed)
@@ -100,6 +109,11 @@ class Recorder:
         """Close, and keep the older fixture, whatever was recorded."""
         self._finish("ok", lambda old, new: True)
 
+    def add_secrets(self, secrets: Secrets) -> None:
+        """Hide these from now on, as well as those in the environment."""
+        with self._lock:
+            self._hider.secrets |= secrets
+
     def note_given(self, positions: list[int]) -> None:
         """Note which calls got their results from an evaluation's case."""
         self._manifest["given"] = positions
@@ -112,8 +126,19 @@ class Recorder:
                 return
             self._is_closed, manifest = True, Manifest.model_validate(self._manifest)
             manifest.outcome = outcome or Fixture(self.path, manifest).worst_outcome
-            encoded = jsonio.encode(manifest.as_json())
+            encoded = self._encoded(manifest)
             self.path = self._folder.finish(encoded, manifest.outcome, is_same, waits)
+
+    def _encoded(self, manifest: Manifest) -> bytes:
+        """Return the finished manifest, in which the journal's draft markers become plain ones."""
+        listed = [hidden for hidden in manifest.secrets if hidden.file != MANIFEST]
+        if len(listed) == len(manifest.secrets):
+            return jsonio.encode(manifest.as_json())
+        manifest.secrets = []
+        body, own = self._hider.finish(MANIFEST, jsonio.encode(manifest.as_json()))
+        # Added last, since the list itself holds the markers.
+        secrets = jsonio.encode({"secrets": [hidden.as_json() for hidden in (*listed, *own)]})
+        return b"".join([memoryview(body)[: -len(b"\n}\n")], b",", secrets.removeprefix(b"{")])
 
     def add_run(self, run: RunRecord) -> int:
         """Store a run, and return its index. A history that an earlier run left is not repeated."""
@@ -140,7 +165,7 @@ class Recorder:
             self._check_open()
             number = len(self._manifest.get("exchanges", ())) + 1
             name = f"{number:03}.request.{request_suffix(entry.path)}"
-            self._folder.write(name, self._to_store(name, body))
+            self._write(name, body)
             return self._add("exchanges", entry) + 1
 
     def add_response(
@@ -181,28 +206,37 @@ class Recorder:
         with self._lock:
             self._check_open()
             line = jsonio.compact([kind, index, fields]).encode()
-            if kind != "secrets" and (hidden := self._to_store(MANIFEST, line)) != line:
-                line, fields = hidden, jsonio.decode(hidden)[2]
+            if kind != "secrets":
+                self._note_substitutes(line)
+                line = self._hider.hide(line)
+                for hidden in (drafts := self._hider.drafts_in(MANIFEST, line)):
+                    self._add_once("secrets", hidden)
+                if drafts:
+                    fields = jsonio.decode(line)[2]
             self._folder.log(line)
             apply(self._manifest, kind, index, fields)
 
     def _write_response(self, number: int, body: bytes, streamed: bool) -> None:
         name = f"{number:03}.response.{response_suffix(self._path_of(number), streamed)}"
-        self._folder.write(name, self._to_store(name, body))
+        self._write(name, body, is_reply=True)
 
-    def _to_store(self, file: str, data: bytes) -> bytes:
-        """Return `data` without secrets, and note those and the substitutes that it holds."""
+    def _write(self, file: str, body: bytes, is_reply: bool = False) -> None:
+        """Write a numbered file without its secrets, and list those."""
+        self._note_substitutes(body)
+        body, listed = self._hider.finish(file, self._hider.hide(body, is_reply))
+        for hidden in listed:
+            self._add_once("secrets", hidden)
+        self._folder.write(file, body)
+
+    def _note_substitutes(self, body: bytes) -> None:
+        """List the substitutes whose values occur for the first time."""
         with self._lock:
             swap = Swap(dict.fromkeys(self._unseen.values(), ""), is_whole=True)
-            swap.body(data, joined=())
+            swap.body(body, joined=())
             seen = {name: value for name, value in self._unseen.items() if value in swap.found}
             self._unseen = {name: v for name, v in self._unseen.items() if name not in seen}
             for name, value in seen.items():
                 self._add("substitutes", Substitute(name=name, value=value))
-        data, found = secrets.hide_in_body(data)
-        for name in sorted(found):
-            self._add_once("secrets", Hidden(name=name, file=file))
-        return data
 
     def _path_of(self, number: int) -> str:
         return str(self._manifest["exchanges"][number - 1].get("path", CHAT))
@@ -220,7 +254,7 @@ class Recorder:
 
     def _check_open(self) -> None:
         if self._is_closed:
-            raise FixtureError(f"The recording in {self.path} was closed before this run ended.")
+            raise RecorderClosed(f"The recording in {self.path} was closed before this run ended.")
 
 
 def outcome_of(error: BaseException | None) -> Ending:

@@ -11,11 +11,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.text import first_problem, one_line
 from ..errors import FixtureError
 from . import endpoints, format1, substitute
 from .fixture import Bodies, Fixture
 from .manifest import FORMAT, Entry, Manifest, apply
+from .secrets import value_today
 
 Location = str | os.PathLike[str]
 _Files = dict[tuple[int, str], Path]
@@ -71,18 +73,17 @@ def fixtures_in(root: Path) -> dict[str, Path]:
     }
 
 
-def peek(path: Path, with_secrets: bool = False) -> Fixture | None:
+def peek(path: Path, secrets: Secrets | None = None) -> Fixture | None:
     """Read only the manifest, which may hold a write's intent even if another file is damaged."""
     with suppress(FixtureError, ValueError):
-        fixture = Fixture(path, _read_manifest(path))
-        return substitute.with_secrets(fixture) if with_secrets else fixture
+        return _filled(Fixture(path, _read_manifest(path)), secrets)
     return None
 
 
-def load(location: Location, with_secrets: bool = False) -> Fixture:
+def load(location: Location, secrets: Secrets | None = None) -> Fixture:
     """Read and check a whole fixture, or raise `FixtureError`.
 
-    `with_secrets` puts today's values in place of their names, for a program that goes on from it.
+    With `secrets`, it has today's values in place of their names, for a program to go on from.
     """
     path = Path(location)
     try:
@@ -109,10 +110,15 @@ def load(location: Location, with_secrets: bool = False) -> Fixture:
         raise FixtureError(f"{path} is not a fixture: it has no 001.request.json. Check the path.")
     try:
         bodies = [_bodies(path, files, *entry) for entry in enumerate(manifest.exchanges, start=1)]
-        fixture = Fixture(path, manifest, bodies)
-        return substitute.with_secrets(fixture) if with_secrets else fixture
+        return _filled(Fixture(path, manifest, bodies), secrets)
     except ValueError as error:
         raise FixtureError(f"{path / MANIFEST} is damaged: {error}. {_RESTORE}") from None
+
+
+def _filled(fixture: Fixture, secrets: Secrets | None) -> Fixture:
+    if secrets is None:
+        return fixture
+    return substitute.with_secrets(fixture, partial(value_today, secrets=secrets))
 
 
 def _unlisted(files: _Files, number: int) -> Entry:

@@ -1,12 +1,14 @@
 """Put today's values into a fixture, in place of the recorded ones or of secrets' names."""
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
-from .._util import jsonio, secrets
+from .._util import jsonio
+from .._util.secrets import unescaped_name
 from .._util.swap import Swap
 from ..errors import DefinitionError
 from .fixture import Bodies, Fixture
@@ -41,29 +43,55 @@ def with_values(fixture: Fixture, substitute: Substitutes | None) -> Fixture:
         for dump in (json.dumps, jsonio.compact)
         for old, new in pairs.items()
     }
-    return _swapped(fixture, escaped | pairs, is_whole=True)
+    return _swapped(fixture, escaped | pairs)
 
 
-def with_secrets(fixture: Fixture) -> Fixture:
-    """Return the fixture with each secret that has a value today."""
-    values = {f"${{{each.name}}}": secrets.value_of(each.name) for each in fixture.secrets}
-    return _swapped(fixture, {name: v for name, v in values.items() if v}, is_whole=False)
+def with_secrets(fixture: Fixture, value_of: Callable[[str], str | None]) -> Fixture:
+    """Return the fixture with a text in place of each marker, where `value_of` its name has one."""
+    everywhere: dict[str, str] = {}
+    in_json: dict[str, str] = {}  # For the strings of a result that is stored as JSON text.
+    by_file = defaultdict[str, dict[str, str]](dict)
+    for hidden in fixture.secrets:
+        if value := value_of(hidden.name):
+            pairs = by_file[hidden.file.rpartition(".")[0]] if hidden.marker else everywhere
+            marker = hidden.marker or f"${{{hidden.name}}}"
+            pairs[marker] = value
+            if hidden.file == "manifest.json" or not hidden.marker:
+                in_json[marker] = value_of(unescaped_name(hidden.name)) or value
+    if not (everywhere or by_file):
+        return fixture
+
+    def swap_for(file: str) -> Swap:
+        return Swap(everywhere | by_file[file])
+
+    stored = fixture.manifest.model_copy(deep=True, update={"secrets": []})
+    for record in Fixture(fixture.path, stored).records:
+        if everywhere and len(record.content) > record.limit:
+            record.cut = record.sent  # Release 0.3.0 cut a result after it had hidden its secrets.
+    manifest = _swapped_manifest(stored, swap_for("manifest"), "a secret", Swap(in_json))
+    manifest.secrets = fixture.secrets
+    bodies = [
+        Bodies(
+            swap_for(f"{step.number:03}.request").body(step.request_body, joined=()),
+            swap_for(f"{step.number:03}.response").body(step.response_body, joined=()),
+            step.streamed,
+        )
+        for step in fixture.steps
+    ]
+    return Fixture(fixture.path, manifest, bodies)
 
 
-def _swapped(fixture: Fixture, pairs: dict[str, str], is_whole: bool) -> Fixture:
+def _swapped(fixture: Fixture, pairs: dict[str, str]) -> Fixture:
     if not pairs:
         return fixture
-    swap = Swap(pairs, is_whole)
-    try:
-        manifest = Manifest.model_validate(_in_value(fixture.manifest.as_json(), swap))
-    except ValidationError:
-        raise DefinitionError(f"Cannot substitute {min(pairs)!r}: it is too common.") from None
+    swap = Swap(pairs, is_whole=True)
+    manifest = _swapped_manifest(fixture.manifest, swap, repr(min(pairs)), swap)
     # With a value of another length, a long result is cut elsewhere.
     results = {}
     for old, new in zip(fixture.records, Fixture(fixture.path, manifest).records, strict=True):
         if old.content != new.content and swap.text(old.sent) != new.sent:
             results[old.sent] = new.sent
-    in_requests = Swap(pairs | results, is_whole)
+    in_requests = Swap(pairs | results, is_whole=True)
     bodies = [
         Bodies(
             in_requests.body(step.request_body, joined=()),
@@ -75,15 +103,22 @@ def _swapped(fixture: Fixture, pairs: dict[str, str], is_whole: bool) -> Fixture
     return Fixture(fixture.path, manifest, bodies)
 
 
-def _in_value(value: Any, swap: Swap) -> Any:
+def _swapped_manifest(manifest: Manifest, swap: Swap, what: str, in_json: Swap) -> Manifest:
+    try:
+        return Manifest.model_validate(_in_value(manifest.as_json(), swap, in_json))
+    except ValidationError:
+        raise DefinitionError(f"Cannot substitute {what}: it is too common.") from None
+
+
+def _in_value(value: Any, swap: Swap, in_json: Swap) -> Any:
     if isinstance(value, dict):
-        swapped = {swap.text(key): _in_value(item, swap) for key, item in value.items()}
+        swapped = {swap.text(key): _in_value(item, swap, in_json) for key, item in value.items()}
         if value.get("is_json") and isinstance(result := value.get("content"), str):
-            swapped["content"] = swap.body(result.encode(), joined=()).decode()
+            swapped["content"] = in_json.body(result.encode(), joined=()).decode()
         if isinstance(value.get("arguments"), dict):
             arguments = jsonio.encode(value["arguments"])
             swapped["arguments"] = jsonio.decode(swap.body(arguments, joined=()))
         return swapped
     if isinstance(value, list | tuple):
-        return [_in_value(item, swap) for item in value]
+        return [_in_value(item, swap, in_json) for item in value]
     return swap.text(value) if isinstance(value, str) else value

@@ -10,12 +10,12 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .. import examples
-from .._util import jsonio, log
+from .._util import jsonio
 from .._util.asgi import JsonResponse, Refused, while_connected
-from ..agent import Agent, all_tools, once_unknown
+from ..agent import Agent, all_tools, remembered_writes, secrets_of
 from ..recording.store import load
 from ..results import Json
-from ..writes.ledger import UnknownWrite
+from ..writes.memory import UnknownWrite
 from . import outcomes, views
 from .guard import (
     MAX_BODY,
@@ -137,7 +137,7 @@ class ChatRoutes:
         return Response(status_code=204)
 
     def _find_write(self, key: str) -> UnknownWrite | None:
-        writes = (write for agent in self._agents.values() for write in once_unknown(agent))
+        writes = (write for agent in self._agents.values() for write in remembered_writes(agent))
         return next((write for write in writes if write.key and key.startswith(write.key)), None)
 
     def _agent(self, choice: AgentChoice) -> Agent:
@@ -214,4 +214,4 @@ async def _quietly_warm(agent: Agent) -> None:
     try:
         await agent.awarm()
     except Exception as error:  # The run that follows reports it to the person who can act on it.
-        log.info("warming %r failed: %s", agent.model, error)
+        secrets_of(agent).log.info("warming %r failed: %s", agent.model, error)

@@ -129,6 +129,7 @@ class PastMessage(Body):
     status: str | None = None
     key: str | None = None
     unknown_writes: list[InnerWrite] | None = None
+    made_writes: list[InnerWrite] | None = None
 
 
 class AgentChoice(Body):

@@ -9,13 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from .._util.text import call_text
 from ..results import Call, Result
 from ..tools import calls
 from ..tools.calls import CallState, Outcome, as_text, shortened
-from ..tools.tool import Tool
 from ..wire import messages as wire
-from ..writes.ledger import UnknownWrite
+from ..writes.memory import UnknownWrite
 from .guard import SeenCall
 
 FindWrite = Callable[[str], UnknownWrite | None]
@@ -63,11 +63,14 @@ def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -
     return replace(result, calls=made, messages=messages)
 
 
-def seen(call: Call, inside: list[str], tool: Tool[..., Any] | None, is_asked: bool) -> str:
+def seen(
+    call: Call, inside: list[str], is_write: bool, is_agent: bool, is_asked: bool, secrets: Secrets
+) -> str:
     """Return what the page keeps of a call, as text that it never looks into."""
-    result = "" if call.status == "pending" else shortened(as_text(call.output), calls.MAX_RESULT)
+    result = "" if call.status == "pending" else as_text(call.output)
+    result = shortened(result, calls.MAX_RESULT, secrets)
     fields = {"id": call.id, "name": call.name, "arguments": call.arguments, "status": call.status}
-    flags = {"is_write": bool(tool and tool.writes), "is_agent": bool(tool and tool.agent)}
+    flags = {"is_write": is_write, "is_agent": is_agent}
     return jsonio.compact(
         fields | flags | {"result": result, "inside": inside, "is_asked": is_asked}
     )
@@ -97,7 +100,7 @@ def recovered(
     for at, (call, ending) in enumerate(ends):
         if call.inside:
             continue
-        made.append(state := CallState(call.name, call.arguments, call.id))
+        made.append(state := CallState(call.name, call.arguments, call.id, writes=call.is_write))
         inner = [
             (each, end.status)
             for each, end in ends[at:]
@@ -107,6 +110,11 @@ def recovered(
             {"name": each.name, "arguments": each.arguments, "key": ""}
             for each, status in inner
             if status == "unknown"
+        ]
+        state.made_writes = [
+            {"name": each.name, "arguments": each.arguments, "key": ""}
+            for each, status in inner
+            if status == "ok"
         ]
         if call.status == "pending" and not call.is_write:
             # An agent may have made writes unseen, unless it was waiting for an approval.
@@ -119,5 +127,6 @@ def recovered(
     messages = [*history, wire.user(prompt)]
     calls.identify(made, len(messages))
     if made:
-        calls.append_round(messages, "", "", made, [calls.MAX_RESULT] * len(made), can_see=False)
+        results = [as_text(call.output) for call in made]  # `seen` has cut them.
+        calls.append_round(messages, "", "", made, results, can_see=False, marks_writes=True)
     return Result(calls=[call.snapshot() for call in made], messages=messages)

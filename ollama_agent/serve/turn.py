@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from .._util import log
 from .._util.asgi import Refused
-from ..agent import Agent, all_tools, with_runtime
+from ..agent import Agent, all_tools, secrets_of, with_runtime
 from ..errors import AgentError, DefinitionError
 from ..events import Event, Nested, ToolCall, ToolResult, as_json
 from ..nesting import WritePolicy
 from ..results import Call, Json
-from ..writes.approval import Decision, Deny, Ladder
-from ..writes.ledger import UnknownWrite
+from ..writes.approval import ApprovalChain, Decision, Deny, Repeat
+from ..writes.memory import UnknownWrite
 from . import outcomes, views
 from .outcomes import FindWrite
 
@@ -88,22 +87,23 @@ class LiveTurn:
 
     def __post_init__(self) -> None:
         start = self.agent.astream if self.streamed else self.agent.aevents
-        ladder = Ladder(self.agent.approve, self._ask_person, allowed=self.allowed)
+        chain = ApprovalChain(self.agent.approve, self._ask_person, allowed=self.allowed)
         try:  # Nothing runs yet, but a bad prompt or history is refused while a status can be sent.
             self._events = start(
-                self.prompt, history=self.history, replay=self.replay, approve=ladder
+                self.prompt, history=self.history, replay=self.replay, approve=chain
             )
         except DefinitionError as error:
             raise Refused(400, str(error)) from None
         self._answers: dict[str, Answer | None] = {}
         """By call. None: the person has not answered."""
         self._writes: dict[str, UnknownWrite | None] = {}
-        self._writing = {tool.name: tool for tool in all_tools(self.agent) if tool.may_write}
+        self._tools = list(all_tools(self.agent))
+        self._secrets = secrets_of(self.agent)
         self._inside: list[str] = []
         """The ids of the calls around the latest event."""
         self._emit = asyncio.Future[Emit | None]()
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(_log_failure)
+        self.task.add_done_callback(self._log_failure)
 
     def start(self, emit: Emit | None) -> None:
         """Begin the run. Its events go to `emit`, if there is one."""
@@ -163,17 +163,27 @@ class LiveTurn:
     def _seen(self, call: Call, is_asked: bool = False) -> Json:
         if not self.is_for_page:
             return {}
-        tool = self._writing.get(call.name)
-        seen = outcomes.seen(call, self._inside, tool, is_asked)
-        return {"seen": seen, "may_write": tool is not None}
+        named = [tool for tool in self._tools if tool.name == call.name]
+        # A plain function's agent has tools that are not known here, and any of them may write.
+        is_hidden = bool(self._inside) and not named
+        is_write = is_hidden or any(tool.writes for tool in named)
+        is_agent = any(tool.agent for tool in named)
+        seen = outcomes.seen(call, self._inside, is_write, is_agent, is_asked, self._secrets)
+        return {"seen": seen, "may_write": is_write or is_agent}
 
-    async def _ask_person(self, call: Call, is_repeat: bool) -> Decision:
+    async def _ask_person(self, call: Call, repeat: Repeat | None) -> Decision | None:
         if not (self.approvals and (emit := self._emit.result())):
-            return False
+            return None
         self._answers[call.id] = None
-        fields = {"repeat": is_repeat, **self._seen(call, is_asked=True)}
+        fields = {"repeat": bool(repeat), "earlier": repeat.for_person if repeat else None}
+        fields |= self._seen(call, is_asked=True)
         answer = self._answers[call.id] = await self.approvals.ask(call, fields, emit)
         return DECISIONS[answer]
+
+    def _log_failure(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            trace = None if isinstance(error, AgentError) else error
+            self._secrets.log.warning("%s", error, exc_info=trace)
 
 
 class RecentTurns:
@@ -202,8 +212,3 @@ class RecentTurns:
             self._disowned.append(id)
             raise Refused(404, "The service does not know this turn.")
         return self._turns[id]
-
-
-def _log_failure(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        log.warning("%s", error, exc_info=None if isinstance(error, AgentError) else error)

@@ -159,7 +159,7 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
     path = old.entry.path
     streamed = endpoints.is_streamed(path, payload)
     reply = yield from exchange(
-        server, HttpRequest(body, str(payload.get("model")), streamed, path)
+        server, HttpRequest(body, str(payload.get("model")), streamed, path), server.host.secrets
     )
     # Each is compared as the server answered it, with no run around it.
     entry = Entry(path=path, status=old.entry.status, error=old.entry.error)

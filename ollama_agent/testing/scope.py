@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import backends
+from .._util.secrets import Secrets
 from ..backends import Scope
 from ..errors import AgentError, FixtureError, ReplayMismatch
 from ..recording.jsondiff import Rule
@@ -63,12 +64,12 @@ class FixtureScope(Scope):
         player, recorder = self._player, self._recorder
         return bool((player and player.has_run_write) or (recorder and recorder.has_write))
 
-    def player(self) -> Player | None:
+    def player(self, secrets: Secrets | None = None) -> Player | None:
         with self._lock:
             try:
                 self._check_names()
                 if self._player is None and (self.is_updating or not self._is_recording):
-                    self._player = self._open()
+                    self._player = self._open(secrets)
             except FixtureError as error:
                 self._failures.append(error)
                 raise
@@ -82,12 +83,14 @@ class FixtureScope(Scope):
                 f"`ollama_substitute` got {min(late)} after the first request. Add it earlier."
             )
 
-    def _open(self) -> Player:
+    def _open(self, secrets: Secrets | None) -> Player:
         if not self.path.exists():
             raise FixtureError(
                 f"There is no fixture at {self.path}. Record it with: {self._command}missing"
             )
-        return Player(self.path, **self.marked._asdict(), how_to_record=f"{self._command}all")
+        return Player(
+            self.path, **self.marked._asdict(), how_to_record=f"{self._command}all", secrets=secrets
+        )
 
     def recorder(self) -> Recorder | None:
         with self._lock:

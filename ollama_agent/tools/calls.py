@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._util import jsonio
-from .._util.secrets import hide
+from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..images import Image
 from ..results import Call, Json, Status
@@ -113,10 +113,13 @@ class CallState:
     seconds: float = 0.0
     key: str = ""
     """A write's idempotency key, as `Write.stored_key` gives it."""
+    calls: list[Call] = field(default_factory=list)
+    """Those of the agents inside it."""
+    made_writes: list[InnerWrite] = field(default_factory=list)
     unknown_writes: list[InnerWrite] = field(default_factory=list)
     is_repeat: bool = False
     told: str | None = None
-    """In a replay, the recorded result, if the model gets that in place of an equal one."""
+    """In a replay, the result as it was cut when it was recorded, if it was."""
 
     def __post_init__(self) -> None:
         self.proposed = self.arguments
@@ -124,6 +127,10 @@ class CallState:
     @property
     def is_pending(self) -> bool:
         return self.status == "pending"
+
+    @property
+    def has_inner_writes(self) -> bool:
+        return bool(self.made_writes or self.unknown_writes)
 
     @property
     def awaits_decision(self) -> bool:
@@ -136,7 +143,7 @@ class CallState:
             return []
         return self.approval.waiting or [self.snapshot()]
 
-    def validate(self, toolbox: Toolbox) -> None:
+    def validate(self, toolbox: Toolbox, secrets: Secrets) -> None:
         """Check the call against its tool, or refuse it. Nothing runs that has not passed this."""
         if (tool := toolbox.get(self.name)) is None:
             known = f"The tools are: {', '.join(toolbox)}" if toolbox else "There are no tools"
@@ -146,7 +153,7 @@ class CallState:
         try:
             if self.flaw:
                 raise ArgumentError([self.flaw])
-            as_json, self.values, _ = tool.validate(self.proposed)
+            as_json, self.values, _ = tool.validate(self.proposed, secrets)
         except ArgumentError as error:
             advice = "Call it again with corrected arguments."
             self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
@@ -169,7 +176,13 @@ class CallState:
 
     def snapshot(self) -> Call:
         arguments = jsonio.fields(self.arguments)
-        return Call(self.name, arguments, self.status, self.output, self.id, self.recovered)
+        return Call(
+            self.name, arguments, self.status, self.output, self.id, self.recovered, self.calls
+        )
+
+    def result_text(self, limit: int, secrets: Secrets) -> str:
+        """Return the result as the model gets it."""
+        return self.told or shortened(as_text(self.output), limit, secrets)
 
 
 def identify(calls: Sequence[CallState], position: int) -> None:
@@ -191,47 +204,49 @@ def append_round(
     text: str,
     thinking: str,
     calls: Sequence[CallState],
-    limits: Sequence[int],
+    results: Sequence[str],
     can_see: bool,
+    marks_writes: bool,
 ) -> None:
-    """Add a reply with its calls as the model made them, and each one's result within its limit."""
+    """Add a reply with its calls as the model made them, and the text of each one's result.
+
+    Runs that get this history need some results' statuses. Those are stored from the first unknown
+    write on, or with `marks_writes` from the first write.
+    """
     made = [wire.call(call.id, call.name, call.proposed) for call in calls]
     messages.append(wire.assistant(text, thinking, made))
-    # From the first unknown write on, results say their status, for runs that get this history.
-    has_unknown = any("status" in message for message in messages)
-    for call, limit in zip(calls, limits, strict=True):
-        text = shortened(call.told or as_text(call.output), limit)
-        message = wire.result(call.id, call.name, text)
-        if has_unknown := has_unknown or call.status == "unknown":
+    has_status = any("status" in message for message in messages)
+    for call, result in zip(calls, results, strict=True):
+        message = wire.result(call.id, call.name, result)
+        is_marked_write = marks_writes and (call.writes or call.has_inner_writes)
+        if is_marked_write or call.status == "unknown":
+            has_status = True
+        if has_status:
             message["status"] = call.status
         if call.images and can_see:
             message["images"] = list(call.images)
         if call.unknown_writes:
             message["unknown_writes"] = call.unknown_writes
+        if call.made_writes and has_status:
+            message["made_writes"] = call.made_writes
         if call.key:
             message["key"] = call.key
         messages.append(message)
-
-
-def result_limit(toolbox: Toolbox, name: str, default: int) -> int:
-    """Return how many characters of a tool's result the model gets."""
-    return (toolbox[name].max_result if name in toolbox else None) or default
 
 
 def as_text(output: Any) -> str:
     return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
 
 
-def shortened(text: str, limit: int) -> str:
+def shortened(text: str, limit: int, secrets: Secrets | None = None) -> str:
+    """Cut the middle out of a text that is over the limit. A secret that a cut meets goes too."""
     if len(text) <= limit:
         return text
-    # Or the cut could split a secret, and would fall elsewhere when its fixture is replayed.
-    if len(text := hide(text)) <= limit:
-        return text
-    head, tail = limit - limit // 4, limit // 4
-    return (
-        f"{text[:head]}\n[... {len(text) - limit:,} characters cut ...]\n{text[len(text) - tail :]}"
-    )
+    start, end = limit - limit // 4, len(text) - limit // 4
+    if secrets:  # Half of a secret could not be found again, and would stay in a fixture.
+        start, _ = secrets.span_around(text, start)
+        _, end = secrets.span_around(text, end)
+    return f"{text[:start]}\n[... {end - start:,} characters cut ...]\n{text[end:]}"
 
 
 def is_shortened(sent: str, whole: str) -> bool:

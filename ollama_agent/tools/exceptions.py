@@ -1,18 +1,10 @@
 """Read an exception from a user's function: what the model may hear, and whether to go on."""
 
 import signal
-import sys
 import traceback
 
-from .._util import secrets
+from .._util.secrets import Secrets
 from .._util.text import one_line
-
-
-def package_in_use(function: object) -> str:
-    """Return a function's package if that is running now, as the code that defines a tool is."""
-    package = str(getattr(function, "__module__", "")).partition(".")[0]
-    running = (f.f_globals.get("__name__", "") for f, _ in traceback.walk_stack(sys._getframe()))
-    return package if any(name.partition(".")[0] == package for name in running) else ""
 
 
 def is_shutdown(error: BaseException) -> bool:
@@ -23,7 +15,11 @@ def is_shutdown(error: BaseException) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def describe(error: BaseException) -> str:
-    message = str(error) or ("the tool took too long" if isinstance(error, TimeoutError) else "")
-    safe = one_line(secrets.hide_in_error(message[:100_000], error), 1000)
+def describe(error: BaseException, secrets: Secrets) -> str:
+    """Return an error's type and message on one line, without secrets."""
+    message = str(error)
+    if not message and isinstance(error, TimeoutError):
+        message = "the tool took too long"
+    end, _ = secrets.span_around(message, 100_000)
+    safe = one_line(secrets.hide_in_error(message[:end], error), 1000)
     return f"{type(error).__name__}: {safe}".removesuffix(": ")

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import Message
@@ -75,7 +76,12 @@ def _type(schema: Json) -> str:
 
 
 def as_plain_chat(
-    messages: Sequence[Message], asked: Message, listing: str, is_typed: bool, has_system: bool
+    messages: Sequence[Message],
+    asked: Message,
+    listing: str,
+    is_typed: bool,
+    has_system: bool,
+    secrets: Secrets,
 ) -> list[Message]:
     """Rewrite calls as the assistant's text and results as the user's, and add `listing`.
 
@@ -94,7 +100,7 @@ def as_plain_chat(
             chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))
         else:
             chat.append({**message, "role": "user"})
-            question = question if is_this_run else quoted(message)
+            question = question if is_this_run else quoted(message, secrets)
             is_this_run |= message is asked
     if system := "\n\n".join(filter(None, [*said, listing])):
         if has_system:
@@ -104,9 +110,13 @@ def as_plain_chat(
     return chat
 
 
-def quoted(question: Message) -> str:
+def quoted(question: Message, secrets: Secrets) -> str:
     """Return as much of a question as is repeated to the model."""
-    return shortened(question.get("content") or "", _LONGEST_QUESTION)
+    text = question.get("content") or ""
+    if len(text) <= _LONGEST_QUESTION:
+        return text
+    # With a secret's name in it, the cut falls at the same place whatever today's value is.
+    return shortened(secrets.hide(text), _LONGEST_QUESTION)
 
 
 def _exchange(function: wire.Function, result: Message, question: str) -> list[Message]:

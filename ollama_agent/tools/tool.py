@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
 
 from .._util import jsonio
+from .._util.secrets import Secrets
 from ..errors import DefinitionError
 from ..results import Json
 from ..wire.messages import misplaced_schema
@@ -23,7 +24,7 @@ from .arguments import (
     literal,
     without_placeholders,
 )
-from .exceptions import describe, package_in_use
+from .exceptions import describe
 from .functions import Injected, injected_parameters, values_for
 from .signatures import Signature
 
@@ -86,11 +87,14 @@ class Tool(Generic[P, R]):
         """The server that supplied the schema, if one did. A recording must then keep it."""
         self.is_idempotent = False
         """Its server says that making a call twice does no harm."""
-        self.package = package_in_use([*functions.layers(function)][-1])
-        """The package whose errors count as the tool's own, even if it is installed."""
+        self.secrets = Secrets()
+        """Those of its server, which a run that has this tool hides too."""
+        *_, innermost = functions.layers(function)
+        self.package = str(getattr(innermost, "__module__", "")).partition(".")[0]
+        """The top-level package whose errors count as the tool's own."""
         if isinstance(function, Tool) and not signature:
             signature, self.server = function._make_signature, function.server
-            self.is_idempotent = function.is_idempotent
+            self.is_idempotent, self.secrets = function.is_idempotent, function.secrets
         self._make_signature: Callable[[], Signature] | None = signature
         try:
             unbound = function.__func__ if isinstance(function, classmethod) else function
@@ -155,29 +159,30 @@ class Tool(Generic[P, R]):
             if (limit := getattr(self, name)) is not None and limit <= 0:
                 raise ValueError(f"its {name} must be above zero")
 
-    def validate(self, arguments: Any) -> Validated:
-        """Convert and check a model's arguments, or raise `ArgumentError`."""
+    def validate(self, arguments: Any, secrets: Secrets | None = None) -> Validated:
+        """Convert and check a model's arguments, or raise `ArgumentError` without `secrets`."""
+        secrets = secrets or self.secrets
         shape = self.inlined | {"type": "object"}
         if not self._signature.checks_formats:
             shape = schema.without_formats(shape)
         arguments = convert(self._unwrap(arguments), shape)
         try:
-            return self._check(arguments)
+            return self._check(arguments, secrets)
         except ArgumentError as error:
             # A placeholder can be a string, and still be no date or decimal.
             refused = [p.path for p in error.problems if isinstance(p, Problem) and p.is_wrong_type]
             kept = without_placeholders(arguments, shape, refused)
             if kept == arguments:
                 raise
-        return self._check(kept)
+        return self._check(kept, secrets)
 
-    def _check(self, arguments: Json) -> Validated:
+    def _check(self, arguments: Json, secrets: Secrets) -> Validated:
         try:
             return self._signature.validate(arguments)
         except ArgumentError:
             raise
         except Exception as error:  # A user's validator may raise anything on unforeseen input.
-            raise ArgumentError([describe(error)]) from error
+            raise ArgumentError([describe(error, secrets)]) from error
 
     def _unwrap(self, arguments: Any) -> Any:
         """Take the arguments out of a whole call, which small models may put in their place."""

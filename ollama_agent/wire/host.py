@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from .._util.secrets import Secrets, Source
 from ..errors import DefinitionError
 
 _PORTS = {"": 11434, "http": 80, "https": 443}
@@ -20,8 +21,8 @@ class Host(NamedTuple):
     """Holds no credentials, so it is fit for messages."""
     headers: dict[str, str]
     is_loopback: bool
-    secrets: object = None
-    """Keeps the headers' values out of errors, logs and fixtures while the host is in use."""
+    secrets: Secrets
+    """Those in the environment, the headers and the login."""
 
 
 def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -> Host:
@@ -52,13 +53,10 @@ def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -
         if not (_HEADER_NAME.fullmatch(header) and _HEADER_VALUE.fullmatch(value)):
             raise DefinitionError(f"The header {header!r} may hold only printable ASCII.")
     url = f"{origin}/{path.strip('/')}".rstrip("/")
-    if not sent:
-        return Host(url, sent, is_loopback(name))
-    from .._util.secrets import Secrets
-
-    return Host(
-        url, sent, is_loopback(name), Secrets(sent | {"password": unquote(login.partition(":")[2])})
-    )
+    sources = [Source(header, value) for header, value in sent.items()]
+    if login:
+        sources.append(Source("password", unquote(login.partition(":")[2])))
+    return Host(url, sent, is_loopback(name), Secrets(sources))
 
 
 def _split(address: str) -> tuple[str, str]:

@@ -10,6 +10,7 @@ import httpx
 
 from .._util import jsonio, log
 from .._util.effects import Clock, Effect, Effects
+from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..errors import DefinitionError, OllamaError
 from ..results import Json
@@ -49,7 +50,9 @@ class Sender(Protocol):
         """
 
 
-def exchange(sender: Sender, request: HttpRequest, reply: Reply | None = None) -> Effects[Reply]:
+def exchange(
+    sender: Sender, request: HttpRequest, secrets: Secrets, reply: Reply | None = None
+) -> Effects[Reply]:
     """Send a request, read the response to its end, and log both.
 
     Pass a `reply` to see it fill, and to keep what came before a failure. A response that came
@@ -62,7 +65,7 @@ def exchange(sender: Sender, request: HttpRequest, reply: Reply | None = None) -
         return reply
     finally:
         if request.lookup_seconds is None:
-            _log_exchange(request, reply, time.monotonic() - started)
+            _log_exchange(request, reply, time.monotonic() - started, secrets)
 
 
 class Server:
@@ -195,14 +198,14 @@ def describe(error: httpx.HTTPError, host: Host, timeout: float) -> OllamaError:
     )
 
 
-def _log_exchange(request: HttpRequest, reply: Reply, seconds: float) -> None:
+def _log_exchange(request: HttpRequest, reply: Reply, seconds: float, secrets: Secrets) -> None:
     usage = reply.usage
     log.info(
         "request to %r: status %s, %d tokens in, %d out, %.3f s",
         *(request.model, reply.status or "none", usage.prompt_tokens, usage.output_tokens, seconds),
     )
     if log.isEnabledFor(logging.DEBUG):
-        log.debug("sent %r, received %r", request.body, reply.body)
+        secrets.log.debug("sent %r, received %r", request.body, reply.body)
 
 
 _url = functools.lru_cache(maxsize=64)(httpx.URL)

@@ -1,7 +1,7 @@
 """The shape of `/api/chat` requests: how to build them, read anyone's, and see what is ignored."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NotRequired, TypeVar
+from typing import Any, NotRequired, TypeVar, cast
 
 from typing_extensions import TypedDict
 
@@ -42,15 +42,17 @@ class WireCall(TypedDict):
 
 
 class InnerWrite(TypedDict):
-    """A write that an inner agent may have made."""
+    """A write that an inner agent has made, or may have made."""
 
     name: str
     arguments: dict[str, Any]
     key: str
+    path: NotRequired[list[str]]
+    """The names of the tools that led to it, and then its own."""
 
 
 class Message(TypedDict):
-    """One message of a conversation. It is a plain dict."""
+    """One message of a conversation. It is a plain dict, whose last four keys are never sent."""
 
     role: str
     content: str
@@ -60,11 +62,16 @@ class Message(TypedDict):
     tool_name: NotRequired[str]
     tool_call_id: NotRequired[str]
     status: NotRequired[str]
-    """A result's status, from the first `unknown` one on. It is ours, and is never sent."""
+    """A result's status, from the first write on that is `unknown` or is put to a person."""
     key: NotRequired[str]
-    """The idempotency key of an `unknown` write, and of its retries. It is never sent either."""
+    """The idempotency key of an `unknown` write, and of its retries."""
     unknown_writes: NotRequired[list[InnerWrite]]
-    """Those of the agent that the call went to. Nor are these sent."""
+    """The `unknown` writes of the agents inside the call."""
+    made_writes: NotRequired[list[InnerWrite]]
+    """The writes that the agents inside the call made, if the result has a `status`."""
+
+
+_OUR_KEYS = frozenset({"status", "key", "unknown_writes", "made_writes"})
 
 
 def system(text: str) -> Message:
@@ -99,12 +106,10 @@ def with_content(message: Message, text: str) -> Message:
 
 
 def as_sent(message: Message) -> Message:
-    if "status" in message or "key" in message:
-        message = message.copy()
-        message.pop("status", None)
-        message.pop("key", None)
-        message.pop("unknown_writes", None)
-    return message
+    """Return a message without the keys that are ours."""
+    if _OUR_KEYS.isdisjoint(message):
+        return message
+    return cast(Message, {key: value for key, value in message.items() if key not in _OUR_KEYS})
 
 
 def answered_calls(messages: Iterable[Message]) -> Iterator[tuple[Function, Message]]:

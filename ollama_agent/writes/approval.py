@@ -6,7 +6,7 @@ import functools
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
@@ -42,7 +42,21 @@ Approver = Callable[..., Decision | Awaitable[Decision]]
 """Gets a write's validated call, and the run's context if it has a `Context[T]` parameter."""
 
 
-class Ladder:
+class Repeat(NamedTuple):
+    """What is known of an earlier attempt at the same write."""
+
+    for_person: str
+    refusal: Outcome | None
+    """The call's outcome unless a person allows it. None: an automatic approval may run it too."""
+    advice: str = ""
+    """What the application can do about a refusal. If there is any, the refusal is logged."""
+
+
+Person = Callable[[Call, Repeat | None], Decision | Awaitable[Decision | None] | None]
+"""Asks the user of a front end about a write. It returns None if there is nobody to ask."""
+
+
+class ApprovalChain:
     """Approves the `allowed` tools. For any other, it asks `approve`, and if that defers, `person`.
 
     A front end gives the agent's own approver, a way to ask its user, and its `--allow` list.
@@ -51,7 +65,7 @@ class Ladder:
     def __init__(
         self,
         approve: Approver | None,
-        person: Approver | None = None,
+        person: Person | None = None,
         allowed: Collection[str] = (),
     ) -> None:
         self.approve = approve
@@ -59,30 +73,34 @@ class Ladder:
         self._allowed = allowed
 
     @staticmethod
-    def of(approve: Approver | None) -> "Ladder":
-        return approve if isinstance(approve, Ladder) else Ladder(approve)
+    def of(approve: Approver | None) -> "ApprovalChain":
+        """Return the chain that an agent's `approve` stands for."""
+        return approve if isinstance(approve, ApprovalChain) else ApprovalChain(approve)
 
-    def inside(self, approve: Approver | None) -> "Ladder":
-        """Return the ladder for an inner agent, whose own approver, if any, comes first."""
-        return Ladder(approve or self.approve, self.person, self._allowed)
+    def inside(self, approve: Approver | None) -> "ApprovalChain":
+        """Return the chain for an inner agent, whose own approver, if any, comes first."""
+        return ApprovalChain(approve or self.approve, self.person, self._allowed)
 
     def decide(
-        self, call: Call, context: Any = None, key: str = "", is_repeat: bool = False
+        self, call: Call, context: Any = None, key: str = "", repeat: Repeat | None = None
     ) -> Effects[Decision | None]:
-        """Return the decision. None: it is a repeat, and no person was asked to allow that."""
+        """Return the decision. None: only a person may allow this repeat, and none was asked."""
+        needs_person = bool(repeat and repeat.refusal)
         decision: Decision = True if call.name in self._allowed else Defer()
         if self.approve and decision is not True:
             injected = values_for(injected_parameters(self.approve), context, key)
             # It gets a copy, so that what it approves is what runs.
             asking = functools.partial(self.approve, copy.deepcopy(call), **injected)
             decision = yield from Invocation(asking).call()
-        if not (self.person and isinstance(decision, Defer)):
-            return None if is_repeat else decision
-        asking = functools.partial(self.person, call, is_repeat)
-        return cast(Decision, (yield from Invocation(asking).call()))
+        is_undecided = isinstance(decision, Defer) or (needs_person and decision is True)
+        if not (self.person and is_undecided):
+            return None if needs_person else decision
+        answer: Decision | None
+        answer = yield from Invocation(functools.partial(self.person, call, repeat)).call()
+        return False if answer is None and not needs_person else answer
 
-    def __call__(self, call: Call, is_repeat: bool = False) -> Decision:
-        return cast(Decision, complete(self.decide(call, is_repeat=is_repeat)))
+    def __call__(self, call: Call, repeat: Repeat | None = None) -> Decision:
+        return cast(Decision, complete(self.decide(call, repeat=repeat)))
 
 
 def denial(decision: object) -> Outcome:

@@ -1,129 +1,137 @@
-"""What a tool's exception means, and how much of it the model may hear.
+"""Whether a write that raised an error has failed, or may have been applied.
 
-A write has `failed` only on evidence. Whatever is not recognised here may have been applied.
+It has failed only if the tool says so, or the error is on a short list. When an entry of that list
+proves wrong, take it out, and add no condition to it.
 """
 
-import inspect
 import sys
 import traceback
-from pathlib import Path
+from collections.abc import Iterator
 from types import FrameType
 
 import httpx
 
-from .._util.secrets import chain_of
+from .._util.secrets import Secrets, chain_of
 from ..errors import AgentError, NotApplied, OutcomeUnknown
 from ..tools.exceptions import describe
 
-_REFUSED_BY_SYSTEM = (
-    *(ConnectionRefusedError, FileNotFoundError, FileExistsError, PermissionError),
-    *(IsADirectoryError, NotADirectoryError),
-)
-# By their documentation, these mean that nothing was sent, or that it was turned down.
-_EVIDENCE = {
+_REFUSALS = {
+    "builtins": (
+        "ConnectionRefusedError",
+        *("FileNotFoundError", "FileExistsError", "IsADirectoryError", "NotADirectoryError"),
+    ),
     "socket": ("gaierror",),
     "httpx": ("ConnectError", "ConnectTimeout", "PoolTimeout"),
     "requests": ("ConnectTimeout",),
     "urllib3.exceptions": ("ConnectTimeoutError",),
     "aiohttp": ("ClientConnectorError", "ConnectionTimeoutError"),
-    "redis": ("ResponseError",),
 }
-_REFUSING_SQLSTATES = ("22", "23", "42", "40001", "40P01", "P0001")
-"""Bad data, a constraint, bad SQL or no access, a conflict of transactions, a trigger's error."""
+"""By module, the errors which mean that nothing was sent or changed."""
+
+_CONNECTING_PACKAGES = (
+    *("httpx", "httpcore", "anyio", "asyncio", "socket", "contextlib"),
+    *("requests", "urllib3", "aiohttp", "aiohappyeyeballs"),
+    *("psycopg", "redis", "sqlalchemy"),
+)
+"""What these catch on the way to a refusal is a part of that refusal, and no earlier try."""
 
 
 def may_have_been_applied(
     error: BaseException, package: str, outside: BaseException | None = None
 ) -> bool:
-    """Whether a write that raised this may have reached its destination all the same.
+    """Return whether a write that raised this may have reached its destination all the same.
 
-    Each error on the way to it needs evidence, since a tool may try twice. `package` is the tool's
-    own, and `outside` is what the program was handling when it called the agent.
+    The errors that led to it count too, since a tool may try twice. `package` is the tool's own,
+    and `outside` is what the program was handling when it called the agent.
     """
     waiting, seen = [error], {id(outside)}
     while waiting:
-        if id(error := waiting.pop()) in seen or isinstance(error, NotApplied):
+        error = waiting.pop()
+        if id(error) in seen or isinstance(error, NotApplied):
             continue
         seen.add(id(error))
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        is_raised_by_tool = not frames or _is_own(frames[-1].f_globals.get("__name__"), package)
-        if isinstance(error, OutcomeUnknown) or (_status(error) or 0) >= 500:
+        if isinstance(error, OutcomeUnknown):
             return True
-        if _is_evidence(error) or any(map(_is_connecting, frames)):
-            waiting += (e for e in chain_of(error, outside) if _is_earlier_try(e, error, package))
-        elif _held(error) or (is_raised_by_tool and _is_tools_verdict(error, package)):
-            waiting += filter(None, (*_held(error), error.__cause__, error.__context__))
+        if _is_refusal(error):
+            waiting += _earlier_tries(error, outside)
+        elif _carried(error) or _is_tools_verdict(error, package):
+            waiting += _carried(error)
+            waiting += filter(None, (error.__cause__, error.__context__))
         else:
             return True
     return False
 
 
-def _is_own(module: str | None, package: str) -> bool:
-    """Whether a module is the application's: in the tool's package, or not installed."""
-    if (top := str(module).partition(".")[0]) in (package, "builtins", "ollama_agent"):
-        return True
-    folders = Path(getattr(sys.modules.get(str(module)), "__file__", None) or "").parents
-    is_installed = (f.name == "dist-packages" or any(f.glob("*.dist-info")) for f in folders)
-    return not (top in sys.stdlib_module_names or any(is_installed))
+def cause_of_doubt(error: BaseException, outside: BaseException | None, secrets: Secrets) -> str:
+    """Say what happened to a write whose outcome is not known."""
+    if not isinstance(error, OutcomeUnknown):
+        chain = [each for link in chain_of(error, outside) for each in (link, *_carried(link))]
+        for each in reversed(chain):
+            if isinstance(each, TimeoutError | httpx.TimeoutException):
+                return "timed out"
+            if isinstance(each, ConnectionError | httpx.NetworkError | httpx.RemoteProtocolError):
+                return "lost its connection"
+    return f"raised an error ({describe(error, secrets)})"
 
 
-def _is_tools_verdict(error: BaseException, package: str) -> bool:
-    """Whether an error that the tool's code raised is its own, and no library's or socket's."""
-    kinds = (kind for kind in type(error).__mro__ if issubclass(kind, BaseException))
-    is_unclear = isinstance(error, TimeoutError | ConnectionError | AgentError)
-    is_own = all(_is_own(kind.__module__, package) for kind in kinds) and not is_unclear
-    return (is_own and not getattr(error, "errno", None)) or _is_evidence(error.__cause__)
-
-
-def _is_evidence(error: BaseException | None) -> bool:
-    listed = ((sys.modules.get(m), name) for m, names in _EVIDENCE.items() for name in names)
-    constraint = inspect.getmodule(type(error)), "IntegrityError"  # Every PEP 249 driver has it.
-    kinds = (getattr(module, name, ()) for module, name in (*listed, constraint))
-    return (
-        isinstance(error, (*_REFUSED_BY_SYSTEM, *kinds))
-        or str(getattr(error, "sqlstate", "")).startswith(_REFUSING_SQLSTATES)
-        or getattr(error, "sqlite_errorname", "") in ("SQLITE_ERROR", "SQLITE_BUSY")
-        or (_status(error) in range(400, 499) and _status(error) != 408)
-    )
+def _is_refusal(error: BaseException) -> bool:
+    listed = [(module, name) for module, names in _REFUSALS.items() for name in names]
+    listed.append((type(error).__module__, "IntegrityError"))  # Every PEP 249 driver has one.
+    # A library that has not been imported cannot have raised anything.
+    kinds = (getattr(sys.modules.get(module), name, ()) for module, name in listed)
+    return isinstance(error, tuple(kinds)) or any(map(_is_connecting, _frames(error)))
 
 
 def _is_connecting(frame: FrameType) -> bool:
-    """Whether this is a PEP 249 driver's `connect`, or redis before its first try at a command."""
-    top = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if frame.f_code.co_name == "connect":
-        return hasattr(sys.modules.get(top), "apilevel")
-    return (top, frame.f_code.co_name) == ("redis", "get_connection")
+    """Return whether a database driver was opening its connection. Its errors do not say so."""
+    package = _package_of(frame)
+    if package == "redis":
+        return frame.f_code.co_name == "get_connection"
+    is_pep_249_driver = hasattr(sys.modules.get(package), "apilevel")
+    return is_pep_249_driver and frame.f_code.co_name == "connect"
 
 
-def _is_earlier_try(inner: BaseException, error: BaseException, package: str) -> bool:
-    if caught := inner.__traceback__:
-        return _is_own(caught.tb_frame.f_globals.get("__name__"), package)
-    return inner is not error.__cause__
+def _earlier_tries(refusal: BaseException, outside: object) -> Iterator[BaseException]:
+    """Yield the errors that were being handled when a refusal came, apart from its own parts."""
+    later = refusal
+    for error in list(chain_of(refusal, outside))[1:]:
+        frames = _frames(error)
+        was_caught_connecting = bool(frames) and _package_of(frames[0]) in _CONNECTING_PACKAGES
+        if error is not later.__cause__ and not was_caught_connecting:
+            yield error
+        later = error
 
 
-def _status(error: BaseException | None) -> int | None:
-    """Return an error's HTTP status. After a redirect, that is not the write's own."""
-    response = getattr(error, "response", error)
-    status = getattr(response, "status_code", None) or getattr(response, "status", None)
-    return status if isinstance(status, int) and not getattr(response, "history", ()) else None
+def _is_tools_verdict(error: BaseException, package: str) -> bool:
+    """Return whether the tool's own package raised an error that is not about time or a connection.
+
+    The error's class must be built in or the package's own, since C code leaves no frame.
+    """
+    own = (package, "builtins", "ollama_agent")
+    frames = _frames(error)
+    if frames and _package_of(frames[-1]) not in own:
+        return False
+    if error.__cause__ and _is_refusal(error.__cause__):
+        return True
+    is_from_system = isinstance(error, OSError) and error.errno is not None
+    if is_from_system or isinstance(error, TimeoutError | ConnectionError | AgentError):
+        return False
+    classes = (each for each in type(error).__mro__ if issubclass(each, BaseException))
+    return all(each.__module__.partition(".")[0] in own for each in classes)
 
 
-def _held(error: BaseException) -> list[BaseException]:
+def _frames(error: BaseException) -> list[FrameType]:
+    """Return an error's frames, from where it was caught to where it was raised."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _carried(error: BaseException) -> list[BaseException]:
     """Return the errors that this one only carries, as a group or `URLError` does."""
-    parts = (
-        *error.args,
-        *vars(error).values(),
-        *(error.exceptions if isinstance(error, BaseExceptionGroup) else ()),
-    )
+    parts = [*error.args, *vars(error).values()]
+    if isinstance(error, BaseExceptionGroup):
+        parts += error.exceptions
     return [part for part in parts if isinstance(part, BaseException)]
-
-
-def cause_of_doubt(error: BaseException, outside: BaseException | None) -> str:
-    """Say what happened to a write whose outcome is not known."""
-    chain = [each for link in chain_of(error, outside) for each in (link, *_held(link))]
-    for each in () if isinstance(error, OutcomeUnknown) else reversed(chain):
-        if isinstance(each, TimeoutError | httpx.TimeoutException):
-            return "timed out"
-        if isinstance(each, ConnectionError | httpx.NetworkError | httpx.RemoteProtocolError):
-            return "lost its connection"
-    return f"raised an error ({describe(error)})"

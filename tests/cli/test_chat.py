@@ -33,8 +33,15 @@ async def careful(call):
 def whoami(user: Context[str]) -> str:
     "Name the user."
 
+@tool(writes=True)
+def ship() -> str:
+    "Ship."
+    raise TimeoutError
+
 agent = Agent("m", [double, essay, erase], system="Be brief.")
 deferring = agent.replace(approve=careful)
+shipper = Agent("m", [ship])
+router = Agent("m", [agent.as_tool(name="clerk", description="Erases.")])
 personal = Agent("m", [whoami])
 """
 CHAT = ("chat", "--agent", "mine.py")
@@ -213,6 +220,38 @@ def test_a_repeat_is_asked_about_even_after_always(server, terminal):
     chat.enter("n\r")
     assert chat.end() == 0
     assert [told[:7] for told in said(server)[-1][2::2]] == [*["erased"] * 3, "Not run"]
+
+
+@pytest.mark.parametrize("allow", [[], ["--allow", "ship"]])
+def test_a_person_who_has_checked_can_run_an_unknown_write(server, terminal, allow):
+    server.script(call("ship"), "Unsure", call("ship"), "Unsure again")
+    chat = terminal("chat", "--agent", "mine.py:shipper", *allow)
+    chat.enter("go\r")
+    if not allow:
+        chat.enter("y\r")
+    chat.enter("I checked, do it\r")
+    chat.expect("may have been applied", "")
+    chat.enter("y\r")
+    assert chat.end() == 0
+    assert "the write timed out" in said(server)[-1][-1]
+
+
+def test_the_question_says_that_an_earlier_turn_made_the_write(server, terminal):
+    server.script(call("erase", name="a"), error(400, "crashed"), call("erase", name="a"), "Done")
+    chat = terminal(*CHAT)
+    chat.enter("go\r")
+    chat.enter("y\r")
+    chat.enter("continue\r")
+    chat.expect("made earlier in this conversation", "")
+    chat.enter("n\r")
+    assert chat.end() == 0
+
+
+def test_retry_keeps_a_turn_whose_inner_agent_made_a_write(server, cli):
+    server.script(call("clerk", prompt="Erase a."), call("erase", name="a"), "Erased", "Done", "Hm")
+    ran = cli("chat", "--agent", "mine.py:router", "--allow", "erase", input="go\n/retry\n/tools\n")
+    assert "it stays in the conversation" in ran.stderr
+    assert "clerk(prompt) [writes]" in ran.stderr
 
 
 def test_allow_lets_no_repeat_run(server, cli):

@@ -26,7 +26,7 @@ from ollama_agent import (
 from ollama_agent.events import ToolResult
 from ollama_agent.testing import call, error, scripted
 from ollama_agent.tools.calls import CallState, identify
-from ollama_agent.writes import ledger
+from ollama_agent.writes import memory
 from tests.support.helpers import Bank, approve_all, defer, fail, pause, plus, statuses, yes
 
 FIVE, SIX = call("pay", amount="5"), call("pay", amount=6)
@@ -388,9 +388,9 @@ def test_a_write_that_one_resume_has_made_cannot_be_denied_in_another(run, endin
 
 
 def test_old_resumes_lose_their_results_first_and_still_do_not_write_twice(monkeypatch):
-    monkeypatch.setattr(ledger, "_resumed", ledger._Resumed())
-    monkeypatch.setattr(ledger, "MOST_RESULTS", 2)
-    monkeypatch.setattr(ledger, "MOST_RESUMED", 4)
+    monkeypatch.setattr(memory, "resumed", memory.ResumedWrites())
+    monkeypatch.setattr(memory, "MOST_RESULTS", 2)
+    monkeypatch.setattr(memory, "MOST_RESUMED", 4)
     agent, pauses = Agent("m", [(bank := Bank()).tool], approve=defer), []
     for amount in range(6):
         with scripted(call("pay", amount=amount), "ok"):
@@ -402,4 +402,4 @@ def test_old_resumes_lose_their_results_first_and_still_do_not_write_twice(monke
         *[("ok", False)] * 2,
         *[("ok", True)] * 2,
     ]
-    assert (bank.paid, len(ledger._resumed.attempts)) == ([*range(6)], 4)
+    assert (bank.paid, len(memory.resumed.attempts)) == ([*range(6)], 4)

@@ -42,7 +42,11 @@ def saved(path, text):
 )
 def test_each_clients_layout(document):
     read = McpConfig(document)
-    assert (read.names, read.server("a").command, read.server("a").args) == (["a"], "npx", ["-y"])
+    assert (read.names, read.server("a").entry.command, read.server("a").entry.args) == (
+        ["a"],
+        "npx",
+        ["-y"],
+    )
 
 
 def test_claude_codes_servers_for_this_project(tmp_path):
@@ -54,7 +58,7 @@ def test_claude_codes_servers_for_this_project(tmp_path):
 
 @pytest.mark.parametrize("key", ["url", "serverUrl", "httpUrl"])
 def test_each_clients_word_for_the_url(key):
-    assert McpConfig({"mcpServers": {"a": {key: "http://h"}}}).server("a").url == "http://h"
+    assert McpConfig({"mcpServers": {"a": {key: "http://h"}}}).server("a").entry.url == "http://h"
 
 
 def test_a_vs_code_file_with_comments_inputs_and_an_env_file(tmp_path, monkeypatch):
@@ -74,7 +78,7 @@ def test_a_vs_code_file_with_comments_inputs_and_an_env_file(tmp_path, monkeypat
 
 def filled(text, path="app/.cursor/mcp.json"):
     document = {"mcpServers": {"a": {"command": "x", "args": [text]}}}
-    return McpConfig(saved(path, document)).server("a").args[0]
+    return McpConfig(saved(path, document)).server("a").entry.args[0]
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from ollama_agent import Agent
 from ollama_agent.mcp import connection, mcp_tools
+from ollama_agent.testing import call, scripted
 from tests.support import raw_mcp
 from tests.support.fake import free_port, wait_for_port
-from tests.support.helpers import SCRIPT, called
+from tests.support.helpers import SCRIPT, called, yes
 
 
 @pytest.fixture
@@ -55,6 +57,26 @@ def test_a_server_that_cannot_start_again_fails_the_call(stdio, tmp_path):
     (tmp_path / "raw.tools.json").unlink()
     done = called(tools, "pay")
     assert (done.status, "Cannot connect" in done.output, len(pids())) == ("failed", True, 1)
+
+
+@pytest.mark.parametrize("between", [[], ["look"]])
+def test_a_runs_first_write_after_a_restart_does_not_run(tmp_path, between):
+    (log := tmp_path / "calls").touch()
+    listed = [{"name": name, "log": str(log)} for name in ("use", "look", "wipe")]
+
+    def after_a_restart(request):
+        kill(int(log.read_text()))
+        return [call(name) for name in (*between, "wipe")]
+
+    with (
+        mcp_tools(raw_mcp.config(tmp_path, listed), read_only=["look"]) as tools,
+        scripted(call("use"), after_a_restart, call("wipe"), "Done."),
+    ):
+        *_, refused, retried = Agent("m", tools, approve=yes).run("go").calls
+    assert refused.status == "failed"
+    assert "has restarted" in refused.output
+    assert retried.status == "ok"
+    assert len(log.read_text().split()) == 2 + len(between)
 
 
 @contextmanager
@@ -96,6 +118,8 @@ class Sessions(BaseHTTPRequestHandler):
         is_call = request["method"] == "tools/call"
         is_lost = session and (session not in state.known or (is_call and state.forgets))
         state.calls += is_call and not is_lost
+        if is_call and state.dies:
+            return self.die_after_an_event_id()
         self.send_response(state.refusal if is_lost else 200 if "id" in request else 202)
         self.send_header("content-type", "text/event-stream")
         self.send_header("mcp-session-id", session) if session else None
@@ -103,6 +127,16 @@ class Sessions(BaseHTTPRequestHandler):
         if "id" in request and not is_lost:
             reply = {"jsonrpc": "2.0", "id": request["id"]} | raw_mcp.answer(request, state.file)
             self.wfile.write(f"data: {json.dumps(reply)}\n\n".encode())
+        return None
+
+    def die_after_an_event_id(self):
+        """An id invites the SDK to reconnect, as a server with an event store does."""
+        self.server.shutdown()
+        self.server.socket.close()
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.end_headers()
+        self.wfile.write(b"id: 1\nretry: 10\ndata: \n\n")
 
     def log_message(self, *args):
         pass
@@ -113,7 +147,7 @@ def http(tmp_path):
     large = {"content": [{"type": "text", "text": "x" * 2_000_000}]}
     raw_mcp.entry(tmp_path, ["pay", {"name": "large", "result": large}])
     with ThreadingHTTPServer(("127.0.0.1", 0), Sessions) as server:
-        vars(server).update(started=[], known=set(), calls=0, forgets=False)
+        vars(server).update(started=[], known=set(), calls=0, forgets=False, dies=False)
         server.refusal, server.file = 404, tmp_path / "raw.tools.json"
         server.config = {"a": {"url": f"http://127.0.0.1:{server.server_port}"}}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -140,6 +174,13 @@ def test_after_a_400_only_the_next_call_gets_a_new_session(http):
         http.refusal = 400
         assert [called(tools, "pay").status for _ in range(2)] == ["failed", "ok"]
         assert (http.calls, len(http.started)) == (1, 2)
+
+
+def test_a_refused_reconnection_after_the_call_was_taken_is_unknown(http):
+    with mcp_tools(http.config) as tools:
+        http.dies = True
+        assert called(tools, "pay").status == "unknown"
+    assert http.calls == 1
 
 
 def test_an_event_has_a_stated_limit(http, monkeypatch):

@@ -88,7 +88,7 @@ def test_a_recording_holds_no_secret_and_results_keep_other_values(tmp_path, mon
     with mcp_tools(config) as tools, scripted([call(tool.name) for tool in tools], "Done."):
         result = Agent("m", tools, approve=yes).run("go", record=tmp_path / "out")
     assert statuses(result) == ["ok", "failed", "failed"]
-    shown = ["${TOKEN}", "db://me:${DB}@h", "north", str(tmp_path)]
+    shown = ["${TOKEN}", "db://me:${DB.password}@h", "north", str(tmp_path)]
     assert list(result.calls[0].output["env"].values()) == shown
     assert "hunter" not in caplog.text + "".join(f.read_text() for f in tmp_path.glob("out/*"))
 
@@ -96,7 +96,7 @@ def test_a_recording_holds_no_secret_and_results_keep_other_values(tmp_path, mon
 def test_a_secret_written_straight_into_the_file_is_hidden_and_other_values_stay(tmp_path):
     env = {
         "X_TOKEN": "hunter2-x",
-        "X_HOOK": "https://a-rather-long-host-name.example/s/0123456789abcdef/mcp",
+        "X_HOOK": "https://a-rather-long-host-name.example/mcp?token=0123456789abcdef",
         "X_PROJECT_KEY": "ACME",
         "X_PROJECT": "customer-portal",
     }
@@ -110,6 +110,19 @@ def test_a_secret_written_straight_into_the_file_is_hidden_and_other_values_stay
     ]
     with mcp_tools(config) as tools:
         shown, echoed = called(tools, "env").output["env"], called(tools, "echo").output
-    hook = "https://a-rather-long-host-name.example/s/${X_HOOK}/mcp"
+    hook = "https://a-rather-long-host-name.example/mcp?token=${X_HOOK.token}"
     assert shown == env | {"X_TOKEN": "${X_TOKEN}", "X_HOOK": hook}
     assert echoed == "${api-key} ${password} ${Authorization} ACME-12"
+
+
+def test_a_result_keeps_every_secret_but_its_own_servers(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "hunter2-x")
+    read = {"name": "read", "result": {"content": ["hunter2-x hunter3-x hunter4-x"]}}
+    servers = {
+        "files": raw_mcp.entry(tmp_path, [read], "files", env={"FILES_TOKEN": "hunter3-x"}),
+        "other": raw_mcp.entry(tmp_path, ["ping"], "other", env={"OTHER_TOKEN": "hunter4-x"}),
+    }
+    with mcp_tools({"mcpServers": servers}) as tools, scripted(call("read"), "Done."):
+        result = Agent("m", tools, approve=yes).run("go", record=tmp_path / "out")
+    assert result.calls[0].output == "hunter2-x ${FILES_TOKEN} hunter4-x"
+    assert "hunter" not in "".join(file.read_text() for file in tmp_path.glob("out/*"))

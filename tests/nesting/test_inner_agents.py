@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from multiprocessing.pool import ThreadPool
+from contextvars import copy_context
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -45,21 +45,17 @@ POOL.submit(int).result()  # Its worker is older than any call.
 
 def on_new_thread(job):
     done = []
-    (thread := threading.Thread(target=lambda: done.append(job()))).start()
+    thread = threading.Thread(target=copy_context().run, args=[lambda: done.append(job())])
+    thread.start()
     thread.join()
     return done[0]
 
 
-def on_other_pool(job):
-    with ThreadPool(1) as pool:
-        return pool.apply(job)
-
-
 PLACES = {
     "here": lambda job: job(),
-    "pool": lambda job: POOL.submit(job).result(),
+    "pool": lambda job: POOL.submit(copy_context().run, job).result(),
     "thread": on_new_thread,
-    "other pool": on_other_pool,
+    "to_thread": lambda job: asyncio.run(asyncio.to_thread(job)),
 }
 
 
@@ -157,25 +153,9 @@ def test_a_worker_behind_a_queue_is_held_back_too(server, make, bank, worker, tm
     server.script(*REFUND * 2)
     evaluate(router, [Case(prompt="go")])
     router.run("go", record=tmp_path)
-    with pytest.raises(ReplayMismatch):
+    with pytest.raises(ReplayMismatch, match="copy_context"):
         router.run("go", replay=tmp_path, run_tools="reads")
     assert (bank.paid, len(server.requests)) == ([5], 8)
-
-
-def test_a_thread_that_outlasts_its_call_stays_held_back(server, make, bank):
-    inner, has_ended, threads = make(bank.tool, approve=yes), threading.Event(), []
-
-    def billing(prompt: str) -> str:
-        """Handles payments."""
-        threads.append(threading.Thread(target=lambda: has_ended.wait() and inner.run(prompt)))
-        threads[0].start()
-        return "Queued."
-
-    server.script(ASK, "Done.", PAY, "Paid.")
-    evaluate(make(billing), [Case(prompt="go")])
-    has_ended.set()
-    threads[0].join()
-    assert (bank.paid, len(server.requests)) == ([], 4)
 
 
 def test_another_run_beside_a_call_stays_apart(server, make, worker, tmp_path):
@@ -387,7 +367,7 @@ def test_approving_takes_none_of_the_outer_time(server, make, bank):
 def test_depth_is_limited(server, make):
     def billing(prompt: str) -> str:
         """Handles payments."""
-        return pool.submit(lambda: agent.run(prompt).text).result()
+        return pool.submit(copy_context().run, lambda: agent.run(prompt).text).result()
 
     agent, server.respond = make(billing), lambda request: ASK
     with ThreadPoolExecutor(8) as pool, pytest.raises(DefinitionError, match="5 levels"):

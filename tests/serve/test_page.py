@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from ollama_agent.serve import guard, turn
 from tests.support.fake import DROP, Raw, Say, call, capture, error, text_line, until_hang_up
-from tests.support.helpers import PAY, Bank
+from tests.support.helpers import PAY, Bank, fail
 from tests.support.page import ask, centre, held, press, send, sent
 
 pytestmark = pytest.mark.system
@@ -267,6 +267,23 @@ def test_an_approval_says_that_it_is_a_repeat(server, serve, visit, make):
     press(page, "Deny")
     expect(page.locator(".answer")).to_be_visible()
     assert bank.paid == [5]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [([], "made earlier in this conversation"), ([fail(TimeoutError())], "may have been applied")],
+)
+def test_an_approval_tells_of_an_earlier_turns_write(server, serve, visit, make, trouble, said):
+    server.script(PAY, "First", PAY, "Second")
+    page = visit(serve(make((bank := Bank(trouble)).tool)))
+    send(page, "Pay")
+    press(page, "Approve")
+    expect(page.locator(".answer")).to_contain_text("First")
+    send(page, "I checked, do it")
+    expect(page.locator(".approval").nth(1)).to_contain_text(said)
+    press(page, "Approve")
+    expect(page.locator(".answer").nth(1)).to_contain_text("Second")
+    assert bank.paid == [5, 5]
 
 
 def test_an_approval_says_that_it_expired(server, serve, visit, make, monkeypatch):

@@ -359,7 +359,7 @@ def test_an_unknown_write_stays_unknown_in_another_process(server, serve, make):
 
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize(("error", "paid"), [(None, [5]), (ValueError("declined"), [5, 5])])
-def test_a_caller_who_leaves_mid_write_blocks_nobody_for_good(
+def test_a_caller_who_leaves_mid_write_does_not_cut_it_short(
     server, serve, make, error, paid, is_async
 ):
     def slowly():
@@ -379,7 +379,8 @@ def test_a_caller_who_leaves_mid_write_blocks_nobody_for_good(
     eventually(lambda: agent.unknown_writes)
     release.set()
     eventually(lambda: not agent.unknown_writes)
-    assert (converse(url)[-1]["calls"][0]["status"], bank.paid) == ("ok", paid)
+    assert converse(url)[-1]["calls"][0]["status"] == ("ok" if error else "denied")
+    assert bank.paid == paid
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ const ANSWERS = {
   expired: "This approval expired, so the write did not run.",
 };
 
-export function approvalPanel({ id, call, lines, repeat }, onAnswer) {
+export function approvalPanel({ id, call, lines, earlier }, onAnswer) {
   const decide = async (approve) => {
     byId("message").focus();
     buttons.hidden = true;
@@ -40,7 +40,7 @@ export function approvalPanel({ id, call, lines, repeat }, onAnswer) {
     settle(button("Approve", "primary", () => decide(true))),
     settle(button("Deny", "", () => decide(false))),
   );
-  const warning = repeat && el("p", "warn", "This is a repeat: the same write has already run in this turn.");
+  const warning = earlier && el("p", "warn", `This is a repeat. ${earlier}`);
   const given = lines.length > 0 && el("pre", "", lines.map((line) => el("div", "", `${line}\n`)));
   const node = el("div", "approval", el("strong", "", `${call.name} wants to write`), warning, given, buttons, status);
   set(node, { tabIndex: -1, role: "group", ariaLabel: `Approve ${call.name}?` });

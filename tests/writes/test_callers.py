@@ -118,7 +118,7 @@ def test_a_write_that_was_settled_as_applied_stays_made_in_its_conversation(ledg
     with scripted(PAY, "ok"):
         history = agent.run("go", context={"ip": 1}).messages
     agent.unknown_writes[0].settle(True)
-    assert (pay_once(agent, context={"ip": 2}, history=history), len(ledger[1])) == ("ok", 1)
+    assert (pay_once(agent, context={"ip": 2}, history=history), len(ledger[1])) == ("denied", 1)
 
 
 def test_a_context_that_is_changed_in_place_is_not_taken_for_one_caller(ledger):
@@ -136,15 +136,17 @@ def test_a_run_with_no_context_needs_no_caller():
     assert pay_once(Agent("m", [Bank().tool], approve=yes, caller=name_of)) == "ok"
 
 
-@pytest.mark.parametrize(("applied", "payments"), [(True, 1), (False, 2)])
-def test_the_program_lists_and_settles_unknown_writes(ledger, applied, payments):
+@pytest.mark.parametrize(("applied", "status"), [(True, "denied"), (False, "ok")])
+def test_the_program_lists_and_settles_unknown_writes(ledger, applied, status):
     agent = Agent("m", [Tool(ledger[0], writes=True)], approve=yes)
     pay_once(agent.replace(system="Derived."), context="alice")
     (write,) = agent.unknown_writes
     assert (write.name, write.arguments, write.context) == ("pay", {"amount": 5}, "alice")
     write.settle(applied)
     assert agent.unknown_writes == []
-    assert (pay_once(agent, context="alice"), len(ledger[1])) == ("ok", payments)
+    assert pay_once(agent, context="alice") == status
+    assert len(ledger[1]) == (1 if applied else 2)
+    assert pay_once(agent, context="alice") == "ok"
 
 
 def wait_until_settled(agent):
@@ -153,8 +155,10 @@ def wait_until_settled(agent):
         time.sleep(0.005)
 
 
-@pytest.mark.parametrize(("ending", "paid"), [(bool, [5]), (fail(ValueError()), [5, 5])])
-def test_a_write_that_ends_after_its_timeout_settles_itself(run, ending, paid):
+@pytest.mark.parametrize(
+    ("ending", "status", "paid"), [(bool, "denied", [5]), (fail(ValueError()), "ok", [5, 5])]
+)
+def test_a_write_that_ends_after_its_timeout_shows_its_outcome(run, ending, status, paid):
     release = threading.Event()
     bank = Bank([lambda: (release.wait(20), ending())], timeout=0.2)
     agent = Agent("m", [bank.tool], approve=yes)
@@ -163,10 +167,11 @@ def test_a_write_that_ends_after_its_timeout_settles_itself(run, ending, paid):
         assert [write.is_running for write in agent.unknown_writes] == [True]
         release.set()
         wait_until_settled(agent)
-        assert (statuses(run(agent, history=first.messages)), bank.paid) == (["ok"], paid)
+        assert statuses(run(agent, history=first.messages)) == [status]
+    assert bank.paid == paid
 
 
-def test_a_write_that_ends_after_its_caller_left_settles_itself():
+def test_a_write_that_ends_after_its_caller_left_is_not_repeated():
     started, release = threading.Event(), threading.Event()
     bank = Bank([lambda: (started.set(), release.wait(20))])
     agent = Agent("m", [bank.tool], approve=yes)
@@ -180,8 +185,8 @@ def test_a_write_that_ends_after_its_caller_left_settles_itself():
         asyncio.run(leave())
     release.set()
     wait_until_settled(agent)
-    assert (pay_once(agent), bank.paid) == ("ok", [5])
-    assert (pay_once(agent), bank.paid) == ("ok", [5, 5])
+    assert pay_once(agent) == "denied"
+    assert bank.paid == [5]
 
 
 @pytest.fixture
@@ -312,16 +317,23 @@ def test_a_late_success_still_holds_back_whoever_may_be_its_user():
     assert (pay_once(agent, context={"ip": 2}), bank.paid) == ("unknown", [5])
 
 
-def test_settled_writes_are_forgotten_and_unsettled_ones_are_limited(monkeypatch):
-    monkeypatch.setattr("ollama_agent.writes.ledger.MOST_UNSETTLED", 2)
-    monkeypatch.setattr("ollama_agent.writes.ledger.SETTLED_SECONDS", 0)
-    agent = Agent("m", [Bank([fail(TimeoutError())] * 2).tool], approve=yes, caller=name_of)
-    assert [pay_once(agent, context=Opaque(name)) for name in "abc"] == [
-        *("unknown", "unknown", "denied")
-    ]
+def test_unsettled_writes_are_limited(monkeypatch):
+    monkeypatch.setattr("ollama_agent.writes.memory.MOST_UNSETTLED", 2)
+    agent = Agent("m", [Bank([fail(TimeoutError())] * 2).tool], approve=yes, caller=str)
+    assert [pay_once(agent, context=name) for name in "abc"] == ["unknown", "unknown", "denied"]
     agent.unknown_writes[0].settle(True)
-    assert pay_once(agent, context=Opaque("c")) == "ok"
-    assert len(agent._runtime.unknown_writes) == 1
+    assert pay_once(agent, context="c") == "ok"
+
+
+def test_only_settled_writes_are_forgotten_and_the_oldest_first(monkeypatch):
+    monkeypatch.setattr("ollama_agent.writes.memory.MOST_REMEMBERED", 1)
+    agent = Agent("m", [Bank([fail(TimeoutError())] * 4).tool], approve=yes, caller=str)
+    for name in "abc":
+        pay_once(agent, context=name)
+    for write in agent.unknown_writes[1:]:
+        write.settle(True)
+    pay_once(agent, context="d")
+    assert [pay_once(agent, context=name) for name in "abc"] == ["unknown", "ok", "denied"]
 
 
 def test_a_write_known_only_from_a_history_can_be_settled_and_binds_nobody_else(keyed):

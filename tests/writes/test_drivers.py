@@ -105,7 +105,9 @@ def run(request):
 
 @pytest.mark.parametrize(("write", "Server"), DRIVERS)
 @pytest.mark.parametrize(("trouble", "ending"), TROUBLES)
-def test_a_write_that_arrived_has_failed_only_if_refused(run, write, Server, trouble, ending):
+def test_a_write_that_arrived_has_failed_only_by_a_constraint(run, write, Server, trouble, ending):
+    if Server is Redis and trouble == "refused":
+        ending = NOT_REPEATED  # The rest of a pipeline or a script may have been applied.
     with Server(trouble) as database:
         assert asked_twice(run, write, database.port) == ending
     assert len(database.writes) == ending[1]
@@ -171,14 +173,11 @@ def with_requests(url):
         session.post(url, json={}, timeout=20).raise_for_status()
 
 
-@pytest.mark.parametrize(
-    ("reply", "ending"),
-    [(DROP, NOT_REPEATED), (error(500, "oops"), NOT_REPEATED), (error(402, "no"), TRIED_AGAIN)],
-)
-def test_an_async_post_that_arrived_has_failed_only_if_refused(run, server, reply, ending):
+@pytest.mark.parametrize("reply", [DROP, error(500, "oops"), error(409, "exists")])
+def test_an_async_post_that_arrived_is_unknown(run, server, reply):
     server.respond = lambda request: reply
-    assert asked_twice(run, with_async_httpx, f"{server.url}/api/chat") == ending
-    assert len(server.bodies) == ending[1]
+    assert asked_twice(run, with_async_httpx, f"{server.url}/api/chat") == NOT_REPEATED
+    assert len(server.bodies) == 1
 
 
 def test_an_async_post_has_failed_if_nothing_listens(run):

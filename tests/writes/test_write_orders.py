@@ -27,10 +27,11 @@ from ollama_agent import (
     Tool,
 )
 from ollama_agent.testing import call, scripted
-from ollama_agent.writes import ledger
+from ollama_agent.writes import memory
 from tests.support.helpers import approve_all, defer, pause, statuses, yes
 
 SEEDS, STEPS = 60, 25
+APPLIED = "an earlier attempt at this write was applied"
 USERS = ("ann", "bob")
 PAY = call("pay", amount=5)
 SPELLINGS = [
@@ -150,7 +151,7 @@ class Shop:
     def restart(self):
         """Across processes, the application sees to it that a pause is resumed only once."""
         self.log.append("restart")
-        self.monkeypatch.setattr(ledger, "_resumed", ledger._Resumed())
+        self.monkeypatch.setattr(memory, "resumed", memory.ResumedWrites())
         self.pauses = [
             p for p in self.pauses if not p.is_resumed and p.order in self.orders.values()
         ]
@@ -213,7 +214,7 @@ class Shop:
             result, waiting = paused.result, [each.id for each in paused.calls]
             self.pauses.append(Stored(paused.state, self.knows, order, self.run, waiting))
         self.log.append(f"  run {self.run}: {statuses(result)}")
-        if "ok" in statuses(result):
+        if any(each.status == "ok" or APPLIED in str(each.output) for each in result.calls):
             self.seen["told"] += 1
             self.tell(order)
 

@@ -76,7 +76,7 @@ def with_a_wrapper(url, timeout):
         ("silent", "unknown"),
         ("gateway timeout", "unknown"),
         ("server error", "unknown"),
-        ("declined", "failed"),
+        ("declined", "unknown"),
         ("not listening", "failed"),
     ],
 )
@@ -159,7 +159,7 @@ def query_a_missing_table():
         (lambda: {}["order"], "failed"),
         (lambda: Path("/absent/file").write_text(""), "failed"),
         (fail(FrozenError()), "failed"),
-        (query_a_missing_table, "failed"),
+        (query_a_missing_table, "unknown"),
         (lambda: json.loads("<html>"), "unknown"),
     ],
 )
@@ -169,26 +169,79 @@ def test_an_error_is_judged_by_whose_code_raised_it(run, trouble, status):
     assert (made.status, "Error" in made.output) == (status, True)
 
 
-INSTALLED = """
-from ollama_agent import tool
+SDK = """
+import socket
 
+class GatewayError(Exception):
+    pass
+
+def charge(amount):
+    raise GatewayError("no receipt")
+
+def check(amount):
+    raise ValueError("no receipt")
+
+def fail_over(port):
+    try:
+        raise TimeoutError
+    except TimeoutError:
+        socket.create_connection(("127.0.0.1", port))
+"""
+SHOP = """
 def pay(amount: int):
     "Pay."
     raise ValueError("no funds")
-
-write = tool(pay, writes=True)
 """
 
 
-def test_an_installed_package_is_a_library_unless_it_defines_the_tool(tmp_path, monkeypatch):
-    (tmp_path / "installed_shop-1.0.dist-info").mkdir()
-    (tmp_path / "installed_shop.py").write_text(INSTALLED)
+@pytest.fixture(params=["vendored", "installed"])
+def load(request, tmp_path, monkeypatch):
+    """Imports a module from a folder, which may look like one that pip installs into."""
+    if request.param == "installed":
+        (tmp_path / "x.dist-info").mkdir()
     monkeypatch.syspath_prepend(tmp_path)
-    shop = importlib.import_module("installed_shop")
-    writes = [shop.write, Tool(shop.pay, writes=True), Bank([lambda: shop.pay(5)]).tool]
-    assert [called([each], "pay", amount=5).status for each in writes] == [
-        *("failed", "unknown", "unknown")
-    ]
+
+    def load(name, source):
+        (tmp_path / f"{name}.py").write_text(source)
+        importlib.invalidate_caches()
+        monkeypatch.delitem(sys.modules, name, raising=False)
+        return importlib.import_module(name)
+
+    return load
+
+
+@pytest.mark.parametrize("function", ["charge", "check", "fail_over"])
+def test_another_packages_error_is_unknown_wherever_it_lies(load, function):
+    failing = getattr(load("gateway_sdk", SDK), function)
+    bank = Bank([lambda: failing(free_port())])
+    assert called([bank.tool], "pay", amount=5).status == "unknown"
+
+
+def test_the_tools_own_error_is_a_failure_wherever_it_lies(load):
+    pay = Tool(load("own_shop", SHOP).pay, writes=True)
+    assert called([pay], "pay", amount=5).status == "failed"
+
+
+def test_a_busy_commit_is_unknown(tmp_path):
+    with (
+        closing(sqlite3.connect(tmp_path / "db", timeout=0)) as writer,
+        closing(sqlite3.connect(tmp_path / "db")) as reader,
+    ):
+        writer.executescript("CREATE TABLE paid (amount); INSERT INTO paid VALUES (1), (2);")
+        reading = reader.execute("SELECT * FROM paid")
+        reading.fetchone()
+        bank = Bank([lambda: (writer.execute("INSERT INTO paid VALUES (5)"), writer.commit())])
+        made = called([bank.tool], "pay", amount=5)
+        assert writer.in_transaction
+    assert made.status == "unknown"
+
+
+def test_a_refusal_after_a_redirect_is_unknown(server):
+    server.script(Raw([], 303, {"Location": "/receipt"}))
+    bank = Bank([lambda: with_urllib(f"{server.url}/api/chat", 20)])
+    made = called([bank.tool], "pay", amount=5)
+    assert "404" in made.output
+    assert made.status == "unknown"
 
 
 def wrapping_a_timeout():
