@@ -143,7 +143,10 @@ def test_a_write_that_is_stopped_while_it_runs_is_unknown(server, serve, visit, 
     assert started.wait(20)
     page.keyboard.press("Escape")
     expect(page.locator(".result.unknown")).to_contain_text("may have been applied")
-    ask(page, "Pay", "Wait")
+    send(page, "Pay")
+    expect(page.locator(".approval")).to_contain_text("is still running")
+    press(page, "Deny")
+    expect(page.locator(".answer")).to_contain_text("Wait")
     release.set()
     assert bank.paid == [5]
 

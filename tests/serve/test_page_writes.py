@@ -66,10 +66,11 @@ def restart(link, new_service):
     link.is_cut = False
 
 
-def ask_to_pay_again(page, needs_approval):
+def ask_to_pay_again(page, is_repeat):
     send(page, "Pay")
-    if needs_approval:
-        press(page, "Approve")
+    if is_repeat:
+        expect(page.locator(".approval").last).to_contain_text("may have been applied")
+    press(page, "Deny" if is_repeat else "Approve")
     expect(page.locator(".answer")).to_be_visible()
 
 
@@ -87,7 +88,7 @@ def test_after_a_restart_only_an_approved_write_is_unknown(
         assert started.wait(20)
     restart(link, serve(make(bank.tool)))
     expect(page.locator(".result")).to_contain_text("may have been" if approves else "Not run")
-    ask_to_pay_again(page, needs_approval=not approves)
+    ask_to_pay_again(page, is_repeat=approves)
     release.set()
     assert bank.paid == [5]
 
@@ -214,7 +215,7 @@ def test_a_router_pays_once_across_a_restart(server, serve, make, visit, link, b
         assert started.wait(20)
     restart(link, router())
     expect(page.locator(".result").last).to_contain_text("amount=5" if approves else "Not run")
-    ask_to_pay_again(page, needs_approval=not approves)
+    ask_to_pay_again(page, is_repeat=approves)
     release.set()
     assert bank.paid == [5]
 
