@@ -22,7 +22,7 @@ test: $(VENV)/.dev
 # A quick set of tests, on the oldest versions that pyproject.toml allows.
 test-oldest: $(OLDEST)/.done
 	$(OLDEST)/bin/pytest -q -n 2 tests/testing tests/evals/test_verdicts.py tests/loop/test_run.py \
-		tests/tools/test_schemas.py tests/recording/test_vcr.py tests/cli/test_show.py
+		tests/tools/test_schemas.py tests/formats/test_vcr.py tests/cli/test_show.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

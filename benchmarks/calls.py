@@ -11,10 +11,10 @@ import bfcl
 from harness import OPTIONS
 
 from ollama_agent import Agent, Call, Client, FixtureError, ReplayMismatch, Tool
+from ollama_agent.calling.recovery import served_calls
 from ollama_agent.evals import ModelScore, Trial, evaluate
 from ollama_agent.evals.report import comparison_lines, score_rows, table
 from ollama_agent.evals.trial import judge
-from ollama_agent.quirks.recovery import served_calls
 
 
 def plain(box: bfcl.Toolbox, model: str, folder: Path) -> Iterator[Trial]:

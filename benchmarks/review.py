@@ -16,7 +16,7 @@ from pathlib import Path
 from harness import print_table
 
 from ollama_agent import examples
-from ollama_agent.payloads.curl import as_command
+from ollama_agent.formats.curl import as_command
 
 SHOES = examples.FIXTURES / "shoes"
 FIXTURE_COUNTS = (10, 1_000, 10_000)

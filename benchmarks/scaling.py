@@ -10,10 +10,10 @@ from pathlib import Path
 from harness import print_table, scripted_server
 
 from ollama_agent import Agent, tool
-from ollama_agent.recording.diff import diff
-from ollama_agent.recording.jsondiff import Differ
+from ollama_agent.diffing.diff import diff
+from ollama_agent.diffing.jsondiff import Differ
+from ollama_agent.diffing.timeline import timeline
 from ollama_agent.recording.store import load
-from ollama_agent.recording.timeline import timeline
 
 SHAPES = [(20, 100), (200, 100), (20, 100_000), (20, 1_000_000)]
 

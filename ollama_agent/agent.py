@@ -15,6 +15,7 @@ from ._util.effects import Clock, Effects, is_async, ready
 from ._util.secrets import Secrets
 from .backends import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
+from .backends.nesting import RunScope
 from .delegation import AgentTool, DelegateOptions
 from .errors import AgentError, DefinitionError
 from .events import Event, EventHook, RunEnded, RunStarted
@@ -25,7 +26,6 @@ from .loop.history import History, load_examples
 from .loop.inputs import Decisions, add_system, prompt_input, resume_input
 from .loop.run import Run
 from .loop.state import RunInput, RunState
-from .nesting import RunScope
 from .quirks.model import ModelInfo
 from .results import Output, Result, RunTools
 from .streams import AsyncStream, Stream, Work

@@ -9,8 +9,8 @@ from ._util import jsonio
 from ._util.effects import Effects
 from ._util.text import plural
 from .backends import FixtureOptions
+from .backends.nesting import RunScope
 from .errors import AgentError, DefinitionError, IncompleteReply
-from .nesting import RunScope
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
 from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange

@@ -10,10 +10,10 @@ from pydantic import AfterValidator
 from ._util import jsonio
 from ._util.effects import Effect, Effects, intercepted
 from .backends.live import LiveBackend
+from .backends.nesting import ActiveCall
 from .errors import ContextOverflow, IncompleteReply, LimitReached, Paused
 from .loop.inputs import prompt_input, resume_input
 from .loop.state import RunInput
-from .nesting import ActiveCall
 from .results import Result
 from .tools.calls import Approval, CallState, Outcome, as_text, unknown
 from .tools.functions import Context

@@ -7,9 +7,9 @@ import pytest
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
+from ollama_agent.calling import recovery
 from ollama_agent.events import Text
 from ollama_agent.examples import shop
-from ollama_agent.quirks import recovery
 from ollama_agent.wire.host import resolve
 from tests.support.helpers import files_of
 

@@ -98,5 +98,5 @@ def test_the_client_loads_nothing_of_the_agent():
     code = "import sys; from ollama_agent import Client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     packages = {name.split(".")[1] for name in loaded.split() if name.startswith("ollama_agent.")}
-    base = {"_util", "errors", "events", "nesting", "results"}
+    base = {"_util", "errors", "events", "results"}
     assert packages == base | {"backends", "client", "streams", "wire"}

@@ -12,7 +12,7 @@ import pytest
 import redis
 
 from ollama_agent import AgentError, Context, Defer, DefinitionError, Deny, Paused, tool
-from ollama_agent.tools.json_calling import result_in
+from ollama_agent.calling.json_form import result_in
 from tests.support.droppers import Redis
 from tests.support.fake import DROP, ENGINES, Overflow, Raw, Say, call, capture, line, tagged_calls
 from tests.support.helpers import Mode, statuses

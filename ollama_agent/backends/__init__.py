@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, TypedDict
 
 from .._util.effects import Effects
 from ..errors import DefinitionError, FixtureError, ReplayMismatch
-from ..nesting import RunScope
 from ..results import RunTools
 from ..wire.http import Transport
+from .nesting import RunScope
 
 if TYPE_CHECKING:
     from .._util.secrets import Secrets

@@ -12,7 +12,6 @@ from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from ..errors import DefinitionError, Paused
 from ..loop.rounds import BeforeWrite
-from ..nesting import ActiveCall
 from ..tools.calls import (
     INTERRUPTED,
     MAX_RESULT,
@@ -33,6 +32,7 @@ from ..writes.approval import ApprovalChain, Approver, Defer, denial, fingerprin
 from ..writes.ledger import Ledger
 from ..writes.memory import UnknownWrite, settle_late
 from ..writes.write import Write
+from .nesting import ActiveCall
 
 _STATE_CHANGED = not_run("the state it depends on changed after approval.")
 _OUT_OF_TIME = not_run("the run is out of time.")

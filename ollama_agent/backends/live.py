@@ -9,16 +9,15 @@ from typing import Any
 from .._util import jsonio
 from .._util.effects import Clock, Effects, sleep
 from .._util.secrets import Secrets
+from ..calling.recovery import ParsedReply
 from ..errors import DefinitionError, OllamaError
 from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
 from ..loop.rounds import BeforeWrite
 from ..loop.state import Resume, RunInput
-from ..nesting import ActiveCall, RunScope, WritePolicy
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
-from ..quirks.recovery import ParsedReply
 from ..tools.calls import CallState, unknown
 from ..tools.exceptions import describe
 from ..wire.http import Server
@@ -28,6 +27,7 @@ from ..writes.ledger import Ledger
 from ..writes.memory import UnknownWrite
 from ..writes.write import Write
 from .executor import Executor
+from .nesting import ActiveCall, RunScope, WritePolicy
 
 _PATIENCE_SECONDS = 60.0
 

@@ -10,14 +10,13 @@ from typing import Any
 from .._util import jsonio
 from .._util.effects import Effects, blocking
 from .._util.secrets import Secrets
+from ..calling.recovery import ParsedReply, served_calls
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
+from ..formats.endpoints import CHAT
 from ..loop.backend import Backend, FirstRequest, Job
 from ..loop.config import result_limit
 from ..loop.rounds import BeforeWrite
-from ..nesting import RunScope
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import ParsedReply, served_calls
-from ..recording.endpoints import CHAT
 from ..recording.fixture import Fixture
 from ..recording.folder import paused_beside
 from ..recording.manifest import CallRecord, Entry, ReadCall, Reading, RemoteTool, RunRecord
@@ -30,6 +29,7 @@ from ..wire.http import HttpRequest, Sender
 from ..wire.reply import Reply
 from ..writes.approval import as_json
 from .live import LiveBackend
+from .nesting import RunScope
 
 _SETTINGS = (
     *("model", "calling", "adapt", "single_round", "drop_old_turns", "retries", "max_steps"),

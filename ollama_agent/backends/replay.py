@@ -7,6 +7,10 @@ from typing import Any, NamedTuple, Self, cast
 
 from .._util.effects import Effects, ready
 from .._util.text import one_line
+from ..calling.recovery import ParsedReply
+from ..diffing.change import Change
+from ..diffing.compare import described
+from ..diffing.jsondiff import Profile
 from ..errors import (
     AgentError,
     DefinitionError,
@@ -18,14 +22,9 @@ from ..errors import (
 from ..loop.backend import Backend, FirstRequest, Job
 from ..loop.config import result_limit
 from ..loop.rounds import BeforeWrite
-from ..nesting import RunScope
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import ParsedReply
-from ..recording.change import Change
-from ..recording.compare import described
 from ..recording.fixture import Caller, Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
-from ..recording.jsondiff import Profile
 from ..recording.manifest import CallRecord
 from ..recording.player import THREAD_ADVICE, Player, incomplete
 from ..recording.store import Location
@@ -41,6 +40,7 @@ from ..writes.ledger import status_to_share
 from ..writes.shared import SharedWrites
 from ..writes.write import Write
 from .live import LiveBackend
+from .nesting import RunScope
 
 
 class Replay(NamedTuple):

@@ -15,10 +15,12 @@ from .._util.effects import Effects, complete
 from .._util.jsonio import compact
 from .._util.text import plural
 from ..agent import Agent
+from ..diffing import standalone
 from ..errors import DefinitionError, OllamaError
+from ..formats import endpoints
+from ..formats.payloads import load_payload
 from ..loop.config import Config
 from ..loop.request import base_fields, calls_in_json, why_json
-from ..payloads import load_payload
 from ..quirks.model import (
     KEEPS_CONTEXT_SINCE,
     LOGPROBS_SINCE,
@@ -29,7 +31,6 @@ from ..quirks.model import (
     is_garbled,
 )
 from ..quirks.probe import Probe, configured_window
-from ..recording import endpoints, lone
 from ..recording.store import load
 from ..results import Json
 from ..tools.schema import dropped_keywords
@@ -238,7 +239,7 @@ def _payload(agent: Agent, subject: str | None, step: int | None, flags: AgentFl
 def _lone_request(source: str) -> Json:
     """Read a request. One to `/v1` becomes one to `/api/chat`, as in Ollama before it renders."""
     payload = load_payload(source)
-    request, path = payload.request(), lone.endpoint(payload)
+    request, path = payload.request(), standalone.endpoint(payload)
     if not path.startswith("/v1/"):
         return request
     note(" ".join([f"Read as a request to {path}.", *endpoints.remarks(path, request)]))

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import click
 
 from .._util.text import call_text, fenced, one_line, plural
-from ..payloads import Payload
-from ..recording import diff as diffs
-from ..recording.align import common_ends
-from ..recording.compare import verdict
-from ..recording.diff import Diff, Shared
-from ..recording.jsondiff import Rule
-from ..recording.lone import outline
+from ..diffing import diff as diffs
+from ..diffing.align import common_ends
+from ..diffing.compare import verdict
+from ..diffing.diff import Diff, Shared
+from ..diffing.standalone import outline
+from ..formats.payloads import Payload
+from ..recording.rules import Rule
 from ..results import Json
 from . import options
 from .options import PATH, option

@@ -8,14 +8,14 @@ import click
 
 from .. import examples
 from ..agent import Agent, ResumeOptions, RunOptions, secrets_of
+from ..diffing.diff import diff
+from ..diffing.timeline import answers, timeline
 from ..errors import AgentError, DefinitionError, FixtureError, Paused, ReplayMismatch
 from ..events import Event
-from ..recording.diff import diff
 from ..recording.fixture import Part
-from ..recording.jsondiff import Rule
 from ..recording.player import Player
+from ..recording.rules import Rule
 from ..recording.store import load
-from ..recording.timeline import answers, timeline
 from ..results import Call, Result
 from ..streams import Stream
 from ..tools.functions import needs_context

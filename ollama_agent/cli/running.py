@@ -8,11 +8,11 @@ import click
 
 from .._util import jsonio
 from ..agent import Agent, RunOptions, secrets_of
+from ..calling.recovery import offered_tools
 from ..errors import DefinitionError
 from ..events import Event, Request
-from ..payloads import load_payload
-from ..quirks.model import offered_tools
-from ..recording.endpoints import CHAT, endpoint_in
+from ..formats.endpoints import CHAT, endpoint_in
+from ..formats.payloads import load_payload
 from ..recording.fixture import Turn
 from ..recording.folder import check_is_latest
 from ..recording.store import load

@@ -13,8 +13,9 @@ from .. import examples
 from .._util import extras
 from .._util.text import plural
 from ..errors import DefinitionError
-from ..recording.jsondiff import Rule
+from ..recording.manifest import Entry
 from ..recording.recorder import Recorder
+from ..recording.rules import Rule
 from ..wire.host import is_loopback, resolve
 from ..wire.http import SILENCE_SECONDS
 from . import loading, options
@@ -168,9 +169,16 @@ def _counts(counts: Counter[str]) -> str:
 def import_(cassette: Path, fixture: Path) -> None:
     """Turn a vcrpy or Ruby VCR cassette, in YAML or JSON, into a fixture."""
     extras.require("import")
-    from ..recording.vcr import import_cassette
+    from ..formats.cassettes import read_cassette
 
-    imported, failed, left_out = import_cassette(cassette, fixture)
+    exchanges, left_out = read_cassette(cassette)
+    with Recorder(fixture) as recorder:
+        for path, request, reply in exchanges:
+            number = recorder.add_request(request, Entry(path=path))
+            recorder.add_response(number, reply)
+        recorder.close("ok")
+    imported = Counter(exchange.path for exchange in exchanges)
+    failed = len([exchange for exchange in exchanges if exchange.reply.fault()])
     others = f", leaving out {plural(left_out.total(), 'request')}" if left_out else ""
     total = plural(imported.total(), "exchange")
     note(f"Imported {total} into {fixture}{others}.\nKept: {_counts(imported)}.")

@@ -8,14 +8,14 @@ import click
 
 from .._util.jsonio import compact
 from .._util.text import call_text, one_line, plural
+from ..diffing import standalone
+from ..diffing.timeline import request_timeline, settings_text, timeline
 from ..errors import FixtureError
-from ..payloads import STDIN, load_payload
-from ..payloads.curl import as_command
-from ..recording import lone
-from ..recording.endpoints import request_suffix
+from ..formats.curl import as_command
+from ..formats.endpoints import request_suffix
+from ..formats.payloads import STDIN, load_payload
 from ..recording.fixture import Step
 from ..recording.store import load
-from ..recording.timeline import request_timeline, settings_text, timeline
 from ..results import Json
 from ..wire.host import resolve
 from . import options
@@ -52,7 +52,7 @@ def show(
     if curl and (raw or as_json):
         raise click.UsageError("--curl goes with neither --raw nor --json.")
     is_lone = source == STDIN or (source.exists() and not source.is_dir())
-    fixture = lone.as_fixture(load_payload(source)) if is_lone else load(source)
+    fixture = standalone.as_fixture(load_payload(source)) if is_lone else load(source)
     is_request = is_lone and not fixture.steps[0].is_finished
     chosen = fixture.steps if step is None else [fixture.step(step)]
     if curl:

@@ -9,11 +9,10 @@ from typing import Any, cast
 
 from .._util.secrets import Secrets
 from .._util.text import plural
+from ..calling import recovery
+from ..calling.recovery import Expected, ParsedReply, offered_tools
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
-from ..quirks import recovery
-from ..quirks.model import offered_tools
-from ..quirks.recovery import Expected, ParsedReply
 from ..recording.fixture import Fixture, Step
 from ..results import Call, Json
 from ..tools.tool import Tool

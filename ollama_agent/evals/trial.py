@@ -13,9 +13,9 @@ from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..agent import Agent, RunOptions, all_tools, secrets_of, with_inner_agents, with_runtime
+from ..backends.nesting import WritePolicy
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
 from ..events import Nested, Request, ToolResult
-from ..nesting import WritePolicy
 from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Call, Result

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._util.effects import Effects
+from ..calling.recovery import ParsedReply
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import ParsedReply
 from ..tools.calls import CallState
 from ..wire.http import Sender
 from ..wire.reply import Reply

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from .._util import jsonio
+from ..calling.json_form import form
 from ..errors import DefinitionError
 from ..images import Image
 from ..results import Json
@@ -16,7 +17,6 @@ from ..tools import schema
 from ..tools.arguments import ArgumentError, argument_error, schema_checker
 from ..tools.calls import CallState
 from ..tools.functions import return_type
-from ..tools.json_calling import form
 from ..tools.tool import Tool
 
 _FENCED = re.compile(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from .._util import jsonio
 from .._util.effects import Effects
 from .._util.secrets import Secrets
+from ..calling.json_form import AnswerStream, as_plain_chat
+from ..calling.recovery import Expected
+from ..calling.text_calls import may_be_calls
 from ..errors import CallCutOff, ContextOverflow, LogprobsRefused, OllamaError, RunnerCrashed
 from ..events import Adjusted, Request, Response, Retry, Text, Thinking
 from ..quirks.model import KEEPS_CONTEXT_SINCE, ModelInfo, adapt, tool_entries
-from ..quirks.recovery import REASONING_TAGS, Expected
-from ..quirks.text_calls import may_be_calls
+from ..quirks.reasoning import REASONING_TAGS
 from ..results import Json
-from ..tools.json_calling import AnswerStream, as_plain_chat
 from ..tools.tool import Tool
 from ..wire.http import HttpRequest, exchange
 from ..wire.messages import Message, as_sent, rounds

@@ -8,6 +8,8 @@ from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from .._util.text import plural
+from ..calling import json_form, recovery
+from ..calling.recovery import Expected, ParsedReply
 from ..errors import (
     ContextOverflow,
     DefinitionError,
@@ -17,11 +19,9 @@ from ..errors import (
     Paused,
 )
 from ..events import Adjusted, Retry, Text, ToolCall
-from ..quirks import recovery
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import Expected, ParsedReply
 from ..results import Call, Json, Result
-from ..tools import calls, json_calling
+from ..tools import calls
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
 from ..tools.tool import Tool
@@ -361,7 +361,7 @@ class Run:
             state.was_doubtful = True
             # Without the question, a small model answers the instruction instead.
             again = ASK_ONCE_MORE.format(
-                json_calling.quoted(state.messages[state.question_at], self._secrets)
+                json_form.quoted(state.messages[state.question_at], self._secrets)
             )
             yield from self._ask_again(again, "A call may be missing; asking once more.")
             return False
@@ -439,9 +439,9 @@ class Run:
             allowed = [tool for tool in allowed if tool.final and is_last]
         typed = (schema.inlined or {"type": "object"}) if schema else None
         answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
-        listing = json_calling.instructions(config.toolbox.values(), typed)
+        listing = json_form.instructions(config.toolbox.values(), typed)
         draft = request.in_json(config, info, state, listing, self._secrets)
-        return draft, json_calling.reply_format(allowed, answer)
+        return draft, json_form.reply_format(allowed, answer)
 
     def _lists_tools(self, info: ModelInfo) -> bool:
         config, state, rule = self._config, self._state, self._phase.lists_tools

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from .._util import jsonio
 from .._util.text import first_problem, one_line, plural
+from ..calling.recovery import ParsedReply
 from ..errors import DefinitionError, LimitReached
 from ..quirks.model import ModelInfo
-from ..quirks.recovery import ParsedReply
 from ..results import Call, Json, Usage
 from ..tools.calls import Approval, CallState, Toolbox
 from ..wire import messages as wire

@@ -32,8 +32,8 @@ from mcp.types import (
 from .._util import log
 from .._util.secrets import Secrets
 from .._util.text import one_line
+from ..backends.nesting import current
 from ..errors import DefinitionError, NotApplied, OutcomeUnknown
-from ..nesting import current
 from ..results import Json
 from ..tools.calls import as_text
 from ..wire.host import is_loopback

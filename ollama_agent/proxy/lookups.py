@@ -6,9 +6,9 @@ from typing import Any
 
 from .._util import jsonio
 from .._util.asgi import Refused
+from ..diffing.jsondiff import CONTROL_FIELDS
 from ..recording import format1
 from ..recording.fixture import Fixture
-from ..recording.jsondiff import CONTROL_FIELDS
 from ..recording.manifest import Lookup
 from ..results import Json
 

@@ -13,7 +13,7 @@ from .._util import jsonio
 from .._util.asgi import Refused, log, read_body, while_connected
 from .._util.text import one_line
 from ..errors import FixtureError
-from ..recording import endpoints
+from ..formats import endpoints
 from ..recording.manifest import Entry, Failure
 from ..recording.recorder import Recorder
 from ..results import Json

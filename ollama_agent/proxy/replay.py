@@ -12,9 +12,9 @@ from .._util import jsonio
 from .._util.asgi import Refused, log, read_body
 from .._util.text import one_line
 from ..errors import AgentError
-from ..recording import endpoints
-from ..recording.jsondiff import Rule
+from ..formats import endpoints
 from ..recording.player import Player
+from ..recording.rules import Rule
 from ..recording.store import load
 from ..results import Json
 from . import lookups

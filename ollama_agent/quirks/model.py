@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from .._util.jsonio import compact, decode, fields
+from .._util.jsonio import compact, decode
 from ..results import Json
-from ..tools import json_calling
 from ..tools.schema import as_served
 from ..wire import messages as wire
 from ..wire.messages import Message
@@ -202,14 +201,6 @@ def unpacked(function: Json) -> Json:
         if isinstance(inner, dict) and inner.get("name") == function.get("name"):
             return inner
     return function
-
-
-def offered_tools(request: Json) -> dict[str, Json]:
-    """Return the parameters' schema of each tool that a recorded request offers, in either mode."""
-    listed = map(unpacked, wire.functions_of(request))
-    return json_calling.offered(request) or {
-        str(each.get("name")): fields(each.get("parameters")) for each in listed
-    }
 
 
 def as_shown(function: Json) -> Json:

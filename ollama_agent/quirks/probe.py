@@ -28,7 +28,7 @@ from .model import (
     is_garbled,
     tool_entries,
 )
-from .recovery import REASONING_TAGS
+from .reasoning import REASONING_TAGS
 
 LOOKUP_SECONDS = 10.0
 _MLX = "safetensors"

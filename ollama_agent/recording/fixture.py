@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from .._util import jsonio
+from ..calling import recovery
+from ..calling.json_form import result_in
+from ..calling.recovery import Expected, ParsedReply
+from ..calling.text_calls import as_object
 from ..errors import FixtureError
-from ..quirks import recovery
-from ..quirks.recovery import Expected, ParsedReply
-from ..quirks.text_calls import as_object
+from ..formats import endpoints
 from ..results import Json
 from ..tools.calls import CallState, append_round, identify
-from ..tools.json_calling import result_in
 from ..wire import messages as wire
 from ..wire.messages import Message, by_call, functions_of, messages_of, objects
 from ..wire.reply import Reply
-from . import endpoints
 from .manifest import CallRecord, Ending, Entry, Manifest, RunRecord
 
 _MOST_WAITING = 200

@@ -6,11 +6,11 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from .._util import jsonio
+from ..formats.endpoints import CHAT, PATHS
 from ..quirks.model import ModelInfo
 from ..results import Call, Json, Status
 from ..tools.calls import MAX_RESULT, Outcome, shortened
-from .endpoints import CHAT, PATHS
-from .jsondiff import Rule
+from .rules import Rule
 
 FORMAT = 2
 Ending = Literal["ok", "failed", "incomplete"]

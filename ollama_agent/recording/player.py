@@ -12,16 +12,17 @@ from typing import NamedTuple
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import plural
+from ..diffing.change import Change, JsonPath
+from ..diffing.jsondiff import Differ, Profile
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
+from ..formats.endpoints import CHAT, decode_request, response_suffix
 from ..quirks.model import ModelInfo
 from ..results import Json, RunTools
 from ..wire.messages import is_streamed
 from . import format1
-from .change import Change, JsonPath
-from .endpoints import CHAT, decode_request, response_suffix
 from .fixture import Caller, Fixture, Part, Step
-from .jsondiff import Differ, Profile, Rules, as_rules
 from .manifest import FORMAT, Failure
+from .rules import Rules, as_rules
 from .secrets import value_today, values_to_names
 from .store import Location, load
 from .substitute import Substitutes, with_values

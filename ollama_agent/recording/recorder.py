@@ -2,23 +2,22 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.swap import Swap
+from ..diffing.align import common_ends
 from ..errors import AgentError, FixtureError, OllamaError, Paused, ReplayMismatch
+from ..formats.endpoints import CHAT, read_reply, request_suffix, response_suffix
 from ..results import Json
-from ..wire.messages import functions_of, messages_of, objects
+from ..wire.messages import messages_of
 from ..wire.reply import Reply
-from .align import common_ends
-from .compare import compare
-from .endpoints import CHAT, read_reply, request_suffix, response_suffix
+from .equivalence import is_equivalent
 from .fixture import Fixture
 from .folder import Folder
-from .jsondiff import CALL_IDS, Rules, as_rules
 from .manifest import (
     FORMAT,
     Ending,
@@ -32,9 +31,9 @@ from .manifest import (
     Substitute,
     apply,
 )
-from .player import Player
+from .rules import Rules, as_rules
 from .secrets import Hider
-from .store import MANIFEST, Location, load, peek
+from .store import MANIFEST, Location, peek
 from .substitute import Substitutes, as_texts, with_secrets
 
 
@@ -89,7 +88,7 @@ class Recorder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             outcome = None if error is None else outcome_of(error)
-            self._finish(outcome, _is_equivalent, waits=isinstance(error, Paused))
+            self._finish(outcome, is_equivalent, waits=isinstance(error, Paused))
         except FixtureError:
             if error is None:
                 raise
@@ -103,7 +102,7 @@ class Recorder:
 
     def close(self, outcome: Ending | None = None) -> None:
         """Write the manifest. With no `outcome`, it is the worst among those recorded."""
-        self._finish(outcome, _is_equivalent)
+        self._finish(outcome, is_equivalent)
 
     def discard(self) -> None:
         """Close, and keep the older fixture, whatever was recorded."""
@@ -293,52 +292,3 @@ def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] |
         else:
             parts.append((found, at))
     return parts
-
-
-def _is_equivalent(old_path: Path, new_path: Path) -> bool:
-    """Whether `diff` finds nothing, and the program that made the new one can replay the old."""
-    try:
-        old, new = load(old_path), load(new_path)
-    except FixtureError:
-        return False
-    # A resume finds its fixture by the id of the pause, which is new in every run.
-    if new.ends_in_pause:
-        return False
-    player = Player(old, ignore=[*CALL_IDS, *new.rules], substitute=new.substitutes)
-    return (
-        _as_replayed(player.fixture) == _as_replayed(new)
-        and all(map(player.would_serve, player.fixture.steps, new.steps))
-        and list(_own_call_ids(old)) == list(_own_call_ids(new))
-        and not compare(old, new, ignore=new.rules)
-    )
-
-
-def _as_replayed(fixture: Fixture) -> object:
-    """Return what replay takes from the manifest, and `diff` does not compare."""
-    runs = [part.record for part in fixture.parts]
-    return (
-        fixture.outcome,
-        [(run.outcome, run.tool_choice, run.format, run.options, run.remote_tools) for run in runs],
-        [(bool(run.paused), bool(run.resumes), [*run.decisions.values()]) for run in runs],
-        [(step.entry.path, step.entry.nested, step.entry.by_client) for step in fixture.steps],
-        [(step.entry.run, step.entry.called_by) for step in fixture.steps],
-        [(record.index, record.status, record.approved) for record in fixture.records],
-        (fixture.lookups, fixture.substitutes, fixture.manifest.given),
-    )
-
-
-def _own_call_ids(fixture: Fixture) -> Iterator[object]:
-    """Yield the ids that the program chose, as in a history that it wrote, and will send again."""
-    issued: set[str] = set()
-    called: set[str] = set()
-    for step in fixture.steps:
-        for message in messages_of(step.request()):
-            for call in objects(message.get("tool_calls")):
-                names = {str(each.get("name")) for each in functions_of({"tools": [call]})}
-                # Some clients give the model's calls random ids, which the proxy ignores.
-                is_renamed = step.part is None and names <= called
-                if str(call.get("id")) not in issued and not is_renamed:
-                    yield call.get("id")
-        for call in step.reply.calls:
-            issued.add(str(call.get("id")))
-            called.add(call["function"]["name"])

@@ -14,7 +14,8 @@ from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import first_problem, one_line
 from ..errors import FixtureError
-from . import endpoints, format1, substitute
+from ..formats import endpoints
+from . import format1, substitute
 from .fixture import Bodies, Fixture
 from .manifest import FORMAT, Entry, Manifest, apply
 from .secrets import value_today

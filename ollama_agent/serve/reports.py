@@ -7,12 +7,12 @@ from collections.abc import Callable
 from itertools import chain
 
 from .._util.text import call_text, one_line, printable
+from ..diffing import compare
+from ..diffing.timeline import answers, settings_text, timeline
 from ..evals import report, rerun
 from ..evals.report import Evaluation, ModelScore, Trial
-from ..recording import compare
 from ..recording.fixture import Fixture
 from ..recording.folder import is_recording
-from ..recording.timeline import answers, settings_text, timeline
 from ..results import Json
 from ..tools.calls import INTERRUPTED
 from .views import picture

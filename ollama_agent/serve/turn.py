@@ -10,9 +10,9 @@ from typing import Literal
 
 from .._util.asgi import Refused
 from ..agent import Agent, all_tools, secrets_of, with_runtime
+from ..backends.nesting import WritePolicy
 from ..errors import AgentError, DefinitionError
 from ..events import Event, Nested, ToolCall, ToolResult, as_json
-from ..nesting import WritePolicy
 from ..results import Call, Json
 from ..writes.approval import ApprovalChain, Decision, Deny, Repeat
 from ..writes.memory import UnknownWrite

@@ -15,10 +15,11 @@ from .._util import jsonio
 from .._util.asgi import JsonResponse, Refused, while_connected
 from .._util.effects import Effects, acomplete
 from ..agent import Agent
+from ..diffing import standalone
 from ..errors import AgentError, FixtureError
 from ..evals.report import EVALUATION, load_evaluation
+from ..formats import endpoints
 from ..quirks.probe import Probe
-from ..recording import endpoints, lone
 from ..recording.fixture import Bodies, Fixture, Step
 from ..recording.folder import is_recording
 from ..recording.manifest import Entry
@@ -163,8 +164,10 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
     )
     # Each is compared as the server answered it, with no run around it.
     entry = Entry(path=path, status=old.entry.status, error=old.entry.error)
-    before = lone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
-    after = lone.of_step(Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed))
+    before = standalone.of_step(entry, Bodies(old.request_body, old.response_body, old.streamed))
+    after = standalone.of_step(
+        Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed)
+    )
     return reports.edited(before, after) | {
         "response": reply.body.decode(errors="replace"),
         "warnings": endpoints.remarks(path, payload),

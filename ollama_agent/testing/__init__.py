@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import httpx
 
-from ..recording import endpoints
-from ..recording.jsondiff import Rules
+from ..formats import endpoints
 from ..recording.player import Player
+from ..recording.rules import Rules
 from ..recording.store import Location
 from ..recording.substitute import Substitutes
 from .script import (

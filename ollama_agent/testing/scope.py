@@ -9,9 +9,9 @@ from .. import backends
 from .._util.secrets import Secrets
 from ..backends import Scope
 from ..errors import AgentError, FixtureError, ReplayMismatch
-from ..recording.jsondiff import Rule
 from ..recording.player import Player
 from ..recording.recorder import Recorder
+from ..recording.rules import Rule
 from ..recording.store import load, peek
 from ..results import RunTools
 

@@ -122,7 +122,7 @@ def test_a_typed_answer_that_looks_like_a_call_is_the_answer(cli, run, has_readi
 def test_a_reply_is_shown_as_the_run_read_it_whatever_todays_parser_says(monkeypatch):
     with scripted('<think>Hm.</think>{"name": "search", "arguments": {}}', "Done."):
         Agent("m", [search]).run("go", record="f")
-    monkeypatch.delattr("ollama_agent.quirks.recovery.parse")
+    monkeypatch.delattr("ollama_agent.calling.recovery.parse")
     reading = load("f").steps[0].reading
     assert (reading.text, reading.thinking) == ("", "Hm.")
     assert [(each.name, each.recovered) for each in reading.calls] == [("search", True)]

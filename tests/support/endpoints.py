@@ -3,7 +3,7 @@
 import json
 
 from ollama_agent import Player
-from ollama_agent.recording import endpoints
+from ollama_agent.formats import endpoints
 from ollama_agent.recording.manifest import Entry
 from ollama_agent.recording.recorder import Recorder
 from ollama_agent.recording.store import load

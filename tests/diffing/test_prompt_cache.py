@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from ollama_agent._util import jsonio
+from ollama_agent.diffing.timeline import Delays, timeline
 from ollama_agent.recording.store import load
-from ollama_agent.recording.timeline import Delays, timeline
 from ollama_agent.wire import messages as wire
 from ollama_agent.wire.reply import Reply
 

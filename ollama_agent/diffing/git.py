@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .._util.text import one_line
 from ..errors import FixtureError, SetupError
-from .store import JOURNAL, MANIFEST, NUMBERED, is_searched, leads_back
+from ..recording.store import JOURNAL, MANIFEST, NUMBERED, is_searched, leads_back
 
 _MOST_LINKS = 4
 """How many links may lie on the way to one file."""

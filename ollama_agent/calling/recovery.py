@@ -12,45 +12,32 @@ from decimal import Decimal
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from .._util.jsonio import compact
+from .._util.jsonio import compact, fields
+from .._util.patterns import pattern
+from ..quirks.model import unpacked
+from ..quirks.reasoning import REASONING_TAGS, split_reasoning
 from ..results import Json
-from ..tools import json_calling
 from ..tools.arguments import EXACT_INTEGERS
 from ..tools.calls import CallState
+from ..wire import messages as wire
 from ..wire.reply import Reply
-from . import text_calls
-from .model import offered_tools
-from .text_calls import Found, Scan, Tools, as_object, pattern, scan
+from . import json_form, text_calls
+from .text_calls import Found, Scan, Tools, as_object, scan
 
 _LOST = "\ufffd"
 """What a token that ends inside a character reaches us as."""
 _JSON_STRING = pattern(r'"(?:[^"\\]|\\.)*+"?')
-_QUOTED = (
-    rf"""{text_calls.CODE}|[:=] ?"(?:[^"\\\n]|\\.)*+"?|(?s:<parameter.*?(?:</parameter>|\Z))"""
-)
-"""Code and arguments, in which a tag is only text."""
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
-REASONING_TAGS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<seed:think>": "</seed:think>",
-    "\u25c1think\u25b7": "\u25c1/think\u25b7",
-    "[THINK]": "[/THINK]",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<|channel>thought": "<channel|>",
-    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant",
-}
-_ANSWER_TAGS = {
-    "<|channel|>final<|message|>": "<|return|>",
-    "<|START_RESPONSE|>": "<|END_RESPONSE|>",
-    "<|START_TEXT|>": "<|END_TEXT|>",
-    "<|begin_of_solution|>": "<|end_of_solution|>",
-}
 _NUMBER = pattern(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-_MOST_TAGS = 20
+
+
+def offered_tools(request: Json) -> dict[str, Json]:
+    """Return the parameters' schema of each tool that a recorded request offers, in either mode."""
+    listed = map(unpacked, wire.functions_of(request))
+    return json_form.offered(request) or {
+        str(each.get("name")): fields(each.get("parameters")) for each in listed
+    }
 
 
 class Expected(NamedTuple):
@@ -66,7 +53,7 @@ class Expected(NamedTuple):
     @classmethod
     def of(cls, request: Json) -> "Expected":
         """Say it for a recorded request."""
-        return cls(offered_tools(request), json_calling.offered(request) is not None)
+        return cls(offered_tools(request), json_form.offered(request) is not None)
 
 
 class ParsedReply(NamedTuple):
@@ -96,8 +83,8 @@ def served_calls(reply: Reply) -> list[CallState]:
 def parse(reply: Reply, expected: Expected) -> ParsedReply:
     """Read a complete reply."""
     leaked, text = split_reasoning(reply.text, expected.end_of_thinking)
-    if expected.in_json and not reply.calls and json_calling.is_begun(text):
-        answer, calls = json_calling.read(text, expected.is_typed)
+    if expected.in_json and not reply.calls and json_form.is_begun(text):
+        answer, calls = json_form.read(text, expected.is_typed)
         parsed = ParsedReply(answer or "", calls=calls, is_malformed=answer is None and not calls)
     elif expected.tools or reply.calls:
         parsed = _parse(reply, text, expected)
@@ -331,38 +318,3 @@ def _end_of_subsequence(raw: str, text: str) -> int:
     rest = iter(text)
     marks = ((at, each) for at, each in enumerate(raw) if each != _LOST and not each.isspace())
     return next((at for at, each in marks if each not in rest), len(raw))
-
-
-def split_reasoning(text: str, end_of_thinking: str) -> tuple[str, str]:
-    """Split `text` into the reasoning at its start, and the rest without leading newlines."""
-    blocks: list[str] = []
-    while len(blocks) < _MOST_TAGS and (parts := _first_block(text, end_of_thinking)):
-        blocks.append(parts[0].strip())
-        text = parts[1].lstrip()
-        if not text.startswith((*REASONING_TAGS, *REASONING_TAGS.values())):
-            break
-    for opening, closing in _ANSWER_TAGS.items():
-        if blocks and text.startswith(opening):
-            text = text.removeprefix(opening).removesuffix(closing).strip()
-    return "\n".join(filter(None, blocks)), text.lstrip("\r\n")
-
-
-def _first_block(text: str, end_of_thinking: str) -> tuple[str, str] | None:
-    start = text.lstrip()
-    if opening := next((tag for tag in REASONING_TAGS if start.startswith(tag)), ""):
-        before, is_closed, after = start.removeprefix(opening).partition(REASONING_TAGS[opening])
-        # With a space or a stop after it, and more on its line, a tag is part of a sentence.
-        line = (after if is_closed else before).partition("\n")[0]
-        is_mentioned = (
-            re.match(r"[ ,.:;]", before) and "\n" not in before and re.search(r"\w", line)
-        )
-        return None if is_mentioned else (before, after)
-    # A template may have opened the reasoning, so the model's own closing tag can come alone.
-    if end_of_thinking and end_of_thinking in text:
-        tag = re.escape(end_of_thinking)
-        for found in re.finditer(
-            rf"""{_QUOTED}| {tag} |(?P<tag>{tag})(?![.,;:)*'"](?!\w))""", text
-        ):
-            if found["tag"]:
-                return text[: found.start()], text[found.end() :]
-    return None

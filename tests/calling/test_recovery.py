@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from pydantic import Field
 
 from ollama_agent import IncompleteReply, Reply, tool
-from ollama_agent.quirks import recovery, text_calls
-from ollama_agent.quirks.text_calls import scan
+from ollama_agent.calling import recovery, text_calls
+from ollama_agent.calling.text_calls import scan
 from tests.support.fake import Say, call, capture, error, line, pieces, tagged, tagged_calls
 from tests.support.helpers import plus
 

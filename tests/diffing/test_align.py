@@ -3,8 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ollama_agent.recording.align import MAX_EDITS, Item, align
-from ollama_agent.recording.jsondiff import Differ
+from ollama_agent.diffing.align import MAX_EDITS, Item, align
+from ollama_agent.diffing.jsondiff import Differ
 
 ITEMS = st.lists(st.builds(Item, st.sampled_from("ua"), st.sampled_from("xyz")), max_size=14)
 

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from .._util import jsonio
 from .._util.secrets import Secrets
 from ..results import Json
+from ..tools.calls import CallState, shortened
+from ..tools.schema import for_grammar, for_model
 from ..wire import messages as wire
 from ..wire.messages import Message
-from .calls import CallState, shortened
-from .schema import for_grammar, for_model
 
 if TYPE_CHECKING:
-    from .tool import Tool
+    from ..tools.tool import Tool
 
 _FORMS = """\
 You know nothing about the user's data. You have these functions to look it up or change it:

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ollama_agent import Agent, Recorder, testing, tool
-from ollama_agent.recording.compare import compare
-from ollama_agent.recording.jsondiff import ABSENT, Differ
+from ollama_agent.diffing.compare import compare
+from ollama_agent.diffing.jsondiff import ABSENT, Differ
 from ollama_agent.recording.store import load
 from tests.support.fake import Say, call
 from tests.support.helpers import JSON, Bank, fail, yes

@@ -7,14 +7,10 @@ from typing import Any, Literal
 
 from .._util import jsonio
 from .._util.text import spell_path
+from ..recording.rules import Rules, as_rules
 from ..wire.messages import functions_of
 from .align import Item, Pair, align, common_ends, shifted
 from .change import ABSENT, Change, JsonPath
-
-Rule = str | re.Pattern[str]
-"""A path such as `messages[*].content`, or a pattern for the text that may vary in any string."""
-
-Rules = Rule | Iterable[Rule]
 
 CALL_IDS = (
     *("message.tool_calls[*].id", "messages[*].tool_calls[*].id", "messages[*].tool_call_id"),
@@ -53,11 +49,6 @@ MAY_DIFFER: dict[Profile, tuple[str, ...]] = {
 _RESULT = "result of"
 _SCHEMAS = ("tools", "format", "response_format", "text")
 _REQUIRED = re.compile(r'(?<="required":) ?\[("[^]]*")\]')
-
-
-def as_rules(ignore: Rules) -> list[Rule]:
-    """Return the rules as a list. A lone string is one rule."""
-    return [ignore] if isinstance(ignore, str | re.Pattern) else list(ignore)
 
 
 class Differ:

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ._util.effects import Effect, Effects, intercepted
-from ._util.secrets import Secrets
-from .errors import AgentError, DefinitionError
-from .events import EventHook, HookEvent, Nested, RunEnded, RunStarted
-from .results import Call, Usage
+from .._util.effects import Effect, Effects, intercepted
+from .._util.secrets import Secrets
+from ..errors import AgentError, DefinitionError
+from ..events import EventHook, HookEvent, Nested, RunEnded, RunStarted
+from ..results import Call, Usage
 
 if TYPE_CHECKING:
-    from .writes.shared import SharedWrites
+    from ..writes.shared import SharedWrites
 
 T = TypeVar("T")
 

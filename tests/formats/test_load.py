@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ollama_agent import Client, DefinitionError
-from ollama_agent.payloads import curl, load_payload
+from ollama_agent.formats import curl
+from ollama_agent.formats.payloads import load_payload
 from ollama_agent.testing import scripted
 
 

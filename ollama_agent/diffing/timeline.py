@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 from .. import images
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
-from ..quirks.model import offered_tools
+from ..calling.json_form import result_in
+from ..calling.recovery import offered_tools
+from ..formats import endpoints
+from ..recording.fixture import Fixture, Step
+from ..recording.manifest import CallRecord
 from ..results import Json, Usage
 from ..tools.calls import CallState
-from ..tools.json_calling import result_in
 from ..wire.messages import functions_of, messages_of, objects
 from ..wire.reply import Reply
-from . import endpoints
 from .align import common_ends
 from .change import Change
-from .fixture import Fixture, Step
 from .jsondiff import CALL_IDS, Differ
-from .manifest import CallRecord
 
 _NOT_SETTINGS = ("model", "messages", "tools")
 

@@ -1,4 +1,4 @@
-"""Turn vcrpy and Ruby VCR cassettes into fixtures. Headers are left behind.
+"""Read vcrpy and Ruby VCR cassettes. Headers are left behind.
 
 YAML is read as plain data, whatever its tags name: nothing is imported, built or called.
 """
@@ -18,12 +18,10 @@ import yaml
 from .._util import jsonio
 from .._util.text import one_line
 from ..errors import FixtureError
-from ..payloads.logs import is_request
 from ..results import Json
 from ..wire.reply import Reply
 from . import endpoints
-from .manifest import Entry
-from .recorder import Recorder
+from .logs import is_request
 
 _FORMATS = (
     "`import` reads vcrpy and Ruby VCR cassettes, in YAML or JSON. "
@@ -38,27 +36,29 @@ _BINARY = ("tag:yaml.org,2002:binary", "!binary", "tag:yaml.org,2002:python/byte
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-class Imported(NamedTuple):
-    """The exchanges by endpoint, how many of them failed, and the other requests by their line."""
+class Exchange(NamedTuple):
+    """A request that runs a model, with its endpoint and its reply."""
 
-    exchanges: Counter[str]
-    failed: int
-    left_out: Counter[str]
-
-
-class _Pair(NamedTuple):
     path: str
     request: bytes
     reply: Reply
 
 
-def import_cassette(cassette: Path, folder: Path) -> Imported:
-    pairs: list[_Pair] = []
+class Cassette(NamedTuple):
+    """A cassette's exchanges, and a count of its other requests by their method and path."""
+
+    exchanges: list[Exchange]
+    left_out: Counter[str]
+
+
+def read_cassette(cassette: Path) -> Cassette:
+    """Return the exchanges with a model that a cassette holds, or raise `FixtureError`."""
+    exchanges: list[Exchange] = []
     left_out: Counter[str] = Counter()
     size = 0
     for number, interaction in enumerate(_interactions(cassette), start=1):
         try:
-            found = _pair(interaction)
+            found = _exchange(interaction)
         except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else one_line(str(error))
             raise FixtureError(
@@ -67,22 +67,17 @@ def import_cassette(cassette: Path, folder: Path) -> Imported:
         if isinstance(found, str):
             left_out[found] += 1
             continue
-        pairs.append(found)
+        exchanges.append(found)
         # Compression and YAML aliases let a small file stand for a huge one.
         if (size := size + len(found.request) + len(found.reply.body)) > jsonio.MAX_BYTES:
             raise FixtureError(f"{cassette} holds over {jsonio.MAX_BYTES >> 20} MiB. Split it.")
-    if not pairs:
+    if not exchanges:
         others = f" It has: {one_line(', '.join(left_out))}." if left_out else ""
         raise FixtureError(
             f"{cassette} has no request that runs a model, such as {endpoints.CHAT}, "
             f"so there is nothing to import.{others}"
         )
-    with Recorder(folder) as recorder:
-        for path, request, reply in pairs:
-            recorder.add_response(recorder.add_request(request, Entry(path=path)), reply)
-        recorder.close("ok")
-    failed = sum(bool(pair.reply.fault()) for pair in pairs)
-    return Imported(Counter(pair.path for pair in pairs), failed, left_out)
+    return Cassette(exchanges, left_out)
 
 
 def _interactions(cassette: Path) -> list[Any]:
@@ -100,7 +95,7 @@ def _interactions(cassette: Path) -> list[Any]:
     raise FixtureError(f"{cassette} is not a cassette. {_FORMATS}")
 
 
-def _pair(interaction: Json) -> _Pair | str:
+def _exchange(interaction: Json) -> Exchange | str:
     """Return the exchange, or else a line that names the request which is left out."""
     request = interaction["request"]
     method, url_path = request["method"].lstrip(":").upper(), urlsplit(request["uri"]).path
@@ -122,7 +117,7 @@ def _pair(interaction: Json) -> _Pair | str:
         body = zlib.decompressobj(wbits=31).decompress(body, jsonio.MAX_BYTES + 1)
     path = path or endpoints.endpoint_in(url_path) or endpoints.guess_path(payload, body)
     streamed = endpoints.is_streamed(path, payload)
-    return _Pair(path, sent, endpoints.read_reply(path, body, int(status), streamed))
+    return Exchange(path, sent, endpoints.read_reply(path, body, int(status), streamed))
 
 
 def _body(message: Json) -> bytes:

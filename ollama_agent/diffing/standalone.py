@@ -6,17 +6,17 @@ from typing import Any
 
 from .._util import jsonio
 from ..errors import FixtureError
+from ..formats import endpoints
+from ..formats.endpoints import CHAT, merge_body, parse_body
+from ..formats.logs import is_request
+from ..formats.payloads import Payload
 from ..images import labelled
-from ..payloads import Payload
-from ..payloads.logs import is_request
-from . import endpoints
+from ..recording.fixture import Bodies, Fixture
+from ..recording.manifest import FORMAT, Entry, Manifest
+from ..recording.store import NUMBERED, peek
 from .change import JsonPath
 from .compare import Request
-from .endpoints import CHAT, merge_body, parse_body
-from .fixture import Bodies, Fixture
 from .jsondiff import Differ
-from .manifest import FORMAT, Entry, Manifest
-from .store import NUMBERED, peek
 
 _FIRST_KEYS = ("model", "role", "name")
 _DIFFER = Differ(profile="git")

@@ -16,8 +16,8 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from ollama_agent import OllamaError, Player, Recorder, ReplayMismatch, Tool, examples
 from ollama_agent._util.text import spell_path
-from ollama_agent.quirks import recovery
-from ollama_agent.recording.change import Change
+from ollama_agent.calling import recovery
+from ollama_agent.diffing.change import Change
 from ollama_agent.recording.manifest import Lookup
 from ollama_agent.recording.store import load
 from tests.support.fake import CAPTURES, Say, call, error

@@ -6,18 +6,19 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from .._util.text import one_line
-from ..quirks.recovery import ParsedReply
-from ..quirks.text_calls import as_object
+from ..calling.recovery import ParsedReply
+from ..calling.text_calls import as_object
+from ..formats import endpoints
+from ..formats.endpoints import CHAT, merge_body, parse_body
+from ..recording.fixture import Fixture, Step
+from ..recording.manifest import CallRecord
+from ..recording.rules import Rule, Rules, as_rules
+from ..recording.substitute import with_values
 from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import messages_of
-from . import endpoints
 from .change import ABSENT, Change
-from .endpoints import CHAT, merge_body, parse_body
-from .fixture import Fixture, Step
-from .jsondiff import TOKEN_COUNTS, Differ, Rule, Rules, as_rules
-from .manifest import CallRecord
-from .substitute import with_values
+from .jsondiff import TOKEN_COUNTS, Differ
 
 Cause = Literal["sent", "tool", "model", "loop", "ending", "file"]
 VERDICTS: dict[Cause, str] = {

@@ -7,8 +7,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ollama_agent.formats.cassettes import _load_yaml
 from ollama_agent.recording.store import load
-from ollama_agent.recording.vcr import _load_yaml
 from tests.support.endpoints import recorded
 from tests.support.fake import line
 

@@ -9,27 +9,14 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from .._util import jsonio
+from .._util.patterns import pattern
+from ..quirks.reasoning import CODE
 from ..results import Json
 from ..tools.arguments import literal
 from ..tools.calls import CallState
-
-
-class _LazyPattern:
-    def __init__(self, source: str, flags: int) -> None:
-        self._arguments = source, flags
-
-    def __getattr__(self, name: str) -> Any:
-        method = vars(self)[name] = getattr(re.compile(*self._arguments), name)
-        return method
-
-
-def pattern(source: str, flags: int = 0) -> re.Pattern[str]:
-    """Return a pattern that compiles on first use. A run needs few, and so starts sooner."""
-    return cast(re.Pattern[str], _LazyPattern(source, flags))
-
 
 Tools = Mapping[str, Json]
 """Each tool's name, with the schema of its parameters."""
@@ -83,10 +70,6 @@ TOKEN = pattern(
     re.I | re.S,
 )
 MARKED = pattern(rf"{MARKER}|{XML_OPENING}", re.I)
-CODE = (
-    r"(?s:(?P<fence>`{3,}|~{3,}) ?(?!tool_)[\w+-]*\r?\n.*?(?:(?P=fence)|\Z))|`[^`\n]+`"
-    r"|(?:(?<=\n\n)|(?<=\n\r\n))(?:(?: {4}|\t).*\n?)+"
-)
 _CODE = pattern(CODE)
 # A marker opens a call only if data, another tag or a name with its arguments comes next.
 _CALL_FOLLOWS = pattern(

@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ollama_agent import tool
+from ollama_agent.calling import recovery, text_calls
 from ollama_agent.events import Retry, Text, Thinking
-from ollama_agent.quirks import recovery, text_calls
-from ollama_agent.quirks.recovery import split_reasoning
+from ollama_agent.quirks.reasoning import split_reasoning
 from tests.support.fake import Say, call, capture
 from tests.support.helpers import statuses
 

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from .._util import jsonio
 from ..errors import AgentError, FixtureError
-from ..payloads import STDIN, Payload, load_payload, unwrapped
+from ..formats import endpoints
+from ..formats.endpoints import CHAT
+from ..formats.payloads import STDIN, Payload, load_payload, unwrapped
+from ..recording.rules import Rule
+from ..recording.store import fixtures_in, has_steps, load
 from ..results import Json
-from . import compare, endpoints, git, lone
+from . import compare, git, standalone
 from .change import Change
 from .compare import Request, Section
-from .endpoints import CHAT
-from .jsondiff import Differ, Rule
-from .store import fixtures_in, has_steps, load
+from .jsondiff import Differ
 
 
 @dataclass
@@ -130,9 +132,9 @@ def diff_revision(revision: str, path: Path, exact: bool, ignore: Sequence[Rule]
 
 def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
     old, new = (load_payload(path, any_json=True) for path in (a, b))
-    if lone.as_requests(old, old) or lone.as_requests(new, new):
+    if standalone.as_requests(old, old) or standalone.as_requests(new, new):
         old, new = unwrapped(old), unwrapped(new)
-    requests = None if exact else lone.as_requests(old, new)
+    requests = None if exact else standalone.as_requests(old, new)
     if requests:
         changes = compare.request_changes(requests[0], requests[1], Differ(ignore, "diff"))
     else:
@@ -143,7 +145,7 @@ def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
         changes += [change._replace(path=("response", *change.path)) for change in replies]
     found = Diff(changed={"": [Section(0, "file", "file", changes)]} if changes else {})
     for at, each in enumerate((old, new)):
-        path, payload = requests[at] if requests else Request(lone.endpoint(each), {})
+        path, payload = requests[at] if requests else Request(standalone.endpoint(each), {})
         if each.form:
             what = "request and response are" if has_replies else "JSON is"
             found.notes.append(f"Reading {each.name} as {each.form}: only its {what} compared.")
@@ -157,10 +159,10 @@ def _lone_changes(old: Payload, new: Payload, exact: bool, ignore: Sequence[Rule
     """Compare two responses, or any two JSON values."""
     if exact:
         return compare.exact_changes(old.body, new.body, Differ(ignore, "exact"))
-    changes = compare.compare_values(lone.as_chat(old), lone.as_chat(new), ignore)
+    changes = compare.compare_values(standalone.as_chat(old), standalone.as_chat(new), ignore)
     before, after = (endpoints.parse_body(each.body) for each in (old, new))
     is_whole = isinstance(before, dict) and isinstance(after, dict)
-    if not changes and is_whole and lone.endpoint(old) == lone.endpoint(new) != CHAT:
+    if not changes and is_whole and standalone.endpoint(old) == standalone.endpoint(new) != CHAT:
         return list(compare.raw_changes(before, after, Differ(ignore, "diff")))
     return changes
 

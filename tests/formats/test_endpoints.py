@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ollama_agent import Agent, Client, FixtureError, Player, ReplayMismatch
-from ollama_agent.recording import endpoints
-from ollama_agent.recording.jsondiff import Differ
+from ollama_agent.diffing.jsondiff import Differ
+from ollama_agent.formats import endpoints
 from ollama_agent.recording.store import load
 from ollama_agent.testing import load_fixture
 from tests.support.endpoints import RECORDINGS, delta, events, recorded, write_fixture

@@ -1,0 +1,1 @@
+"""Align, compare and describe fixtures and payloads."""
