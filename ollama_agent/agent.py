@@ -15,7 +15,7 @@ from ._util.effects import Clock, Effects, is_async, ready
 from ._util.secrets import Secrets
 from .backends import FixtureOptions, ForkOptions
 from .backends.live import LiveBackend, Runtime
-from .backends.nesting import RunScope
+from .backends.nesting import RunScope, current
 from .delegation import AgentTool, DelegateOptions
 from .errors import AgentError, DefinitionError
 from .events import Event, EventHook, RunEnded, RunStarted
@@ -276,6 +276,8 @@ class Agent(Config):
         is_followed = method.endswith(("stream", "events"))
         server = self._server(clock)
         secrets = _with_secrets_of_tools(server.host.secrets, self)
+        if (around := current()) and not (outer or given.resume):
+            state.id = around.next_run_id(given.question["content"])
         scope = RunScope.of_run(
             state.id, secrets, self._runtime.policy, config.on_event, is_followed
         )
@@ -302,7 +304,6 @@ class Agent(Config):
                 if call:
                     call.inner_calls[state.id] = state.calls
                 live = LiveBackend(config, given, server, clock, self._runtime, scope, method)
-                live.ledger.is_resumed |= bool(outer and outer.ledger.is_resumed)
                 yield from backends.with_backend(live, scope, options, loop)
             except BaseException as error:
                 failure = error

@@ -300,6 +300,26 @@ def test_a_variable_whose_name_only_holds_such_a_word_is_no_secret(tmp_path, mon
     assert "help@acme-shop.example" in stored(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("value", "is_secret"),
+    [("/home/ada/.ssh/id_rsa", False), ("~/keys/shop.json", False), ("/k3Jx9/Qw7LmZ0p", True)],
+)
+def test_the_path_of_a_key_is_no_secret(monkeypatch, value, is_secret):
+    monkeypatch.setenv("SSH_KEY", value)
+    assert ("${SSH_KEY}" in told(ValueError(value))) == is_secret
+
+
+def test_a_token_that_a_tool_replaces_stays_out_of_the_fixture(tmp_path, monkeypatch):
+    renew = tool(
+        lambda: monkeypatch.setenv("SHOP_API_KEY", "new-key-0000"),
+        description="Renew.",
+        name="renew",
+    )
+    with scripted(call("renew"), "ok"):
+        Agent("m", [renew]).run(f"Use {KEY}.", record=tmp_path)
+    assert "4f9a" not in stored(tmp_path)
+
+
 def test_an_ordinary_header_is_no_secret(tmp_path, cli):
     for user in ("ada@example.com", "bob@example.com"):
         agent = Agent("qwen2.5:7b", headers={"X-User-Email": user, "X-Model": "qwen2.5:7b"})
@@ -388,7 +408,14 @@ def test_replay_and_diff_tell_a_secret_from_its_name_and_from_another(
     ("value", "shown"),
     [
         ("Server=db;Password=hunter2 x&y;Timeout=5", "Server=db;Password=${DB.Password};Timeout=5"),
-        ("Driver={x};Pwd={hunter2;xy}", "Driver={x};Pwd={${DB.Pwd}}"),
+        ("host=db password=ab;hunter2 port=1", "host=db password=${DB.password} port=1"),
+        ("db:6379,password=hunter2-x,ssl=True", "db:6379,password=${DB.password},ssl=True"),
+        ("app:hunter2-x@tcp(db)/app", "app:${DB.password}@tcp(db)/app"),
+        (
+            '{"Authorization": "Bearer hunter2-x"}',
+            '{"Authorization": "Bearer ${DB.Authorization}"}',
+        ),
+        ("Driver={x};Pwd={a}};hunter2}", "Driver={x};Pwd={${DB.Pwd}}"),
         ("host=db password='hunter2 xy' port=1", "host=db password='${DB.password}' port=1"),
         ("-Ddb.password=hunter2-x -Xmx1g", "-Ddb.password=${DB.-Ddb.password} -Xmx1g"),
     ],

@@ -16,9 +16,12 @@ _SECRET_NAME = (
     r"|(?<![a-z])(?:authorization|cookie|bearer|webhook|auth|pass|pat|pwd))[-_\d]*$"
 )
 _SCHEME = r"(?i)^(?:Bearer|Basic|token) +"
-_PASSWORD_IN_URL = r"://[^/:@\s]*:([^/\s]+)@"
-_PART_NAME = r"(?<![\w.-])([\w.-]+) ?= ?"
-_QUOTED = r"""'([^']*)'|"([^"]*)"|\{([^}]*)\}"""
+_PATH = r"(?=.*[._-])(?:[~.]{0,2}/|[A-Za-z]:\\)[\w.@ -]+(?:[/\\][\w.@ -]+)+"
+"""Where a key is kept, as in `SSH_KEY`. A key in base64 may have slashes, but none of `._-`."""
+_PASSWORD_IN_URL = r"(?:://|^(?=\S+@\w*[(/]))[^/:@\s]*:([^/\s]+)@"
+"""Also in a MySQL address such as `user:password@tcp(host)/db`, which has no scheme."""
+_PART_NAME = r'(?<![\w.-])([\w.-]+)(?: ?= ?|": ?)'
+_QUOTED = r"""'((?:[^'\\]|\\.|'')*)'|"((?:[^"\\]|\\.)*)"|\{((?:[^}]|\}\})*)\}"""
 _URL = r"""(?ax)
     (?: ://(?:[^\s/]*@)?(?P<host>[\w.:%\[\]-]+)  # A URL up to its host,
       | (?<![^\s"'(])(?=/[^\s?]{0,2000}\?[\w.-]+=) )  # or the start of a path with a query.
@@ -143,7 +146,9 @@ class Secrets:
             # `PWD` is the shell's folder, and no password.
             variables = [Source(*each) for each in sorted(environment.items()) if each[0] != "PWD"]
             values = _by_unique_name([*variables, *self.sources])
-            self._last_index = _Index(environment, values, _texts_to_hide(values))
+            # A token that has been replaced may still be in the conversation.
+            earlier = self._last_index.names if self._last_index else {}
+            self._last_index = _Index(environment, values, earlier | _texts_to_hide(values))
         return self._last_index
 
 
@@ -173,7 +178,7 @@ def secrets_in(source: Source) -> Iterator[tuple[str, str]]:
     """Yield the name and the value of each secret in a source: the whole, and then its parts."""
     name = re.sub(r"[^\w.-]", "_", source.name, flags=re.ASCII)
     value = source.value.strip()
-    if source.is_secret or is_secret_name(name):
+    if source.is_secret or (is_secret_name(name) and not re.fullmatch(_PATH, value)):
         yield name, re.sub(_SCHEME, "", value)
         lines = value.splitlines()
         if len(lines) > 1:
@@ -183,7 +188,7 @@ def secrets_in(source: Source) -> Iterator[tuple[str, str]]:
         yield f"{name}.password.decoded", unquote(password)
     for part in re.finditer(_PART_NAME, value, re.ASCII):
         if is_secret_name(part[1]):
-            text = _value_of_part(value, part)
+            text = re.sub(_SCHEME, "", _value_of_part(value, part))
             yield f"{name}.{part[1]}", text
             yield f"{name}.{part[1]}.decoded", unquote(text)
 
@@ -195,7 +200,9 @@ def _value_of_part(text: str, part: re.Match[str]) -> str:
         return "".join(quoted.groups(""))
     if before.endswith(("?", "&")):
         separator = r"[&#\s]"
-    elif ";" in text:
+    elif before.endswith(","):
+        separator = ","
+    elif ";" in before or (not before and re.search(r"; ?[\w ]+=", rest)):
         separator = ";"
     else:
         separator = r"\s"

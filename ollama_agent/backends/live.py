@@ -134,7 +134,9 @@ class LiveBackend:
     ) -> Effects[None]:
         config, state = self.config, self.given.state
         tool: Any = config.toolbox[call.name]
-        active = ActiveCall(self.scope, call.snapshot(), call.index, self.ledger.inside(call))
+        active = ActiveCall(
+            self.scope, call.snapshot(), state.steps, call.index, self.ledger.inside(call)
+        )
         if tool.agent:
             running = tool.delegate(call, self, active)
         else:

@@ -5,12 +5,14 @@ any thread that is started through `contextvars.copy_context().run`.
 """
 
 import contextvars
+import itertools
 import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from .._util import jsonio
 from .._util.effects import Effect, Effects, intercepted
 from .._util.secrets import Secrets
 from ..errors import AgentError, DefinitionError
@@ -61,7 +63,8 @@ class RunScope:
     def of_request(cls, secrets: Secrets) -> "RunScope":
         """Return the scope of a client's request that starts now."""
         if outer := current():
-            return cls(outer.run.secrets | secrets, outer)
+            outer.run.secrets |= secrets  # The tool's own error may quote them too.
+            return cls(outer.run.secrets, outer)
         return cls(secrets, held_by=next(reversed(_holding_back[:]), None))
 
     @classmethod
@@ -122,6 +125,7 @@ class ActiveCall:
 
     run: RunScope
     call: Call
+    step: int
     index: int
     writes: "SharedWrites"
     """The writes of all the runs around and inside it, as seen from this call."""
@@ -138,10 +142,16 @@ class ActiveCall:
     """Its function is still running though it has ended, as a thread is after its timeout."""
     is_abandoned: bool = False
     """It has ended with no result, so an agent that goes on inside it must not write."""
+    _runs_by_prompt: dict[str, Iterator[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A copy, since a tool may outlast its step.
         self.run = replace(self.run, recorders=dict(self.run.recorders))
+
+    def next_run_id(self, prompt: str) -> str:
+        """Return an id for a run inside this call. Two resumes of one state get the same ids."""
+        number = next(self._runs_by_prompt.setdefault(prompt, itertools.count()))
+        return jsonio.digest([self.writes.trail, prompt, number])
 
     def check_depth(self) -> None:
         """Raise if one more agent inside this call would be too deep."""

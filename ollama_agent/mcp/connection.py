@@ -91,8 +91,18 @@ class _Call(NamedTuple):
     name: str
     arguments: Json
     writes: bool
-    run: str
+    run: str = ""
     """The id of the outermost run that makes it, if a run does."""
+    reply: object = None
+    """Is equal for the calls of one reply."""
+
+
+@dataclass
+class _Use:
+    """The session whose state a run relies on, and the reply that was told of its loss."""
+
+    session: _Session
+    told_in: object = None
 
 
 class Connection:
@@ -104,8 +114,7 @@ class Connection:
         self._portal = portal
         self._hide = server.in_errors.hide_in_error
         self._is_sse = server.entry.type == "sse"
-        self._sessions_of_runs = OrderedDict[str, _Session]()
-        """By a run's id, the session whose state the run relies on."""
+        self._uses = OrderedDict[str, _Use]()
         self._session: _Session
         self._holders: dict[asyncio.Task[None], _Session] = {}
         self._restarts = deque[float](maxlen=MOST_RESTARTS)
@@ -138,8 +147,10 @@ class Connection:
         """Return a function that calls this tool."""
 
         async def call(**arguments: Any) -> Any:
-            active = current()
-            request = _Call(name, arguments, writes, active.writes.trail[0] if active else "")
+            request = _Call(name, arguments, writes)
+            if active := current():
+                run, reply = active.writes.trail[0], (active.run.id, active.step)
+                request = request._replace(run=run, reply=reply)
             result = await asyncio.wrap_future(self._portal.start_task_soon(self._call, request))
             output = content.output(result)
             if result.get("isError"):
@@ -175,16 +186,20 @@ class Connection:
         raise failure  # Outside `except`, so that it carries no error that holds a secret.
 
     def _check_state(self, call: _Call, session: _Session) -> None:
-        """Refuse a run's first write after the session that it was using has ended."""
-        if call.writes and self._sessions_of_runs.get(call.run, session) is not session:
-            del self._sessions_of_runs[call.run]
+        """Refuse a run's writes after its session has ended, until its model has heard of that."""
+        use = self._uses.get(call.run)
+        if not call.writes or use is None or use.session is session:
+            return
+        if use.told_in in (None, call.reply):
+            use.told_in = call.reply
             raise NotApplied(_STATE_LOST.format(self.server.name))
+        del self._uses[call.run]
 
     def _note_use(self, call: _Call, session: _Session) -> None:
         if call.run:
-            self._sessions_of_runs.setdefault(call.run, session)
-        if len(self._sessions_of_runs) > _MOST_RUNS:
-            self._sessions_of_runs.popitem(last=False)
+            self._uses.setdefault(call.run, _Use(session))
+        if len(self._uses) > _MOST_RUNS:
+            self._uses.popitem(last=False)
 
     def _current(self) -> _Session:
         """Return the session to send in, which is a new one if the last has ended."""

@@ -91,6 +91,8 @@ def values_to_names(listed: Iterable[Hidden], secrets: Secrets, filled: Containe
 
 def _values_named(name: str, secrets: Secrets, with_parts: bool) -> list[str]:
     values = [value_today(name, secrets)]
-    if with_parts:  # In release 0.3.0, a variable's parts had its name.
+    if with_parts:  # In release 0.3.0, a variable's parts and the ids in its URL had its name.
+        whole = secrets.source_value(name) or ""
+        values += [whole, *re.findall(r"(?<=[/=])[\w~+-]{16,}", whole)]
         values += [value for each, value in secrets.values.items() if each.startswith(f"{name}.")]
     return [value for value in values if value]

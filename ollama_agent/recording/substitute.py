@@ -66,7 +66,7 @@ def with_secrets(fixture: Fixture, value_of: Callable[[str], str | None]) -> Fix
 
     stored = fixture.manifest.model_copy(deep=True, update={"secrets": []})
     for record in Fixture(fixture.path, stored).records:
-        if everywhere and len(record.content) > record.limit:
+        if any(marker in record.content for marker in everywhere):
             record.cut = record.sent  # Release 0.3.0 cut a result after it had hidden its secrets.
     manifest = _swapped_manifest(stored, swap_for("manifest"), "a secret", Swap(in_json))
     manifest.secrets = fixture.secrets

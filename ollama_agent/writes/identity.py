@@ -1,5 +1,6 @@
 """What makes two calls the same write: one tool, equal values, and one caller."""
 
+import inspect
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,16 +18,19 @@ class ToolBinding:
 
     code: object
     tied_to: tuple[object, ...]
-    """The values of its closure, its defaults, a partial's arguments and a method's object."""
+    """The values of its closures, its defaults, a partial's arguments and a method's object."""
     context: object
     """The run's context, if the tool takes that."""
 
     @classmethod
     def of(cls, tool: Tool[..., Any], context: object) -> "ToolBinding":
         """Return the binding of a tool in a run that has this context."""
-        *_, function = layers(tool)
-        code = getattr(function, "__code__", function)
-        tied_to = (*_values_in(function), *bound_arguments(tool).values())
+        wrapped = list(layers(tool))
+        code = getattr(wrapped[-1], "__code__", wrapped[-1])
+        held = [value for layer in wrapped for value in _values_in(layer)]
+        # A decorator holds the function that it wraps, which says nothing more about the tool.
+        held = [value for value in held if not any(value is layer for layer in wrapped)]
+        tied_to = (*held, *bound_arguments(tool).values())
         takes_context = any(each.source is Source.CONTEXT for each in tool.injected.values())
         return cls(code, tied_to, context if takes_context else None)
 
@@ -93,9 +97,11 @@ class WriteIdentity(NamedTuple):
 
 def _values_in(function: object) -> Iterator[object]:
     """Yield a function's defaults, and the values of its closure."""
-    yield from getattr(function, "__defaults__", None) or ()
-    yield from (getattr(function, "__kwdefaults__", None) or {}).values()
-    for cell in getattr(function, "__closure__", None) or ():
+    if not inspect.isfunction(function):
+        return
+    yield from function.__defaults__ or ()
+    yield from (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
         with suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from .._util import jsonio
 from ..results import Call, Status
@@ -51,12 +51,10 @@ class Ledger:
         self.context = context
         self.caller = caller
         self.unknown_writes = unknown_writes
-        self.is_resumed = bool(paused)
         around = around or SharedWrites(functools.partial(binding_at, toolbox, context))
-        self.shared = around.for_run(state.id)
+        self.shared = around.for_run(state.id, _writes_in_history(state, around.path), bool(paused))
         self._digests: dict[str, str] = {}
         self._own_shared: dict[CallState, SharedWrite] = {}
-        self._share_history()
         if paused:
             self._share_what_came_before_pause(paused)
 
@@ -106,19 +104,6 @@ class Ledger:
         untraced = [each for each in self.state.related if not each.trail]
         self.state.related = [*untraced, *(each.to_store() for each in self.shared.beneath())]
 
-    def _share_history(self) -> None:
-        for message in self.state.messages[: self.state.question_at]:
-            for stored in message.get("made_writes") or ():
-                self.shared.in_history.append(self._from_stored(stored, is_made=True))
-            for stored in message.get("unknown_writes") or ():
-                self.shared.in_history.append(self._from_stored(stored, is_made=False))
-
-    def _from_stored(self, stored: InnerWrite, is_made: bool) -> SharedWrite:
-        path = [*self.shared.path, *stored["path"]] if stored.get("path") else []
-        write = SharedWrite(stored["name"], stored["arguments"], "ok" if is_made else "unknown")
-        write.id, write.path = stored["key"], path
-        return write
-
     def _share_what_came_before_pause(self, paused: Sequence[CallState]) -> None:
         """Share the writes that the state tells of, unless the run around this one has them."""
         made = self.shared.made
@@ -128,6 +113,29 @@ class Ledger:
         for call in (*self.past_calls()[1], *paused):
             if call.name in self.toolbox and self.toolbox[call.name].writes:
                 self.share(call)
+
+
+def _writes_in_history(state: RunView, path: tuple[str, ...]) -> list[SharedWrite]:
+    """Return the attempts that a run's history tells of, by its own tools and by inner agents."""
+    writes = []
+    for function, result in answered_calls(state.messages[: state.question_at]):
+        for stored in result.get("made_writes") or ():
+            writes.append(_from_stored(stored, "ok", path))
+        for stored in result.get("unknown_writes") or ():
+            writes.append(_from_stored(stored, "unknown", path))
+        if "status" in result or "key" in result:
+            name, key = function["name"], result.get("key") or ""
+            status = status_to_share(cast(Status, result.get("status")), key)
+            arguments = function.get("arguments", {})
+            writes.append(SharedWrite(name, arguments, status, id=key, path=[*path, name]))
+    return writes
+
+
+def _from_stored(stored: InnerWrite, status: Status, path: tuple[str, ...]) -> SharedWrite:
+    whole_path = [*path, *stored["path"]] if stored.get("path") else []
+    return SharedWrite(
+        stored["name"], stored["arguments"], status, id=stored["key"], path=whole_path
+    )
 
 
 def has_run(call: CallState) -> bool:

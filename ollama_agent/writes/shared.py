@@ -39,20 +39,29 @@ class SharedWrite:
 
 @dataclass(frozen=True, eq=False)
 class SharedWrites:
-    """All those writes, as seen from one run or one call. The views share their two lists."""
+    """All those writes, as seen from one run or one call. The views share the list `made`."""
 
     binding_at: Callable[[Sequence[str]], Binding | None]
     """Follows a path through the outermost agent's tools. It cannot enter a plain function."""
     made: list[SharedWrite] = field(default_factory=list)
-    in_history: list[SharedWrite] = field(default_factory=list)
-    """Those that inner agents made in earlier turns of the conversation."""
+    in_history: tuple[SharedWrite, ...] = ()
+    """Those of earlier turns, in the conversations of this run and of the runs around it."""
+    is_resumed: bool = False
+    """This run or one around it goes on from a pause, which someone may resume again."""
     path: tuple[str, ...] = ()
     trail: tuple[str, ...] = ()
     asked: str = ""
 
-    def for_run(self, id: str) -> "SharedWrites":
+    def for_run(
+        self, id: str, in_history: Sequence[SharedWrite] = (), is_resumed: bool = False
+    ) -> "SharedWrites":
         """Return the view of a run that starts here."""
-        return replace(self, trail=(*self.trail, id))
+        return replace(
+            self,
+            trail=(*self.trail, id),
+            in_history=(*self.in_history, *in_history),
+            is_resumed=self.is_resumed or is_resumed,
+        )
 
     def for_call(self, call: Call, place: str) -> "SharedWrites":
         """Return the view of one of this run's calls."""
@@ -80,13 +89,10 @@ class SharedWrites:
         """Return whether a write was made with one of this run's tools. In doubt, it was."""
         if write.name != name:
             return False
-        has_same_path = write.path == [*self.path, name]
-        if has_same_path and write.asked == self.asked:
+        if write.path == [*self.path, name] and write.asked == self.asked:
             return True  # A repeated call to a function may build its agent and tools anew.
-        if known := write.binding or self.binding_at(write.path):
-            return known == binding
-        has_lost_its_path = self.binding_at(write.path[:1]) is None
-        return has_same_path or has_lost_its_path
+        known = write.binding or self.binding_at(write.path)
+        return known is None or known == binding
 
     def _binds_this_run(self, write: SharedWrite) -> bool:
         for depth, (theirs, ours) in enumerate(zip(write.trail, self.trail, strict=False)):

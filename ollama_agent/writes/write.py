@@ -68,10 +68,7 @@ class Write:
         self._done = list(filter(_was_made, tried))
 
         self._history = history
-        self._in_history = [
-            *map(_as_call, self._shared_attempts(ledger.shared.in_history)),
-            *filter(self._is_attempt, history),
-        ]
+        self._in_history = list(map(_as_call, self._shared_attempts(ledger.shared.in_history)))
         self._key_here = _unknown_key([*self._in_history, *tried])
         self._own, self._others = self._remembered_attempts()
         self._attempts = [*self._own, *(w for w in self._others if w.key == self._key_here)]
@@ -198,6 +195,8 @@ class Write:
                 return outcome
             if not self._claim():
                 return _TAKEN
+            for write in self._others:  # If one is still open, a person has overruled it.
+                write._is_open = False
             self._note_for_resumes(None)
         return None
 
@@ -274,13 +273,12 @@ class Write:
         return has_run(call) and not is_anothers and self._has_same_values(call)
 
     def _shared_attempts(self, writes: Sequence[SharedWrite]) -> list[SharedWrite]:
-        """Return other runs' attempts at this write that were applied or may have been."""
+        """Return the attempts at this write among those of other runs or earlier turns."""
         shared = self._ledger.shared
         return [
             write
             for write in writes
-            if write.status in ("ok", "unknown")
-            and shared.is_same_tool(write, self.tool.name, self._identity.binding)
+            if shared.is_same_tool(write, self.tool.name, self._identity.binding)
             and self._is_attempt(_as_call(write))
         ]
 
@@ -330,7 +328,7 @@ class Write:
         return True
 
     def _note_for_resumes(self, outcome: Outcome | None) -> None:
-        if self._ledger.is_resumed:
+        if self._ledger.shared.is_resumed:
             memory.resumed.note(self._id, Attempt(self._tries, self.key, outcome))
 
 

@@ -66,15 +66,16 @@ def test_a_runs_first_write_after_a_restart_does_not_run(tmp_path, between):
 
     def after_a_restart(request):
         kill(int(log.read_text()))
-        return [call(name) for name in (*between, "wipe")]
+        return [call(name) for name in (*between, "wipe", "wipe")]
 
     with (
         mcp_tools(raw_mcp.config(tmp_path, listed), read_only=["look"]) as tools,
         scripted(call("use"), after_a_restart, call("wipe"), "Done."),
     ):
-        *_, refused, retried = Agent("m", tools, approve=yes).run("go").calls
+        *_, refused, in_same_reply, retried = Agent("m", tools, approve=yes).run("go").calls
     assert refused.status == "failed"
     assert "has restarted" in refused.output
+    assert in_same_reply.status == "failed"
     assert retried.status == "ok"
     assert len(log.read_text().split()) == 2 + len(between)
 

@@ -1,6 +1,7 @@
 """One rule for a write that has been made or may have been, in one agent and across several."""
 
 import asyncio
+import functools
 import json
 import threading
 import time
@@ -10,7 +11,7 @@ import pytest
 from ollama_agent import Agent, Context, Defer, IdempotencyKey, Tool, tool
 from ollama_agent.testing import call, scripted
 from ollama_agent.writes.approval import ApprovalChain
-from tests.support.helpers import Bank, approve_all, fail, pause, returning, statuses, yes
+from tests.support.helpers import Bank, approve_all, defer, fail, pause, returning, statuses, yes
 
 PAY, DEPLOY = call("pay", amount=5), call("deploy")
 
@@ -173,9 +174,16 @@ def test_two_agents_tools_of_one_name_are_two_writes(tmp_path, wrap, error):
     assert router.run("go", replay=tmp_path) == result
 
 
-@pytest.mark.parametrize("wrap", [as_tool, as_function])
-@pytest.mark.parametrize(("second", "made"), [("crm", [[7], []]), ("shop", [[7], [7]])])
-def test_a_pause_keeps_two_agents_writes_apart(wrap, second, made):
+@pytest.mark.parametrize(
+    ("wrap", "second", "made"),
+    [
+        (as_tool, "crm", [[7], []]),
+        (as_tool, "shop", [[7], [7]]),
+        (as_function, "crm", [[7], []]),
+        (as_function, "shop", [[7], []]),  # The state cannot say which tool it was.
+    ],
+)
+def test_a_pause_keeps_the_writes_of_inner_agents(wrap, second, made):
     def router(crm, shop):
         agents = {"crm": deleter(crm), "shop": deleter(shop)}
         tools = [wrap(Agent("m", [each], approve=yes), name) for name, each in agents.items()]
@@ -188,6 +196,41 @@ def test_a_pause_keeps_two_agents_writes_apart(wrap, second, made):
         paused = pause(router(*deleted).run, "go")
         router(*deleted).resume(paused.state, approve_all(paused))
     assert deleted == made
+
+
+def test_one_function_under_two_decorators_is_two_tools():
+    def using(deleted):
+        return functools.wraps(delete_user)(lambda id: delete_user(id) or deleted.append(id))
+
+    def delete_user(id: int):
+        """Delete a user."""
+
+    databases = {"crm": [], "shop": []}
+    tools = [as_tool(Agent("m", [Tool(using(db), writes=True)]), n) for n, db in databases.items()]
+    ask(Agent("m", tools, approve=yes), *delegated("crm", DELETE), *delegated("shop", DELETE))
+    assert databases == {"crm": [7], "shop": [7]}
+
+
+@pytest.mark.parametrize("wrap", [as_tool, as_function])
+@pytest.mark.parametrize("is_inner_first", [False, True])
+def test_an_unknown_write_is_not_repeated_by_another_agent_in_a_later_turn(wrap, is_inner_first):
+    bank = Bank([fail(TimeoutError())])
+    turns, history = [[PAY], delegated("billing", PAY)], None
+    for replies in reversed(turns) if is_inner_first else turns:
+        router = Agent("m", [bank.tool, wrap(Agent("m", [bank.tool]))], approve=yes)
+        history = ask(router, *replies, history=history).messages
+    assert bank.paid == [5]
+
+
+@pytest.mark.parametrize("wrap", [as_tool, as_function])
+def test_two_resumes_of_one_state_make_an_inner_write_once(wrap):
+    bank, gate = Bank(), returning("open", writes=True)
+    router = Agent("m", [gate, wrap(Agent("m", [bank.tool], approve=yes))], approve=defer)
+    with scripted(call("get"), *[*delegated("billing", PAY), "ok"] * 2):
+        paused = pause(router.run, "go")
+        router.resume(paused.state, approve_all(paused))
+        router.resume(paused.state, approve_all(paused))
+    assert bank.paid == [5]
 
 
 @pytest.mark.parametrize("again", ["Do it.", "Please do it."])
