@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .agent import Agent, ResumeOptions, RunOptions
+    from .agent import Agent
     from .client import Client
     from .errors import (
         AgentError,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .recording.player import Player
     from .recording.recorder import Recorder
     from .results import Call, Result, Usage
+    from .runs import ResumeOptions, RunOptions
     from .streams import AsyncStream, Stream
     from .tools.functions import Context, IdempotencyKey
     from .tools.tool import Tool, tool
@@ -38,13 +39,14 @@ if TYPE_CHECKING:
 
 # Names load on first use, so `--help` and the pytest plugin pay for neither httpx nor pydantic.
 _EXPORTS = {
-    "agent": "Agent ResumeOptions RunOptions",
+    "agent": "Agent",
     "client": "Client",
     "images": "Image",
     "quirks.model": "ModelInfo Template",
     "recording.player": "Player",
     "recording.recorder": "Recorder",
     "results": "Call Result Usage",
+    "runs": "ResumeOptions RunOptions",
     "streams": "AsyncStream Stream",
     "writes.approval": "Defer Deny",
     "tools.functions": "Context IdempotencyKey",

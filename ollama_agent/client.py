@@ -63,15 +63,19 @@ class Client:
 
     def embed(self, payload: Payload, **fixtures: Unpack[FixtureOptions]) -> Json:
         """Post to `/api/embed`, and return the reply. `embeddings` has a vector for each input."""
-        return Stream[Json, Reply](self._work("embed", payload, fixtures)).finish().last
+        return (
+            Stream[Json, Reply](self._work("embed", payload, fixtures, is_embed=True)).finish().last
+        )
 
     async def aembed(self, payload: Payload, **fixtures: Unpack[FixtureOptions]) -> Json:
         """`embed` for async code."""
-        return (
-            await AsyncStream[Json, Reply](self._work("aembed", payload, fixtures)).finish()
-        ).last
+        work = self._work("aembed", payload, fixtures, is_embed=True)
+        reply = await AsyncStream[Json, Reply](work).finish()
+        return reply.last
 
-    def _work(self, method: str, payload: Payload, fixtures: FixtureOptions) -> Work[Reply]:
+    def _work(
+        self, method: str, payload: Payload, fixtures: FixtureOptions, is_embed: bool = False
+    ) -> Work[Reply]:
         backends.check_keywords(f"Client.{method}", fixtures, FixtureOptions)
         try:
             body = payload if isinstance(payload, bytes) else jsonio.encode(dict(payload))
@@ -81,14 +85,15 @@ class Client:
         except ValueError as error:
             raise DefinitionError(f"The payload must be a JSON object: {error}.") from None
         request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
-        if is_embed := method.endswith("embed"):
+        if is_embed:
             request = request._replace(streamed=False, path="/api/embed")
         for message in ignored_settings(fields, EMBED_FIELDS if is_embed else FIELDS):
             warnings.warn(message, stacklevel=3)
         server = Server(
             self._host, self._headers, self._timeout, backends.transport(self._transport)
         )
-        reply, scope = Reply(streamed=request.streamed), RunScope.of_request(server.host.secrets)
+        reply = Reply(streamed=request.streamed)
+        scope = RunScope.of_request(server.host.secrets)
 
         def post(sender: Sender) -> Effects[None]:
             try:
@@ -103,12 +108,13 @@ class Client:
                 if scope.outer:
                     scope.outer.usages.append(reply.usage)
 
-        return Work(backends.with_backend(server, scope, fixtures, post), server, lambda: reply)
+        return Work(backends.with_sender(server, scope, fixtures, post), server, lambda: reply)
 
 
 def _embed_fault(request: Json, reply: Reply) -> AgentError | None:
     """Return the server's refusal, or an error if there is not one vector for each input."""
-    given, vectors = request.get("input") or [], reply.last.get("embeddings")
+    given = request.get("input") or []
+    vectors = reply.last.get("embeddings")
     count = len(given) if isinstance(given, list) else 1
     if refusal := reply.refusal(str(request.get("model"))):
         return refusal

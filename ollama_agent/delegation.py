@@ -7,19 +7,23 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 from pydantic import AfterValidator
 
+from . import runs
 from ._util import jsonio
 from ._util.effects import Effect, Effects, intercepted
-from .backends.live import LiveBackend
+from .backends.live import DelegatingTool, LiveBackend
 from .backends.nesting import ActiveCall
 from .errors import ContextOverflow, IncompleteReply, LimitReached, Paused
+from .events import Event
+from .loop.config import Config
 from .loop.inputs import prompt_input, resume_input
 from .loop.state import RunInput
 from .results import Result
-from .tools.calls import Approval, CallState, Outcome, as_text, unknown
+from .streams import Stream
+from .tools.calls import CallState, Outcome, as_text, unknown
 from .tools.functions import Context
-from .tools.tool import Tool
 from .writes.approval import ApprovalChain
 from .writes.ledger import latest_attempts
+from .writes.progress import Approval
 from .writes.shared import SharedWrite
 
 
@@ -37,12 +41,14 @@ def _not_blank(prompt: str) -> str:
     return prompt
 
 
-class AgentTool(Tool[..., Any]):
-    """What `Agent.as_tool` returns. `agent` is the inner agent."""
+class AgentTool(DelegatingTool):
+    """What `Agent.as_tool` returns."""
+
+    agent: Config
 
     def __init__(
         self,
-        agent: Any,
+        agent: Config,
         name: str,
         description: str,
         output: Any,
@@ -56,26 +62,30 @@ class AgentTool(Tool[..., Any]):
             Args:
                 prompt: The whole request, with every name and number that it needs.
             """
-            return _answer(agent.run(prompt, output=output, context=context))
+            given = prompt_input(agent, prompt, output, {"context": context})
+            work = runs.prepare(agent, runs.WHOLE, given, {})
+            return _answer(Stream[Event, Result](work).finish())
 
         super().__init__(ask, name=name, description=description, **options)
-        self.agent, self._output, self._options = agent, output, options
+        self.agent = agent
+        self._output = output
+        self._options = options
 
     def __reduce__(self) -> tuple[Any, ...]:
         rebuild = functools.partial(AgentTool, **self._options)
         return rebuild, (self.agent, self.name, self.description, self._output)
 
     def delegate(self, call: CallState, outer: LiveBackend, inside: ActiveCall) -> Effects[None]:
-        """End the call with the agent's answer, or leave it pending with the agent's pause."""
         agent = self._within(outer)
-        work = agent._work(outer.method, self._input(agent, call, outer), {}, outer)
+        work = runs.prepare(agent, outer.mode, self._input(agent, call, outer), {}, outer.clock)
         outer.server.inner.append(work.server)
 
         def pass_on(step: Effect | list[Any]) -> Effects[Any]:
             if isinstance(step, Effect):
                 return (yield step)
-            for event in step:
-                work.observe(event)
+            if work.observe:
+                for event in step:
+                    work.observe(event)
             yield inside.take_events()
 
         def writes() -> list[SharedWrite]:
@@ -86,9 +96,11 @@ class AgentTool(Tool[..., Any]):
             yield from intercepted(work.effects, pass_on)
         except Paused as paused:
             waiting = [replace(each, id=f"{call.id}/{each.id}") for each in paused.calls]
-            call.approval = Approval(False, paused.id, "", jsonio.decode(paused.state), waiting)
+            call.write.approval = Approval(
+                reading=paused.id, inner=jsonio.decode(paused.state), waiting=waiting
+            )
             if made := writes():  # For a history in which the pause is never resumed.
-                call.output = f"{self.name} waits for approval.{_listed(made)}"
+                call.outcome = Outcome("pending", f"{self.name} waits for approval.{_listed(made)}")
             return
         except (ContextOverflow, IncompleteReply, LimitReached) as error:
             _end(call, Outcome("failed", f"Error: {error}"), writes())
@@ -101,21 +113,24 @@ class AgentTool(Tool[..., Any]):
             _end(call, Outcome.of(_answer(work.so_far()), can_see), writes())
         call.seconds = time.monotonic() - started
 
-    def _within(self, outer: LiveBackend) -> Any:
+    def _within(self, outer: LiveBackend) -> Config:
         """Return the agent, with what it takes from the outer one where it has none itself."""
         agent, config = self.agent, outer.config
-        chain = config.approve and ApprovalChain.of(config.approve).inside(agent.approve)
-        return agent.replace(
-            approve=chain or agent.approve,
+        approve = agent.approve
+        if config.approve:
+            approve = ApprovalChain.of(config.approve).inside(agent.approve)
+        return replace(
+            agent,
+            approve=approve,
             caller=agent.caller or config.caller,
             tool_timeout=agent.tool_timeout or config.tool_timeout,
         )
 
-    def _input(self, agent: Any, call: CallState, outer: LiveBackend) -> RunInput:
+    def _input(self, agent: Config, call: CallState, outer: LiveBackend) -> RunInput:
         context, state = outer.given.context, outer.given.state
-        if call.approval and call.approval.inner:
-            saved = jsonio.compact(call.approval.inner)
-            return resume_input(saved, call.decisions, self._output, context)
+        if call.write.approval and call.write.approval.inner:
+            saved = jsonio.compact(call.write.approval.inner)
+            return resume_input(saved, call.write.decisions, self._output, {"context": context})
         given = prompt_input(agent, call.values["prompt"], self._output, {"context": context})
         # Not random, so that two resumes of one state give its writes the same keys.
         given.state.id = jsonio.digest([state.id, state.steps, call.index])

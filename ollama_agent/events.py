@@ -150,6 +150,7 @@ def as_json(event: HookEvent, *, payloads: bool = False, causes: bool = False) -
             fields["event"] = as_json(event.event, payloads=payloads, causes=causes)
         case RunEnded(result, error):
             fields["result"] = {"text": result.text, "calls": result.calls, "usage": result.usage}
-            fields["error"] = error and (str(error) if causes else type(error).__name__)
+            if error:
+                fields["error"] = str(error) if causes else type(error).__name__
     kind = re.sub(r"\B(?=[A-Z])", "_", type(event).__name__).lower()
     return {"type": kind, **to_jsonable_python(fields)}

@@ -5,10 +5,10 @@ from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
+from .statuses import Status
 from .wire.messages import Message
 
 Json = dict[str, Any]
-Status = Literal["pending", "ok", "invalid", "denied", "failed", "unknown"]
 RunTools = bool | Literal["reads"]
 Output = TypeVar("Output", default=Any)
 
@@ -53,7 +53,12 @@ class Usage:
         )
 
     def __sub__(self, other: "Usage") -> "Usage":
-        return self + Usage(*(-each for each in vars(other).values()))
+        return Usage(
+            self.requests - other.requests,
+            self.prompt_tokens - other.prompt_tokens,
+            self.output_tokens - other.output_tokens,
+            self.seconds - other.seconds,
+        )
 
 
 @dataclass(frozen=True)

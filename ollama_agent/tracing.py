@@ -9,6 +9,7 @@ from ._util.text import one_line
 from .errors import Paused
 from .events import HookEvent, Request, Response, Retry, RunEnded, RunStarted, ToolResult
 from .results import Call, Json, Usage
+from .statuses import is_error
 from .tools.calls import as_text
 from .wire.messages import messages_of, objects
 from .wire.reply import Reply
@@ -25,7 +26,6 @@ _OPTIONS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "seed")},
     **{name: name for name in ("frequency_penalty", "presence_penalty")},
 }
-_CALL_ERRORS = ("invalid", "failed", "unknown")
 
 
 @dataclass
@@ -145,7 +145,7 @@ class Tracing:
         span.set_attribute("ollama_agent.call.status", call.status)
         if self._content:
             span.set_attribute("gen_ai.tool.call.result", as_text(call.output))
-        if call.status in _CALL_ERRORS:
+        if is_error(call.status):
             self._set_error(span, call.status, as_text(call.output))
         run.calls.pop(call.id).end(int(result.ended_at * 1e9))
 

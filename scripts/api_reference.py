@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import is_typeddict
+
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 MODULES = ["", ".events", ".testing", ".evals", ".mcp", ".tracing"]
 INTRODUCTION = """# API reference
@@ -51,14 +53,15 @@ def describe_class(name: str, cls: type) -> Iterator[str]:
     if inspect.isfunction(init) and has_source(init) and not bases and "Stream" not in name:
         yield f"```text\n{signature(init, name).removesuffix(' -> None')}\n```\n"
     yield prose(cls.__doc__ or "") + (f" A kind of `{'` and `'.join(bases)}`.\n" if bases else "\n")
-    ours = [each for each in reversed(cls.__mro__) if each.__module__.startswith("ollama_agent")]
+    ours = [each for each in lineage(cls) if each.__module__.startswith("ollama_agent")]
     fields = [
         line
         for each in ours
         for line in field_lines(tree(each))
         if "Args:" not in (cls.__doc__ or "")
     ]
-    yield from ["\n".join(fields) + "\n"] if fields and name not in ONLY else ()
+    if fields and name not in ONLY:
+        yield "\n".join(dict.fromkeys(fields)) + "\n"
     members = {key: member for each in ours for key, member in vars(each).items() if key[0] != "_"}
     for key, member in members.items():
         member = getattr(member, "__func__", member)
@@ -66,8 +69,16 @@ def describe_class(name: str, cls: type) -> Iterator[str]:
             continue
         if isinstance(member, property):
             yield f"**`{name}.{key}`** {prose(member.__doc__ or '')}\n"
-        elif inspect.isfunction(member):
+        elif inspect.isfunction(member) and member.__module__.startswith("ollama_agent"):
             yield from function(member, f"{name}.{key}")
+
+
+def lineage(cls: type) -> list[type]:
+    """Return a class after its ancestors. A `TypedDict` has none of those in its `__mro__`."""
+    if not is_typeddict(cls):
+        return list(reversed(cls.__mro__))
+    parents = filter(is_typeddict, getattr(cls, "__orig_bases__", ()))
+    return list(dict.fromkeys([*(each for parent in parents for each in lineage(parent)), cls]))
 
 
 def function(value: Any, name: str) -> Iterator[str]:
@@ -79,7 +90,7 @@ def signature(value: Any, name: str) -> str:
     """As it is written, so that it is the same under every version of Python."""
     node = tree(value)
     arguments = re.sub(r"^(self|cls)(, |$)", "", ast.unparse(node.args))
-    prefix = "async " * isinstance(node, ast.AsyncFunctionDef)
+    prefix = "async " if isinstance(node, ast.AsyncFunctionDef) else ""
     text = f"{prefix}{name}({arguments}) -> {ast.unparse(node.returns) if node.returns else None}"
     return textwrap.fill(text, 100, subsequent_indent="    ")
 
@@ -90,7 +101,8 @@ def field_lines(node: ast.ClassDef) -> Iterator[str]:
         if isinstance(each, ast.AnnAssign) and (name := ast.unparse(each.target))[0] != "_":
             is_internal = "repr=False" in ast.unparse(each) and name not in notes
             hint = ast.unparse(each.annotation).strip("'")
-            yield from () if is_internal else [f"- `{name}: {hint}` {notes.get(name, '')}".rstrip()]
+            if not is_internal:
+                yield f"- `{name}: {hint}` {notes.get(name, '')}".rstrip()
 
 
 def attributes(node: Any) -> dict[str, str]:

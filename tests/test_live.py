@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
-from ollama_agent.calling import recovery
+from ollama_agent.calling.modes import read_recorded
 from ollama_agent.events import Text
 from ollama_agent.examples import shop
 from ollama_agent.wire.host import resolve
@@ -70,9 +70,7 @@ def test_the_parser_renames_a_call_and_the_raw_tokens_reveal_it():
         .finish()
     )
     assert [call["function"]["name"] for call in reply.calls] == ["delete_file"]
-    assert [each.name for each in recovery.parse(reply, recovery.Expected.of(payload)).calls] == [
-        "delete_file_preview"
-    ]
+    assert [each.name for each in read_recorded(payload, reply).calls] == ["delete_file_preview"]
 
 
 def test_a_required_call_and_a_typed_answer():

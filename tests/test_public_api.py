@@ -51,7 +51,7 @@ def test_types(tmp_path):
 
 
 def test_replace_takes_every_setting():
-    fields = {field.name for field in dataclasses.fields(Agent) if field.init}
+    fields = {field.name for field in dataclasses.fields(Agent) if field.init} - {"_runtime"}
     assert Settings.__annotations__.keys() == fields
     assert [name for name in fields if name not in Agent.__doc__] == []
 
@@ -98,5 +98,5 @@ def test_the_client_loads_nothing_of_the_agent():
     code = "import sys; from ollama_agent import Client; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     packages = {name.split(".")[1] for name in loaded.split() if name.startswith("ollama_agent.")}
-    base = {"_util", "errors", "events", "results"}
+    base = {"_util", "errors", "events", "results", "statuses", "writes"}
     assert packages == base | {"backends", "client", "streams", "wire"}

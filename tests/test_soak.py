@@ -12,7 +12,7 @@ import pytest
 import redis
 
 from ollama_agent import AgentError, Context, Defer, DefinitionError, Deny, Paused, tool
-from ollama_agent.calling.json_form import result_in
+from ollama_agent.calling.modes import result_in
 from tests.support.droppers import Redis
 from tests.support.fake import DROP, ENGINES, Overflow, Raw, Say, call, capture, line, tagged_calls
 from tests.support.helpers import Mode, statuses
@@ -113,7 +113,7 @@ def test_every_conversation_ends_right_or_in_a_named_error(
         # After a reply that failed, the request is in JSON, with results in user messages.
         said = [message for message in request["messages"] if message["role"] != "system"]
         number = int(said[0]["content"])
-        results = (m["content"] if m["role"] == "tool" else result_in(m["content"]) for m in said)
+        results = map(result_in, said)
         told = list(filter(None, results))
         unknown = sum(text.startswith("Outcome unknown") for text in told)
         asked = sum(message["content"] == str(number) for message in request["messages"])

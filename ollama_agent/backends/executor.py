@@ -15,7 +15,6 @@ from ..loop.rounds import BeforeWrite
 from ..tools.calls import (
     INTERRUPTED,
     MAX_RESULT,
-    Approval,
     CallState,
     Outcome,
     as_text,
@@ -31,6 +30,7 @@ from ..writes import failures
 from ..writes.approval import ApprovalChain, Approver, Defer, denial, fingerprint
 from ..writes.ledger import Ledger
 from ..writes.memory import UnknownWrite, settle_late
+from ..writes.progress import Approval
 from ..writes.write import Write
 from .nesting import ActiveCall
 
@@ -86,15 +86,18 @@ class Executor:
         """Make a write if every check lets it. None: it waits, for a decision or for its turn."""
         if self.active.run.policy.only_stand_ins and not self.ledger.toolbox[call.name].is_stand_in:
             return not_run("writes do not run in an evaluation.")
-        if not (self.approve or call.approval):
+        if not (self.approve or call.write.approval):
             return not_run("this tool needs approval, and nobody can give it.")
         write = Write(self.ledger, call, earlier)
-        call.key, call.is_repeat = write.stored_key(INTERRUPTED), write.is_visibly_done_in_run
+        call.write.key, call.write.is_repeat = (
+            write.stored_key(INTERRUPTED),
+            write.is_visibly_done_in_run,
+        )
         outcome = yield from self._seek_approval(write)
-        must_wait = call.awaits_decision or any(each.is_pending for each in earlier)
+        must_wait = call.write.awaits_decision or any(each.is_pending for each in earlier)
         if outcome is None and not must_wait:
             outcome = yield from self._make_if_still_right(write, before_write)
-        call.key = write.stored_key(outcome)
+        call.write.key = write.stored_key(outcome)
         return outcome
 
     def _seek_approval(self, write: Write) -> Effects[Outcome | None]:
@@ -104,9 +107,9 @@ class Executor:
         if isinstance(repeat, Outcome):
             return repeat
         # An approval from before a pause was given without knowing of the repeat.
-        if repeat and repeat.refusal and (call.approval or not chain.person):
+        if repeat and repeat.refusal and (call.write.approval or not chain.person):
             return write.refuse(repeat)
-        if call.approval:
+        if call.write.approval:
             return None
         reading = yield from self._read_state(write)
         with self.clock.stopped():
@@ -117,15 +120,15 @@ class Executor:
             return write.refuse(repeat)
         if decision is not True and not isinstance(decision, Defer):
             return denial(decision)
-        call.approval = Approval(decision is True, reading)
+        call.write.approval = Approval(decision is True, reading)
         return None
 
     def _make_if_still_right(
         self, write: Write, before_write: BeforeWrite | None
     ) -> Effects[Outcome]:
         """Make an approved write, unless something has changed since its approval."""
-        assert write.call.approval
-        if (yield from self._read_state(write)) != write.call.approval.reading:
+        assert write.call.write.approval
+        if (yield from self._read_state(write)) != write.call.write.approval.reading:
             return write.outcome_of_other_resume() or _STATE_CHANGED
         if self.clock.is_up:
             return _OUT_OF_TIME

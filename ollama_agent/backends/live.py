@@ -1,16 +1,15 @@
-"""The real server and the real tools, and what an agent's runs learn of them."""
+"""The real server and the real tools."""
 
-import threading
-import time
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from .._util import jsonio
 from .._util.effects import Clock, Effects, sleep
 from .._util.secrets import Secrets
-from ..calling.recovery import ParsedReply
-from ..errors import DefinitionError, OllamaError
+from ..calling.protocol import ParsedReply
+from ..errors import DefinitionError
 from ..loop.backend import FirstRequest
 from ..loop.config import Config
 from ..loop.request import base_fields
@@ -18,88 +17,34 @@ from ..loop.rounds import BeforeWrite
 from ..loop.state import Resume, RunInput
 from ..quirks.model import ModelInfo
 from ..quirks.probe import Probe
+from ..results import Json
 from ..tools.calls import CallState, unknown
 from ..tools.exceptions import describe
+from ..tools.tool import Tool
 from ..wire.http import Server
 from ..wire.reply import Reply
 from ..writes.approval import as_json
 from ..writes.ledger import Ledger
-from ..writes.memory import UnknownWrite
 from ..writes.write import Write
 from .executor import Executor
-from .nesting import ActiveCall, RunScope, WritePolicy
-
-_PATIENCE_SECONDS = 60.0
+from .nesting import ActiveCall, RunScope
 
 
-class ModelCache:
-    """What has been learned about each model of each server."""
+class RunMode(NamedTuple):
+    """How a run is driven. The agents that it delegates to are driven in the same way."""
 
-    def __init__(self) -> None:
-        self._models: dict[object, ModelInfo] = {}
-        self._windows: dict[object, int] = {}
-        """Kept apart, since a window can grow for a model whose look-ups failed."""
-        self._learning = threading.Lock()
-
-    def known(self, server: Server, model: str) -> ModelInfo | None:
-        return self._models.get(_key(server, model))
-
-    def remember(self, server: Server, model: str, info: ModelInfo) -> None:
-        key = _key(server, model)
-        self._windows[key] = max(info.num_ctx or 0, self._windows.get(key, 0))
-        # If a look-up failed, `info` has gaps, which the next run must ask about again.
-        if known := self._models.get(key):
-            largest = self._windows[key] or None
-            self._models[key] = replace(
-                info, num_ctx=largest, template=known.template, loses_calling=known.loses_calling
-            )
-
-    def get(self, server: Server, config: Config) -> Effects[ModelInfo]:
-        """Ask the server what is not known yet. Runs that start together ask once."""
-        key = _key(server, config.model)
-        # Polled, since blocking on the lock would stall an event loop whose task holds it.
-        give_up = time.monotonic() + min(_PATIENCE_SECONDS, server.timeout)
-        while (info := self._models.get(key)) is None or _lacks_template(config, info):
-            is_first = self._learning.acquire(blocking=False)
-            try:
-                if is_first or time.monotonic() > give_up:
-                    info = yield from self._learn(key, Probe(server), config)
-                    break
-                yield from sleep(0.01)
-            finally:
-                if is_first:
-                    self._learning.release()
-        window = max(info.num_ctx or 0, self._windows.get(key, 0))
-        return replace(info, num_ctx=min(window, config.max_context) or None)
-
-    def _learn(self, key: object, probe: Probe, config: Config) -> Effects[ModelInfo]:
-        info = self._models.get(key) or (yield from probe.basics(config.model))[0]
-        if _lacks_template(config, info):
-            base = {"model": config.model, **base_fields(config, info)}
-            try:
-                info = yield from probe.with_template(info, base)
-            except OllamaError:
-                info = replace(info, can_render=False)
-        if not probe.may_know_more_later:
-            self._models[key] = info
-        return info
+    is_followed: bool
+    """Someone reads its events from a stream."""
+    is_streamed: bool
+    """Its requests ask for their replies in chunks."""
 
 
-def _key(server: Server, model: str) -> object:
-    return server.host.url, server.transport, model
+class DelegatingTool(Tool[..., Any], ABC):
+    """A tool whose call is a run of its own, which can pause with the run around it."""
 
-
-def _lacks_template(config: Config, info: ModelInfo) -> bool:
-    return config.adapt and bool(config.toolbox) and info.can_render and not info.template
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Runtime:
-    """What an agent shares with its copies, and how a front end wants their writes to run."""
-
-    models: ModelCache = field(default_factory=ModelCache)
-    unknown_writes: list[UnknownWrite] = field(default_factory=list)
-    policy: WritePolicy | None = None
+    @abstractmethod
+    def delegate(self, call: CallState, outer: "LiveBackend", inside: ActiveCall) -> Effects[None]:
+        """End the call with the inner run's answer, or leave it pending with that run's pause."""
 
 
 class LiveBackend:
@@ -111,33 +56,36 @@ class LiveBackend:
         given: RunInput,
         server: Server,
         clock: Clock,
-        runtime: Runtime,
         scope: RunScope,
-        method: str,
+        mode: RunMode,
     ) -> None:
-        self.config, self.given, self.scope, self.method = config, given, scope, method
-        self.server, self.clock = server, clock
+        self.config = config
+        self.given = given
+        self.server = server
+        self.clock = clock
+        self.scope = scope
+        self.mode = mode
         self.ledger = Ledger(
             given.state,
             config.toolbox,
             given.context,
             _caller_of(config, given.context, scope.secrets),
-            runtime.unknown_writes,
+            config._runtime.unknown_writes,
             around=scope.outer.writes if scope.outer else None,
             paused=given.resume.reply.calls if given.resume else (),
         )
         self.send = server.send
-        self._models = runtime.models
+        self._models = config._runtime.models
 
     def run(
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         config, state = self.config, self.given.state
-        tool: Any = config.toolbox[call.name]
+        tool = config.toolbox[call.name]
         active = ActiveCall(
             self.scope, call.snapshot(), state.steps, call.index, self.ledger.inside(call)
         )
-        if tool.agent:
+        if isinstance(tool, DelegatingTool):
             running = tool.delegate(call, self, active)
         else:
             can_see = state.model_info.has_vision
@@ -152,8 +100,8 @@ class LiveBackend:
             state.add_usage_of_call(active.usages)
             call.calls = [each for calls in list(active.inner_calls.values()) for each in calls]
             self.ledger.note_inner_writes(call, active.writes)
-            has_failed = call.status in ("failed", "pending") and not call.approval
-            if has_failed and call.has_inner_writes and not tool.agent:
+            has_failed = call.status in ("failed", "pending") and not call.write.approval
+            if has_failed and call.write.has_inner_writes and not tool.agent:
                 call.end(
                     unknown("it ended after an agent inside it began a write. Do not repeat it.")
                 )
@@ -166,9 +114,12 @@ class LiveBackend:
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         if self.given.resume:
             self._check_denials(self.given.resume)
-        info = yield from self._models.get(self.server, self.config)
-        grown_before_pause = self.given.state.model_info.num_ctx
-        return replace(info, num_ctx=max(info.num_ctx or 0, grown_before_pause or 0) or None)
+        config = self.config
+        base = self._base_request if config.adapt and config.toolbox else None
+        info = yield from self._models.get(self.server, config.model, base)
+        window = min(info.num_ctx or 0, config.max_context)
+        grown_before_pause = self.given.state.model_info.num_ctx or 0
+        return replace(info, num_ctx=max(window, grown_before_pause) or None)
 
     def note(self, reply: Reply, parsed: ParsedReply) -> None:
         """Do nothing: only a recording keeps this."""
@@ -184,6 +135,9 @@ class LiveBackend:
 
     def remember(self, info: ModelInfo) -> None:
         self._models.remember(self.server, self.config.model, info)
+
+    def _base_request(self, info: ModelInfo) -> Json:
+        return {"model": self.config.model, **base_fields(self.config, info)}
 
     def _check_denials(self, resume: Resume) -> None:
         """Refuse to deny a write that another resume has made: the model would hear "Not run"."""

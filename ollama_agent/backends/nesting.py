@@ -5,6 +5,7 @@ any thread that is started through `contextvars.copy_context().run`.
 """
 
 import contextvars
+import copy
 import itertools
 import os
 import time
@@ -17,9 +18,13 @@ from .._util.effects import Effect, Effects, intercepted
 from .._util.secrets import Secrets
 from ..errors import AgentError, DefinitionError
 from ..events import EventHook, HookEvent, Nested, RunEnded, RunStarted
-from ..results import Call, Usage
+from ..results import Call, RunTools, Usage
+from ..writes.policy import WritePolicy
 
 if TYPE_CHECKING:
+    from ..recording.fixture import Step
+    from ..recording.player import Player
+    from ..recording.recorder import Recorder
     from ..writes.shared import SharedWrites
 
 T = TypeVar("T")
@@ -28,13 +33,15 @@ MAX_DEPTH = 5
 """How many agents may run one inside the other, below the first."""
 
 
-class WritePolicy(NamedTuple):
-    """How a front end wants writes to run."""
+class Replay(NamedTuple):
+    """A fixture that is being played."""
 
-    outlast_cancelling: bool = False
-    """An async write goes on when its run is cancelled, and settles its own outcome."""
-    only_stand_ins: bool = False
-    """No real write runs, as in an evaluation."""
+    player: "Player"
+    run_tools: RunTools | None
+    goes_live: bool = False
+    """It plays only until something differs."""
+    forked: "list[Step] | None" = None
+    """For an agent inside a call of a fork, the steps that it plays before it goes live."""
 
 
 @dataclass(eq=False, repr=False)
@@ -52,11 +59,10 @@ class RunScope:
     hooks: tuple[EventHook, ...] = ()
     is_followed: bool = False
     """Someone reads its events, or those of a run around it, from a stream."""
-    replay: Any = None
-    """The `Replay` that it is part of."""
+    replay: Replay | None = None
     replayed_step: int = 0
-    recorders: dict[Any, tuple[int, int]] = field(default_factory=dict)
-    """For each `Recorder`, this run's index and its latest step."""
+    recorders: "dict[Recorder, tuple[int, int]]" = field(default_factory=dict)
+    """For each recording, this run's index and its latest step."""
     invocation_id: str = field(default_factory=lambda: os.urandom(8).hex())
 
     @classmethod
@@ -78,10 +84,12 @@ class RunScope:
     ) -> "RunScope":
         """Return the scope of a run that starts now."""
         scope = cls.of_request(secrets)
-        scope.id, scope.is_followed = id, is_followed
+        scope.id = id
+        scope.is_followed = is_followed
         if outer := scope.outer:
             outer.check_depth()
-            scope.depth, scope.hooks = outer.run.depth + 1, outer.run.hooks
+            scope.depth = outer.run.depth + 1
+            scope.hooks = outer.run.hooks
             scope.is_followed = is_followed or outer.run.is_followed
         if scope.parent:
             scope.policy = scope.parent.policy
@@ -106,16 +114,18 @@ class RunScope:
     def report(self, event: HookEvent) -> HookEvent:
         """Give an event its ids, show it to the hooks, and pass it to the run around this one."""
         if self.hooks and not isinstance(event, Nested):
-            vars(event).update(run_id=self.id, invocation_id=self.invocation_id)
-            vars(event).update(parent_id=self.outer.run.invocation_id if self.outer else "")
+            parent_id = self.outer.run.invocation_id if self.outer else ""
+            event = _with_ids(event, self.id, self.invocation_id, parent_id)
             for hook in self.hooks:
                 try:
                     hook(event)
                 except Exception as error:  # A broken hook must not stop a run between two writes.
                     self.secrets.log.error("on_event raised", exc_info=error)
-        is_passed_on = self.outer and self.outer.run.is_followed and not self.outer.has_ended
-        if self.outer and is_passed_on and not isinstance(event, RunStarted | RunEnded):
-            self.outer.events.append(Nested(self.outer.call.id, event))
+        if isinstance(event, RunStarted | RunEnded):  # These are for hooks only.
+            return event
+        call = self.outer
+        if call and call.run.is_followed and not call.has_ended:
+            call.events.append(Nested(call.call.id, event))
         return event
 
 
@@ -203,7 +213,19 @@ _holding_back: list[ActiveCall] = []
 """The replayed or evaluated calls whose tools are running now. It is empty at any other time."""
 
 
+def _with_ids(event: HookEvent, run_id: str, invocation_id: str, parent_id: str) -> HookEvent:
+    """Return a copy of an event that says which run it is from."""
+    # No constructor takes the ids, since most events never get any and a stream makes thousands.
+    stamped = copy.copy(event)
+    object.__setattr__(stamped, "run_id", run_id)
+    object.__setattr__(stamped, "invocation_id", invocation_id)
+    object.__setattr__(stamped, "parent_id", parent_id)
+    return stamped
+
+
 def current() -> ActiveCall | None:
     """Return the call that this code runs in. Once a tool has returned, what it started is free."""
     call = _active_call.get()
-    return call if call and (not call.has_ended or call.is_overdue) else None
+    if call is None or (call.has_ended and not call.is_overdue):
+        return None
+    return call

@@ -10,12 +10,14 @@ from typing import Any
 from .._util import jsonio
 from .._util.effects import Effects, blocking
 from .._util.secrets import Secrets
-from ..calling.recovery import ParsedReply, served_calls
+from ..calling.protocol import ParsedReply
+from ..calling.recovery import served_calls
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
 from ..formats.endpoints import CHAT
 from ..loop.backend import Backend, FirstRequest, Job
-from ..loop.config import result_limit
+from ..loop.config import RECORDED_SETTINGS, result_limit
 from ..loop.rounds import BeforeWrite
+from ..loop.state import Resume
 from ..quirks.model import ModelInfo
 from ..recording.fixture import Fixture
 from ..recording.folder import paused_beside
@@ -31,28 +33,31 @@ from ..writes.approval import as_json
 from .live import LiveBackend
 from .nesting import RunScope
 
-_SETTINGS = (
-    *("model", "calling", "adapt", "single_round", "drop_old_turns", "retries", "max_steps"),
-    *("max_repeats", "max_total_tokens", "max_seconds", "max_context", "max_result"),
-)
 
-
-def recording(
-    target: Location | Recorder,
-    live: object,
-    scope: RunScope,
-    is_optional: bool,
-    job: Job,
-    inner: Any,
+def recording_request(
+    target: Location | Recorder, scope: RunScope, is_optional: bool, job: Job[Sender], inner: Sender
 ) -> Effects[None]:
-    """Do `job` with `inner`, and record it. A replay need not repeat what `is_optional`."""
-    run = live if isinstance(live, LiveBackend) else None
+    """Do a client's `job` with `inner`, and record it. A replay may skip what `is_optional`."""
+    if isinstance(target, Recorder):
+        yield from job(RecordingSender(target, inner, scope, is_optional))
+    else:
+        own = Recorder(target)
+        yield from _closing(own, recording_request(own, scope, is_optional, job, inner))
+
+
+def recording_run(
+    target: Location | Recorder,
+    live: LiveBackend,
+    is_optional: bool,
+    job: Job[Backend],
+    inner: Backend,
+) -> Effects[None]:
+    """Do an agent's `job` with `inner`, and record it. A replay may skip what `is_optional`."""
     if not isinstance(target, Recorder):
-        own = Recorder(target, after=_holding_pause(target, run))
-        return (yield from _closing(own, recording(own, live, scope, is_optional, job, inner)))
-    if run is None:
-        return (yield from job(RecordingSender(target, inner, scope, is_optional)))
-    backend = RecordingBackend(target, inner, is_optional, run)
+        own = Recorder(target, after=_holding_pause(target, live.given.resume))
+        yield from _closing(own, recording_run(own, live, is_optional, job, inner))
+        return
+    backend = RecordingBackend(target, inner, is_optional, live)
     try:
         yield from job(backend)
     except BaseException as error:
@@ -62,12 +67,13 @@ def recording(
     backend.finish(None)
 
 
-def _holding_pause(path: Location, run: LiveBackend | None) -> Fixture | None:
-    """Return the recording at or beside `path` that the run resumes from, to add to it."""
-    resume = run and run.given.resume
-    for place in (Path(path), paused_beside(Path(path).resolve())) if resume else ():
-        parts = fixture.parts if (fixture := peek(place)) else ()
-        if resume and any(part.record.paused == resume.pause_id for part in parts):
+def _holding_pause(path: Location, resume: Resume | None) -> Fixture | None:
+    """Return the recording at or beside `path` that a run resumes from, to add to it."""
+    if resume is None:
+        return None
+    for place in (Path(path), paused_beside(Path(path).resolve())):
+        fixture = peek(place)
+        if fixture and any(part.record.paused == resume.pause_id for part in fixture.parts):
             return load(place)
     return None
 
@@ -156,15 +162,16 @@ class RecordingBackend(RecordingSender):
         record = RunRecord.model_construct(
             question=given.question,
             history=given.history,
-            tool_choice=state.tool_choice,
             in_tool=bool(self._called_by),
             format=jsonio.compact(state.output_schema) if state.output_schema else "",
-            options=state.options or {},
-            settings={name: value for name in _SETTINGS if (value := getattr(config, name))},
+            settings={
+                name: value for name in RECORDED_SETTINGS if (value := getattr(config, name))
+            },
             model_info=info,
             remote_tools=jsonio.compact(remote) if remote else "",
             resumes=given.resume.pause_id if given.resume else "",
             decisions=as_json(given.resume.decisions) if given.resume else {},
+            **state.settings,
         )
         with self._recording():
             self._run = self._recorder.add_run(record)
@@ -186,7 +193,8 @@ class RecordingBackend(RecordingSender):
             self._recorder.has_write = True
             with self._recording():
                 yield from blocking(self._recorder.sync)
-            yield from before_write() if before_write else ()
+            if before_write:
+                yield from before_write()
 
         self._scope.recorders[self._recorder] = self._run or 0, self._step
         yield from self._inner.run(call, earlier, record_intent)
@@ -221,15 +229,15 @@ class RecordingBackend(RecordingSender):
             content=content,
             is_json=is_json and _stays_json(content, secrets),
             images=list(call.images),
-            is_note=call.is_note,
+            is_note=call.outcome.is_note,
             recovered=call.recovered,
             refused=call.is_refused,
             writes=None if call.is_refused else call.writes,
-            key=call.key,
-            repeat=call.is_repeat,
+            key=call.write.key,
+            repeat=call.write.is_repeat,
             limit=limit,
             cut=_cut_to_store(call, limit, secrets) if len(content) > limit or call.told else "",
-            approved=status == "pending" and not call.awaits_decision,
+            approved=status == "pending" and not call.write.awaits_decision,
         )
         # Before its first request, a run has only the calls that it resumed with.
         kind, index = ("calls", self._step - 1) if self._step else ("run calls", self._run or 0)

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, Self
 
 from .._util.effects import Effects, ready
 from .._util.text import one_line
-from ..calling.recovery import ParsedReply
+from ..calling.protocol import ParsedReply
 from ..diffing.change import Change
 from ..diffing.compare import described
-from ..diffing.jsondiff import Profile
+from ..diffing.jsondiff import Place, Profile
 from ..errors import (
     AgentError,
     DefinitionError,
@@ -19,7 +19,7 @@ from ..errors import (
     OllamaError,
     ReplayMismatch,
 )
-from ..loop.backend import Backend, FirstRequest, Job
+from ..loop.backend import Backend, FirstRequest, Job, Outside
 from ..loop.config import result_limit
 from ..loop.rounds import BeforeWrite
 from ..quirks.model import ModelInfo
@@ -30,52 +30,57 @@ from ..recording.player import THREAD_ADVICE, Player, incomplete
 from ..recording.store import Location
 from ..results import Call, Json, RunTools
 from ..tools.arguments import stable
-from ..tools.calls import Approval, CallState, as_text, is_shortened
-from ..wire.http import HttpRequest
+from ..tools.calls import CallState, as_text, is_shortened
+from ..wire.http import HttpRequest, Sender
 from ..wire.messages import messages_of
 from ..wire.reply import Reply
 from ..writes import keys
 from ..writes.approval import as_json
 from ..writes.ledger import status_to_share
+from ..writes.progress import Approval
 from ..writes.shared import SharedWrites
 from ..writes.write import Write
 from .live import LiveBackend
-from .nesting import RunScope
+from .nesting import Replay, RunScope
 
 
-class Replay(NamedTuple):
-    """A fixture to play. With `goes_live`, it plays only until something differs."""
+def replaying_request(
+    server: Sender, run: RunScope, replay: Replay, uses_it_up: bool, job: Job[Sender]
+) -> tuple[Sender, Job[Sender]]:
+    """Return the sender that plays a fixture to a client, and the job to do with it."""
+    run.replay = replay
+    sender = ReplaySender(replay.player, run)
+    if replay.goes_live:
+        return SenderUntilMismatch(replay.player, sender, server), job
+    return sender, _using_up(sender, job) if uses_it_up else job
 
-    player: Any
-    """A `Player`, or before `replaying` a path."""
-    run_tools: RunTools | None
-    goes_live: bool = False
-    forked: list[Step] | None = None
-    """For an agent inside a call of a fork, the steps that it plays before it goes live."""
+
+def replaying_run(
+    live: LiveBackend, replay: Replay, uses_it_up: bool, job: Job[Backend]
+) -> tuple[Backend, Job[Backend]]:
+    """Return the backend that plays a fixture to an agent, and the job to do with it."""
+    live.scope.replay = replay
+    if replay.forked:
+        return ForkBackend(replay.player, replay.forked, live, replay.run_tools), job
+    backend = ReplayBackend(replay.player, live, replay.run_tools)
+    if replay.goes_live:
+        return BackendUntilMismatch(replay.player, backend, live), job
+    return backend, _using_up(backend, job) if uses_it_up else job
 
 
-def replaying(wanted: Replay, live: Any, run: RunScope, job: Job) -> tuple[Any, Job]:
-    """Return the backend, and the job to do with it. A fixture given by path must be used up."""
-    source = wanted.player
-    player = source if isinstance(source, Player) else Player(source, secrets=run.secrets)
-    run.replay, replay = wanted._replace(player=player), ReplaySender(player, run)
-    if isinstance(live, LiveBackend):
-        if wanted.forked:
-            return ForkBackend(player, wanted.forked, live, wanted.run_tools), job
-        replay = ReplayBackend(player, live, wanted.run_tools)
-    if wanted.goes_live:
-        return ReplayUntilMismatch(player, cast(ReplayBackend, replay), live), job
+def _using_up(replay: "ReplaySender", job: Job[Outside]) -> Job[Outside]:
+    """Return a job that also raises if it leaves a recorded step out."""
 
-    def using_it_up(backend: Any) -> Effects[None]:
+    def checked(outside: Outside) -> Effects[None]:
         try:
-            yield from job(backend)
+            yield from job(outside)
         except AgentError as error:
             if not isinstance(error, ReplayMismatch | FixtureError):
                 replay.check_all_used()  # If the recording went further, it did not fail like this.
             raise
         replay.check_all_used()
 
-    return replay, job if player is source else using_it_up
+    return checked
 
 
 class ReplaySender:
@@ -85,9 +90,9 @@ class ReplaySender:
 
     def __init__(self, player: Player, run: RunScope) -> None:
         call = run.outer
-        is_inside = call and not call.has_ended and call.run.replay
-        is_shared = call and is_inside and call.run.replay.player is player
-        self._caller = Caller(call.run.replayed_step, call.index) if call and is_shared else None
+        self._caller: Caller | None = None
+        if call and not call.has_ended and call.run.replay and call.run.replay.player is player:
+            self._caller = Caller(call.run.replayed_step, call.index)
         self._advice = ""
         if run.held_by and run.held_by.run.replay:
             name = one_line(run.held_by.call.name)
@@ -150,7 +155,8 @@ class ReplayBackend(ReplaySender):
             self._check_same("the reply is read in another way", changes)
 
     def refused(self, call: CallState) -> None:
-        record, ends_run = self._recorded(call), self._live.given.state.limit(self._live.config)
+        record = self._recorded(call)
+        ends_run = self._live.given.state.limit(self._live.config)
         if record and record.status != "denied" and not ends_run:
             why = one_line(as_text(call.output))
             raise self._mismatch(f"{one_line(call.name)} was let pass, and is refused now ({why})")
@@ -170,9 +176,9 @@ class ReplayBackend(ReplaySender):
         elif record is None:
             raise self._no_result(name)
         elif record.status == "pending":
-            call.approval = Approval(record.approved)
+            call.write.approval = Approval(record.approved)
         else:
-            call.key = record.key
+            call.write.key = record.key
             self._end_as_recorded(call, record)
 
     def window(self) -> Effects[int | None]:
@@ -191,7 +197,9 @@ class ReplayBackend(ReplaySender):
 
     def _replays_agent(self, call: CallState, record: CallRecord | None) -> bool:
         """Whether the call goes to an agent, whose loop is replayed as the outer one is."""
-        has_steps = call.approval or not record or self._fixture.sent_by(self._caller_of(call))
+        has_steps = (
+            call.write.approval or not record or self._fixture.sent_by(self._caller_of(call))
+        )
         return bool(self._live.config.toolbox[call.name].agent and has_steps)
 
     def _caller_of(self, call: CallState) -> Caller:
@@ -255,15 +263,16 @@ class ReplayBackend(ReplaySender):
                 else "was a write, and is a read now"
             )
             raise self._mismatch(f"{name} {now}", may_be_upgrade=False)
-        call.is_repeat = (
+        call.write.is_repeat = (
             call.writes and Write(self._live.ledger, call, earlier).is_visibly_done_in_run
         )
-        if call.is_repeat != record.repeat and (record.repeat or record.status != "denied"):
-            was, now = ("no", "one") if call.is_repeat else ("a", "none")
+        if call.write.is_repeat != record.repeat and (record.repeat or record.status != "denied"):
+            was, now = ("no", "one") if call.write.is_repeat else ("a", "none")
             raise self._mismatch(f"{name} was {was} repeated write, and is {now} now")
         schema = self._live.config.toolbox[call.name].inlined
-        sides = (stable(each.arguments, schema, call.proposed) for each in (record, call))
-        changes = self._player.changes(("arguments",), next(sides), next(sides))
+        recorded = stable(record.arguments, schema, call.proposed)
+        given_now = stable(call.arguments, schema, call.proposed)
+        changes = self._player.changes(("arguments",), recorded, given_now)
         self._check_same(f"{name} gets other arguments", changes)
 
     def _check_same(self, difference: str, changes: list[Change]) -> None:
@@ -279,7 +288,8 @@ class ReplayBackend(ReplaySender):
 
     def _compare(self, record: CallRecord, call: CallState) -> None:
         """Raise if a tool that ran gave another outcome, and the next request cannot show that."""
-        name, now = one_line(call.name), "" if call.is_pending else as_text(call.output)
+        name = one_line(call.name)
+        now = "" if call.is_pending else as_text(call.output)
         if call.status != record.status:
             difference = f"{name} was `{record.status}`, and is `{call.status}` now"
             raise self._mismatch(f"{difference} ({one_line(now)})" if now else difference)
@@ -289,7 +299,7 @@ class ReplayBackend(ReplaySender):
         asked = messages_of(self._step.request()) if self._step else []
         at, sent = self._result_sent(call) or (len(asked) + 1 + call.index, None)
         path = "messages", at, "content"
-        changes = self._player.changes(path, record.content, now, f"result of {name}")
+        changes = self._player.changes(path, record.content, now, Place.of_result(name))
         if sent != record.content:
             self._check_same(f"{name} gives another result", changes)
         if not changes:
@@ -333,14 +343,14 @@ class ForkBackend(ReplayBackend):
     ) -> None:
         super().__init__(player, live, run_tools)
         self._ahead = iter(steps)
-        self.note, self.refused = live.note, live.refused  # type: ignore[method-assign]
 
     @classmethod
     def at(
         cls, path: Location, step: int | None, live: LiveBackend, run_tools: RunTools | None
     ) -> Self:
         """Fork after a step. With none, go on with the recorded run where it stopped."""
-        fixture = (player := Player(path, secrets=live.scope.secrets)).fixture
+        player = Player(path, secrets=live.scope.secrets)
+        fixture = player.fixture
         fork = cls(player, _first_steps(fixture, step), live, run_tools)
         if step is None:
             check_is_latest(fixture.path)
@@ -355,6 +365,12 @@ class ForkBackend(ReplayBackend):
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         return self._live.start(first_request)
 
+    def note(self, reply: Reply, parsed: ParsedReply) -> None:
+        """Do nothing: a fork may read a reply in another way than the recording did."""
+
+    def refused(self, call: CallState) -> None:
+        """Do nothing: a fork may refuse what the recording let pass."""
+
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
         self._step = step = next(self._ahead, None)
         return self._play(step, request, reply) if step else self._live.send(request, reply)
@@ -364,7 +380,7 @@ class ForkBackend(ReplayBackend):
     ) -> Effects[None]:
         record = _record_of(call, self._step.results if self._step else [])
         if record and keys.was_applied(record.key):
-            call.key = record.key
+            call.write.key = record.key
         scope, inner = self._live.scope, self._inner_steps(call)
         scope.replay, scope.replayed_step = None, self._number
         if record and record.status == "unknown" and not inner:
@@ -400,19 +416,31 @@ class ForkBackend(ReplayBackend):
         self._live.remember(info)
 
     def _add_unknown(self, call: CallState, key: str) -> None:
-        call.key = key
+        call.write.key = key
         if call.name in self._live.config.toolbox:
             Write(self._live.ledger, call, ()).remember(key)
 
 
-class ReplayUntilMismatch:
-    """Replays until anything differs, and is live from then on, so that no tool runs twice.
+class SenderUntilMismatch:
+    """Replays until anything differs, and is live from then on."""
 
-    For a `Client`, `replay` and `live` are only senders, and only `send` is called.
-    """
+    def __init__(self, player: Player, replay: Sender, live: Sender) -> None:
+        self._player = player
+        self._replay = replay
+        self._live = live
 
-    def __init__(self, player: Player, replay: ReplayBackend, live: LiveBackend) -> None:
-        self._player, self._replay, self._live = player, replay, live
+    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
+        if not self._player.misses:
+            with suppress(ReplayMismatch):
+                return (yield from self._replay.send(request, reply))
+        return (yield from self._live.send(request, reply))
+
+
+class BackendUntilMismatch(SenderUntilMismatch):
+    """Also runs tools from the first difference on, so that none runs twice."""
+
+    _replay: ReplayBackend
+    _live: LiveBackend
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         with suppress(ReplayMismatch):
@@ -423,18 +451,13 @@ class ReplayUntilMismatch:
                 self._player.miss(self._player.mismatch("The first request differs."))
         return (yield from self._live.start(first_request))
 
-    def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        with suppress(ReplayMismatch):
-            return (yield from self._current.send(request, reply))
-        return (yield from self._live.send(request, reply))
-
     def run(
         self, call: CallState, earlier: Sequence[CallState], before_write: BeforeWrite | None = None
     ) -> Effects[None]:
         try:
             yield from self._current.run(call, earlier, before_write)
         except ReplayMismatch:
-            if call.is_pending and not call.awaits_decision:
+            if call.is_pending and not call.write.awaits_decision:
                 yield from self._live.run(call, earlier, before_write)
 
     def note(self, reply: Reply, parsed: ParsedReply) -> None:
@@ -464,7 +487,8 @@ def _first_steps(fixture: Fixture, at: int | None) -> list[Step]:
     fixture.check_has_chat()
     if at == 0 or not fixture.chats:
         return []
-    last, turn = fixture.chats[-1] if at is None else fixture.step(at), fixture.turn_at(at)
+    last = fixture.chats[-1] if at is None else fixture.step(at)
+    turn = fixture.turn_at(at)
     if last.caller:
         raise FixtureError(
             f"A tool sent step {last.number}, and a fork cannot begin inside a call. "

@@ -6,22 +6,19 @@ Otherwise the server's reading stands, and they can at most stop a call that was
 """
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from decimal import Decimal
 from itertools import dropwhile
-from typing import Any, NamedTuple
+from typing import Any
 
-from .._util.jsonio import compact, fields
+from .._util.jsonio import compact
 from .._util.patterns import pattern
-from ..quirks.model import unpacked
 from ..quirks.reasoning import REASONING_TAGS, split_reasoning
-from ..results import Json
 from ..tools.arguments import EXACT_INTEGERS
 from ..tools.calls import CallState
-from ..wire import messages as wire
 from ..wire.reply import Reply
-from . import json_form, text_calls
+from . import text_calls
+from .protocol import Expected, ParsedReply
 from .text_calls import Found, Scan, Tools, as_object, scan
 
 _LOST = "\ufffd"
@@ -30,42 +27,6 @@ _JSON_STRING = pattern(r'"(?:[^"\\]|\\.)*+"?')
 _IN_PROSE = "it stood among other words, so it may have been only quoted"
 
 _NUMBER = pattern(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
-
-
-def offered_tools(request: Json) -> dict[str, Json]:
-    """Return the parameters' schema of each tool that a recorded request offers, in either mode."""
-    listed = map(unpacked, wire.functions_of(request))
-    return json_form.offered(request) or {
-        str(each.get("name")): fields(each.get("parameters")) for each in listed
-    }
-
-
-class Expected(NamedTuple):
-    """What a reply may be, by its request and its model."""
-
-    tools: Tools
-    """With none, its text is never taken for a call."""
-    in_json: bool = False
-    is_typed: bool = False
-    end_of_thinking: str = "</think>"
-    has_parser: bool = False
-
-    @classmethod
-    def of(cls, request: Json) -> "Expected":
-        """Say it for a recorded request."""
-        return cls(offered_tools(request), json_form.offered(request) is not None)
-
-
-class ParsedReply(NamedTuple):
-    """What a reply turned out to be: calls, an answer, or neither."""
-
-    text: str
-    thinking: str = ""
-    calls: Sequence[CallState] = ()
-    is_malformed: bool = False
-    """It has surely failed, as a call that cannot be read or a made-up result has."""
-    is_doubtful: bool = False
-    """It may be an answer, or may have been meant to make a call."""
 
 
 def served_calls(reply: Reply) -> list[CallState]:
@@ -81,16 +42,16 @@ def served_calls(reply: Reply) -> list[CallState]:
 
 
 def parse(reply: Reply, expected: Expected) -> ParsedReply:
-    """Read a complete reply."""
+    """Read a complete reply to a native request."""
     leaked, text = split_reasoning(reply.text, expected.end_of_thinking)
-    if expected.in_json and not reply.calls and json_form.is_begun(text):
-        answer, calls = json_form.read(text, expected.is_typed)
-        parsed = ParsedReply(answer or "", calls=calls, is_malformed=answer is None and not calls)
-    elif expected.tools or reply.calls:
-        parsed = _parse(reply, text, expected)
-    else:
-        parsed = ParsedReply(text)
-    return parsed._replace(thinking="\n".join(filter(None, (reply.thinking, leaked))))
+    may_be_calls = expected.tools or reply.calls
+    parsed = _parse(reply, text, expected) if may_be_calls else ParsedReply(text)
+    return parsed._replace(thinking=all_thinking(reply, leaked))
+
+
+def all_thinking(reply: Reply, leaked: str) -> str:
+    """Return the reasoning that the server set apart, and then what it left in the text."""
+    return "\n".join(filter(None, (reply.thinking, leaked)))
 
 
 def _parse(reply: Reply, text: str, expected: Expected) -> ParsedReply:

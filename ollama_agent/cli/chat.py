@@ -12,7 +12,7 @@ from typing import NamedTuple, Unpack
 import click
 
 from .._util.text import one_line, plural
-from ..agent import Agent, all_tools, secrets_of
+from ..agent import Agent, all_tools
 from ..errors import AgentError, FixtureError
 from ..loop.history import checked
 from ..recording.fixture import Fixture
@@ -20,6 +20,8 @@ from ..recording.folder import check_is_latest
 from ..recording.recorder import Recorder
 from ..recording.store import load
 from ..results import Result
+from ..runs import secrets_of
+from ..statuses import may_be_applied
 from ..wire.messages import Message
 from . import options
 from .console import follow
@@ -171,8 +173,8 @@ class Chat:
         results = [message for message in turn.messages if message["role"] == "tool"]
         for call, result in zip(reversed(turn.calls), reversed(results), strict=False):
             has_inner_write = "made_writes" in result or "unknown_writes" in result
-            has_run = call.status in ("ok", "unknown")
-            if has_inner_write or (has_run and self.agent.toolbox[call.name].writes):
+            is_write = may_be_applied(call.status) and self.agent.toolbox[call.name].writes
+            if has_inner_write or is_write:
                 return True
         return False
 
@@ -192,7 +194,7 @@ def _last_turn(fixture: Fixture) -> tuple[Question | None, bool]:
     question = Question(turn.prompt, checked(turn.asked.history), turn.images)
     inner = (step for step in fixture.steps[turn.steps[0].number :] if step.caller)
     records = [*turn.results, *(record for step in inner for record in step.results)]
-    made = (record for record in records if record.status in ("ok", "unknown"))
+    made = (record for record in records if may_be_applied(record.status))
     return question, any(record.writes is not False for record in made)
 
 

@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
+from .. import statuses
 from .._util import jsonio
 from .._util.text import argument_lines, call_text, one_line
 from ..errors import AgentError
@@ -13,7 +14,7 @@ from ..events import Adjusted, Event, Nested, Request, Retry, Text, Thinking, To
 from ..results import Call, Result
 from ..streams import Stream
 from ..writes.approval import Decision, Deny, Repeat
-from .terminal import STATUS_COLORS, Spinner, note, out, out_json
+from .terminal import Spinner, note, out, out_json
 
 
 def follow(events: Stream[Event, Result], model: str, as_json: bool = False) -> Result:
@@ -68,7 +69,7 @@ class _Display:
             case ToolResult(call):
                 told = call.output if isinstance(call.output, str) else jsonio.compact(call.output)
                 status = "" if call.status == "ok" else f"[{call.status}] "
-                note(f"{indent}← {status}{one_line(told)}", STATUS_COLORS.get(call.status, "red"))
+                note(f"{indent}← {status}{one_line(told)}", statuses.color(call.status))
             case Adjusted(reason) | Retry(reason):
                 note(f"{indent}· {reason}")
 

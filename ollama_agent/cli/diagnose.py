@@ -15,12 +15,14 @@ from .._util.effects import Effects, complete
 from .._util.jsonio import compact
 from .._util.text import plural
 from ..agent import Agent
+from ..calling.in_json import why_json
+from ..calling.modes import usual_mode
 from ..diffing import standalone
 from ..errors import DefinitionError, OllamaError
 from ..formats import endpoints
 from ..formats.payloads import load_payload
 from ..loop.config import Config
-from ..loop.request import base_fields, calls_in_json, why_json
+from ..loop.request import base_fields
 from ..quirks.model import (
     KEEPS_CONTEXT_SINCE,
     LOGPROBS_SINCE,
@@ -211,7 +213,7 @@ def explain(
     prompt, losses = with_probe(agent, lambda probe: _explanation(probe, payload))
     info = agent.model_info or ModelInfo()
     defects = worked_around(info.template) if info.template else []
-    if calls_in_json(agent, info):
+    if usual_mode(agent.calling, bool(agent.toolbox), info, agent.adapt) == "json":
         defects = [why_json(info)] if info.obstacle else []
     if as_json:
         out_json({"prompt": prompt, "lost": losses, "worked_around": defects})

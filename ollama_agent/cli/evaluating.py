@@ -12,6 +12,7 @@ import click
 
 from .. import examples
 from .._util.text import fenced, one_line
+from ..calling import CallingName
 from ..evals import Evaluation, ModelScore, Trial, evaluate, load_cases
 from ..evals import rerun as reruns
 from ..evals.report import (
@@ -23,7 +24,6 @@ from ..evals.report import (
     table,
 )
 from ..evals.run import run_trials
-from ..loop.config import Calling
 from ..recording.store import load
 from . import options
 from .loading import build_agent, build_client, named_object
@@ -85,7 +85,7 @@ def _progress(total: int) -> Callable[[str, Trial], None]:
 def eval_(
     cases: tuple[str, ...],
     models: tuple[str, ...],
-    modes: tuple[Calling, ...],
+    modes: tuple[CallingName, ...],
     repeat: int,
     record: Path | None,
     baseline: Path | None,

@@ -17,9 +17,10 @@ import click
 from .. import examples
 from .._util import jsonio
 from .._util.text import one_line
-from ..agent import Agent, all_tools, secrets_of, with_inner_agents
+from ..agent import Agent, all_tools, with_inner_agents
 from ..client import Client
 from ..errors import AgentError, DefinitionError
+from ..runs import secrets_of
 from ..writes.approval import ApprovalChain
 from .console import ask_on_terminal
 from .options import SECRETS, AgentFlags, ServerFlags, parse_headers

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar, get_args
 
 import click
 
+from ..calling import CallingName
 from ..errors import DefinitionError
 from .terminal import show_log
 
@@ -23,7 +24,7 @@ class _Path(click.Path):
 SECRETS = "ollama_agent.secrets"
 """The key in a command's `meta` for the secrets of its agent, which its errors must not show."""
 PATH = _Path(path_type=Path)
-CALLING = click.Choice(["auto", "native", "json"])
+CALLING = click.Choice(get_args(CallingName))
 
 
 class ServerFlags(TypedDict):

@@ -7,7 +7,7 @@ from typing import Unpack, cast
 import click
 
 from .. import examples
-from ..agent import Agent, ResumeOptions, RunOptions, secrets_of
+from ..agent import Agent
 from ..diffing.diff import diff
 from ..diffing.timeline import answers, timeline
 from ..errors import AgentError, DefinitionError, FixtureError, Paused, ReplayMismatch
@@ -17,6 +17,7 @@ from ..recording.player import Player
 from ..recording.rules import Rule
 from ..recording.store import load
 from ..results import Call, Result
+from ..runs import ResumeOptions, RunOptions, secrets_of
 from ..streams import Stream
 from ..tools.functions import needs_context
 from ..writes.approval import ApprovalChain, Decision, Defer, Deny, Repeat

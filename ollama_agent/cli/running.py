@@ -7,8 +7,8 @@ from typing import Unpack
 import click
 
 from .._util import jsonio
-from ..agent import Agent, RunOptions, secrets_of
-from ..calling.recovery import offered_tools
+from ..agent import Agent
+from ..calling.modes import offered_tools
 from ..errors import DefinitionError
 from ..events import Event, Request
 from ..formats.endpoints import CHAT, endpoint_in
@@ -17,6 +17,7 @@ from ..recording.fixture import Turn
 from ..recording.folder import check_is_latest
 from ..recording.store import load
 from ..results import Result
+from ..runs import RunOptions, options_from, secrets_of
 from ..streams import Stream
 from . import options
 from .console import follow
@@ -121,12 +122,10 @@ def repeat_of(turn: Turn, agent: Agent, flags: AgentFlags) -> tuple[Agent, RunOp
         agent = agent.replace(drop_old_turns=True)
     if not flags["calling"] and agent.calling == "auto":
         agent = agent.replace(calling=asked.settings.get("calling", "auto"))
-    return agent, {
-        "history": asked.history,
-        "images": turn.images,
-        "tool_choice": asked.tool_choice,
-        "options": asked.options | parse_options(flags),
-    }
+    again = options_from(asked.run_settings)
+    again |= {"history": asked.history, "images": turn.images}
+    again["options"] = asked.options | parse_options(flags)
+    return agent, again
 
 
 @options.command()

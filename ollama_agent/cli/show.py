@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from .. import statuses
 from .._util.jsonio import compact
 from .._util.text import call_text, one_line, plural
 from ..diffing import standalone
@@ -20,7 +21,7 @@ from ..results import Json
 from ..wire.host import resolve
 from . import options
 from .options import PATH, option
-from .terminal import STATUS_COLORS, note, out, out_bytes, out_json
+from .terminal import note, out, out_bytes, out_json
 
 Printer = Callable[[str, str | None], None]
 
@@ -204,7 +205,7 @@ class _Rows:
             self.add("paused", "not run yet" if is_waiting else "and resumed later", "yellow")
         if call["result"] is not None and call["status"] != "pending":
             label = "result" if call["status"] == "ok" else call["status"]
-            color = STATUS_COLORS.get(call["status"], "red")
+            color = statuses.color(call["status"])
             self.add("answer" if call["is_answer"] else label, call["result"], color)
 
     def _indented(self, text: str, color: str | None) -> None:

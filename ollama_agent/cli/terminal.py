@@ -14,8 +14,6 @@ import click
 from .._util import log
 from .._util.text import printable
 
-STATUS_COLORS = {"ok": "green", "pending": None, "denied": "yellow", "unknown": "yellow"}
-
 
 def out(text: str, color: str | None = None, nl: bool = True) -> None:
     """Print an answer or a report to stdout."""

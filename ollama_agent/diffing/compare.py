@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from .._util.text import one_line
-from ..calling.recovery import ParsedReply
+from ..calling.protocol import ParsedReply
 from ..calling.text_calls import as_object
 from ..formats import endpoints
 from ..formats.endpoints import CHAT, merge_body, parse_body
@@ -18,7 +18,7 @@ from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import messages_of
 from .change import ABSENT, Change
-from .jsondiff import TOKEN_COUNTS, Differ
+from .jsondiff import TOKEN_COUNTS, Differ, Place
 
 Cause = Literal["sent", "tool", "model", "loop", "ending", "file"]
 VERDICTS: dict[Cause, str] = {
@@ -139,7 +139,7 @@ def request_changes(
     for name in ignored[0] | ignored[1]:
         values = [side.get(name, ABSENT) for side in ignored]
         note = f"Ollama ignores it on {(new if name in ignored[1] else old).path}"
-        changes += differ.changes(values[0], values[1], (name,), note)
+        changes += differ.changes(values[0], values[1], (name,), Place(note))
     if hides_all:
         unread = endpoints.ignored_fields(old.path, old.payload | new.payload)
         raw = raw_changes(old.payload, new.payload, differ)
@@ -329,7 +329,7 @@ def _call_changes(old: list[CallRecord], new: list[CallRecord], differ: Differ) 
         then, now = (
             r.model_dump(include={"name", "arguments", "refused"}) for r in (before, after)
         )
-        changes += differ.changes(then, now, note=f"call to {after.name}")
+        changes += differ.changes(then, now, place=Place(f"call to {after.name}"))
     return changes
 
 
@@ -341,19 +341,20 @@ def _result_changes(
     olds, news = ({record.index: record for record in side} for side in (old, new))
     for index, record in sorted((olds | news).items()):
         before, after = olds.get(index), news.get(index)
-        path, note = ("results", index), f"result of {record.name}"
+        path = "results", index
+        place = Place.of_result(record.name)
         if before and after:
             if by_agents:
-                changes += differ.changes(before.status, after.status, (*path, "status"), note)
+                changes += differ.changes(before.status, after.status, (*path, "status"), place)
             if before.writes is not None and after.writes is not None:
-                changes += differ.changes(before.writes, after.writes, (*path, "writes"), note)
+                changes += differ.changes(before.writes, after.writes, (*path, "writes"), place)
             if by_agents and before.content == after.content:
-                changes += differ.changes(before.is_json, after.is_json, (*path, "is_json"), note)
-            changes += differ.changes(before.content, after.content, path, note)
+                changes += differ.changes(before.is_json, after.is_json, (*path, "is_json"), place)
+            changes += differ.changes(before.content, after.content, path, place)
         elif by_agents:
             result = {"status": record.status, "content": record.content}
             was, now = (result, ABSENT) if before else (ABSENT, result)
-            changes += differ.changes(was, now, path, note)
+            changes += differ.changes(was, now, path, place)
     return changes
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import zip_longest
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._util import jsonio
 from .._util.text import spell_path
@@ -46,9 +46,23 @@ MAY_DIFFER: dict[Profile, tuple[str, ...]] = {
     ),
 }
 
-_RESULT = "result of"
 _SCHEMAS = ("tools", "format", "response_format", "text")
 _REQUIRED = re.compile(r'(?<="required":) ?\[("[^]]*")\]')
+
+
+class Place(NamedTuple):
+    """What a value is part of, where its path alone does not say."""
+
+    note: str = ""
+    is_result: bool = False
+
+    @classmethod
+    def of_result(cls, tool_name: str) -> "Place":
+        """Return the place of a tool's result."""
+        return cls(f"result of {tool_name}", is_result=True)
+
+
+NOWHERE = Place()
 
 
 class Differ:
@@ -70,30 +84,32 @@ class Differ:
         self.patterns = [rule for rule in rules if not isinstance(rule, str)]
         self._is_exact = profile == "exact"
 
-    def changes(self, old: Any, new: Any, path: JsonPath = (), note: str = "") -> Iterator[Change]:
+    def changes(
+        self, old: Any, new: Any, path: JsonPath = (), place: Place = NOWHERE
+    ) -> Iterator[Change]:
         """Yield each change. `path` is where the two values are in a larger one."""
         if self._is_plainly_same(old, new) or self.is_ignored(path):
             return
         if isinstance(old, dict) and isinstance(new, dict):
-            note = _label(new, path) or note
+            place = _place_of(new, path) or place
             for key in old | new:
                 yield from self.changes(
-                    old.get(key, ABSENT), new.get(key, ABSENT), (*path, key), note
+                    old.get(key, ABSENT), new.get(key, ABSENT), (*path, key), place
                 )
-            if self._is_exact and [k for k in old if k in new] != [k for k in new if k in old]:
+            if self._is_exact and _is_reordered(old, new):
                 yield Change(path, list(old), list(new), "key order")
         elif isinstance(old, list) and isinstance(new, list):
-            yield from self._list_changes(old, new, path, note)
-        elif not (
-            isinstance(old, str)
-            and isinstance(new, str)
-            and self._reads_alike(old, new, path, note)
-        ):
-            yield Change(path, old, new, _label(old if new is ABSENT else new, path) or note)
+            yield from self._list_changes(old, new, path, place)
+        elif not self._reads_alike(old, new, path, place):
+            place = _place_of(old if new is ABSENT else new, path) or place
+            yield Change(path, old, new, place.note)
 
-    def _reads_alike(self, old: str, new: str, path: JsonPath, note: str) -> bool:
+    def _reads_alike(self, old: Any, new: Any, path: JsonPath, place: Place) -> bool:
+        if not (isinstance(old, str) and isinstance(new, str)):
+            return False
         # For some templates, a schema is sent as text, in a description or in a message.
-        if not self._is_exact and path[:1] in (("tools",), ("messages",)) and _RESULT not in note:
+        may_hold_schema = path[:1] in (("tools",), ("messages",)) and not place.is_result
+        if may_hold_schema and not self._is_exact:
             old, new = (_REQUIRED.sub(_in_order, text) for text in (old, new))
         return self.mask(old) == self.mask(new)
 
@@ -131,14 +147,12 @@ class Differ:
         return text
 
     def _list_changes(
-        self, old: list[Any], new: list[Any], path: JsonPath, note: str
+        self, old: list[Any], new: list[Any], path: JsonPath, place: Place
     ) -> Iterator[Change]:
         pairs: Iterable[Pair]
         if path == ("tools",) and (old_at := _by_name(old)) and (new_at := _by_name(new)):
             pairs = [(old_at.get(name), new_at.get(name)) for name in old_at | new_at]
-            if [name for name in old_at if name in new_at] != [
-                name for name in new_at if name in old_at
-            ]:
+            if _is_reordered(old_at, new_at):
                 yield Change(path, list(old_at), list(new_at), "order")
         elif path[-1:] == ("required",) and self._is_same_set(old, new, path):
             return
@@ -156,7 +170,7 @@ class Differ:
             before = ABSENT if at_old is None else old[at_old]
             after = ABSENT if at_new is None else new[at_new]
             index = at_new if at_new is not None else at_old or 0
-            yield from self.changes(before, after, (*path, index), note)
+            yield from self.changes(before, after, (*path, index), place)
 
     def _is_same_set(self, old: list[Any], new: list[Any], path: JsonPath) -> bool:
         """Whether a schema requires the same names. A server may build that list from a set."""
@@ -197,13 +211,16 @@ def _by_name(tools: list[Any]) -> dict[str | None, int]:
     return indexes if len(indexes) == len(tools) and None not in indexes else {}
 
 
-def _label(value: Any, path: JsonPath) -> str:
-    if len(path) != 2 or not isinstance(value, dict):
-        return ""
+def _is_reordered(old: dict[Any, Any], new: dict[Any, Any]) -> bool:
+    """Whether the keys that both have come in another order."""
+    return [key for key in old if key in new] != [key for key in new if key in old]
+
+
+def _place_of(value: Any, path: JsonPath) -> Place | None:
+    """Return the place that a message or a tool is, for all that lies inside it."""
+    if len(path) != 2 or path[0] not in ("messages", "tools") or not isinstance(value, dict):
+        return None
     if path[0] == "messages" and value.get("role") == "tool":
-        return f"{_RESULT} {value.get('tool_name') or 'a tool'}"
-    return (
-        str(value.get("role") or _tool_name(value) or "")
-        if path[0] in ("messages", "tools")
-        else ""
-    )
+        return Place.of_result(value.get("tool_name") or "a tool")
+    name = value.get("role") or _tool_name(value)
+    return Place(str(name)) if name else None

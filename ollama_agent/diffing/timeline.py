@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from .. import images
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
-from ..calling.json_form import result_in
-from ..calling.recovery import offered_tools
+from ..calling.modes import offered_tools, result_in
 from ..formats import endpoints
 from ..recording.fixture import Fixture, Step
 from ..recording.manifest import CallRecord
@@ -120,7 +119,7 @@ def _added_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
 
 
 def _is_result(message: Json) -> bool:
-    return message.get("role") == "tool" or result_in(str(message.get("content"))) is not None
+    return result_in(message) is not None
 
 
 def _message(message: Json, picture: Callable[[Any], str]) -> Json:

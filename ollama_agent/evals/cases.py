@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     TypeAdapter,
     ValidationError,
     field_validator,
@@ -28,6 +29,7 @@ from ..recording.fixture import Fixture
 from ..recording.manifest import CallRecord
 from ..recording.store import fixtures_in, load
 from ..results import Call, Json, Result
+from ..run_settings import RunSettings, settings_in
 
 Defaults = Mapping[str, Json]
 """For each tool, the values of the parameters that a call may leave out."""
@@ -85,6 +87,8 @@ class Case(_Strict):
     format: Json | str | None = None
     images: list[str] = []
     """In base64."""
+    _settings: RunSettings = PrivateAttr(default_factory=lambda: RunSettings())
+    """Those of the recorded run that it was made from, if it was."""
 
     @field_validator("history")
     @classmethod
@@ -159,7 +163,7 @@ def _runs(fixture: Fixture) -> Iterator[Case]:
     """Yield each turn that reached an answer, with its calls as the expected ones."""
     for turn in fixture.turns:
         if turn.has_answer and turn.prompt and not turn.begins_at_pause:
-            yield Case.model_construct(
+            case = Case.model_construct(
                 prompt=turn.prompt,
                 history=turn.asked.history,
                 calls=[
@@ -170,16 +174,23 @@ def _runs(fixture: Fixture) -> Iterator[Case]:
                 format=turn.format,
                 images=turn.asked.question.get("images") or [],
             )
+            # The options are left out, since it is today's agent that is evaluated.
+            case._settings = settings_in({**turn.asked.run_settings, "options": None})
+            yield case
 
 
 def _without_repeats(records: list[CallRecord]) -> Iterator[CallRecord]:
     """Yield the calls that an evaluation would run. There, a write is approved and made once."""
     writes = set()
-    for record in (each for each in records if not each.refused):
+    for record in records:
+        if record.refused:
+            continue
         write = record.name, jsonio.canonical(record.arguments)
-        if not (record.repeat or (write in writes and record.status in ("denied", "unknown"))):
+        was_held_back = write in writes and record.status in ("denied", "unknown")
+        if not (record.repeat or was_held_back):
             yield record
-        writes |= {write} if record.writes else set()
+        if record.writes:
+            writes.add(write)
 
 
 def holds(answer: str, text: str) -> bool:

@@ -271,19 +271,25 @@ def calls_text(calls: Iterable[Json]) -> str:
     return ", ".join(listed) or "no call"
 
 
-def failure_lines(trial: Trial) -> Iterator[str]:
-    yield f"prompt    {one_line(trial.prompt, 200)}"
+def failure_reasons(trial: Trial) -> Iterator[tuple[str, str]]:
+    """Yield why a trial failed, as labels and texts."""
+    problems = trial.problems
     if trial.calls_right is False:
-        yield f"expected  {calls_text(trial.expected or ())}"
-        yield f"actual    {calls_text(trial.calls)}"
+        yield "expected", calls_text(trial.expected or ())
+        yield "actual", calls_text(trial.calls)
+        problems = problems[1:]  # The first says only that the calls differ.
     if trial.answer_right is False or (trial.answer and not trial.calls):
-        yield f"answer    {one_line(trial.answer, 200) or '(none)'}"
-    # The two rows above have said that the calls differ.
-    yield from (
-        f"problem   {one_line(text)}" for text in trial.problems[trial.calls_right is False :]
-    )
+        yield "answer", one_line(trial.answer, 200) or "(none)"
+    for text in problems:
+        yield "problem", one_line(text)
     if trial.error:
-        yield f"error     {one_line(trial.error)}"
+        yield "error", one_line(trial.error)
+
+
+def failure_lines(trial: Trial) -> list[str]:
+    """Return a failed trial's prompt and reasons, in two columns."""
+    rows = [("prompt", one_line(trial.prompt, 200)), *failure_reasons(trial)]
+    return [f"{label:<9} {text}" for label, text in rows]
 
 
 def comparison_lines(score: ModelScore, evaluation: Evaluation) -> Iterator[str]:

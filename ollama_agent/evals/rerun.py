@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from .._util.secrets import Secrets
 from .._util.text import plural
-from ..calling import recovery
-from ..calling.recovery import Expected, ParsedReply, offered_tools
+from ..calling.modes import offered_tools, read_recorded
+from ..calling.protocol import ParsedReply
 from ..client import Client
 from ..errors import AgentError, DefinitionError, LogprobsRefused
 from ..recording.fixture import Fixture, Step
@@ -141,7 +141,7 @@ def _is_usable(read: ParsedReply) -> bool:
 
 def _read(reply: Reply, request: Json) -> ParsedReply:
     """Read a reply as an agent with the request's tools would, and validate its calls."""
-    read = recovery.parse(reply, Expected.of(request))
+    read = read_recorded(request, reply)
     toolbox = {tool.name: tool for tool in _tools(request)}
     for call in read.calls:
         call.validate(toolbox, Secrets())

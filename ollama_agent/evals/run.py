@@ -9,10 +9,11 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..agent import Agent, secrets_of
+from ..agent import Agent
+from ..calling import CallingName
 from ..errors import DefinitionError
-from ..loop.config import Calling
 from ..recording.store import Location
+from ..runs import secrets_of
 from .cases import Case, Check, load_cases
 from .report import EVALUATION, Evaluation, ModelScore, Trial, load_evaluation, save_evaluation
 from .trial import Setup, for_case, run_options, run_trial
@@ -27,7 +28,7 @@ def evaluate(
     cases: Location | Iterable[Case],
     *,
     models: Sequence[str] = (),
-    calling: Sequence[Calling] = (),
+    calling: Sequence[CallingName] = (),
     repeat: int = 1,
     record: Location | None = None,
     baseline: Location | None = None,

@@ -12,16 +12,18 @@ from pydantic_core import to_jsonable_python
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import one_line
-from ..agent import Agent, RunOptions, all_tools, secrets_of, with_inner_agents, with_runtime
-from ..backends.nesting import WritePolicy
+from ..agent import Agent, all_tools, with_inner_agents, with_runtime
 from ..errors import AgentError, DefinitionError, FixtureError, OllamaError, ReplayMismatch
 from ..events import Nested, Request, ToolResult
 from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Call, Result
+from ..runs import RunOptions, options_from, secrets_of
+from ..statuses import has_run
 from ..tools.arguments import Validated
 from ..tools.exceptions import describe
 from ..tools.tool import Tool
+from ..writes.policy import WritePolicy
 from .cases import Case, Check, Defaults, call_fits, calls_match, field_scores, holds
 from .report import Trial
 
@@ -29,8 +31,6 @@ NO_RESULT = object()
 _WRITE_DONE = "Done."
 _AS_JSON = "(as JSON)"
 _OTHER_CALLS = "The calls are not the expected ones."
-
-_RAN = ("ok", "failed", "unknown")
 
 
 class GivenResults:
@@ -102,13 +102,12 @@ class _StandIn(Tool[..., Any]):
 
 
 def run_options(case: Case, context: Any) -> RunOptions:
+    """Return the keywords with which a case is run."""
     images = list(map(base64.b64decode, case.images))
-    return {
-        "history": case.history,
-        "images": images,
-        "tool_choice": case.tool_choice,
-        "context": context,
-    }
+    options = options_from(case._settings)
+    options |= {"history": case.history, "images": images, "context": context}
+    options["tool_choice"] = case.tool_choice
+    return options
 
 
 class Setup(NamedTuple):
@@ -266,11 +265,14 @@ def _has_uncorrected_call(result: Result) -> bool:
     """Whether the model made an invalid call, and no later reply made one that ran."""
     calls = [*result.calls]
     for message in reversed(result.messages):
-        statuses = {calls.pop().status for _ in message.get("tool_calls") or () if calls}
-        if statuses & {"invalid", *_RAN}:
-            return "invalid" in statuses
+        count = min(len(message.get("tool_calls") or ()), len(calls))
+        statuses = [calls.pop().status for _ in range(count)]
+        if "invalid" in statuses:
+            return True
+        if any(map(has_run, statuses)):
+            return False
     return False
 
 
 def _ran(result: Result) -> list[Call]:
-    return [call for call in result.calls if call.status in _RAN]
+    return [call for call in result.calls if has_run(call.status)]

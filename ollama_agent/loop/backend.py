@@ -1,10 +1,10 @@
 """All that a run needs from outside. The loop cannot tell a live backend from a replayed one."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from .._util.effects import Effects
-from ..calling.recovery import ParsedReply
+from ..calling.protocol import ParsedReply
 from ..quirks.model import ModelInfo
 from ..tools.calls import CallState
 from ..wire.http import Sender
@@ -12,7 +12,8 @@ from ..wire.reply import Reply
 from .rounds import Runner
 
 FirstRequest = Callable[[ModelInfo], bytes]
-Job = Callable[[Any], Effects[None]]
+Outside = TypeVar("Outside", bound=Sender)
+Job = Callable[[Outside], Effects[None]]
 """A client's request, which takes a `Sender`, or an agent's run, which takes a `Backend`."""
 
 

@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, NamedTuple, TypedDict, get_args
 
 from .._util import jsonio
+from ..calling import CallingName
 from ..errors import DefinitionError
 from ..events import EventHook
+from ..quirks.cache import ModelCache
 from ..results import Json
 from ..tools.calls import MAX_RESULT, Toolbox
 from ..tools.functions import Injected, Source, needs_context
@@ -18,14 +20,28 @@ from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
 from ..wire.messages import Message, ignored_settings
 from ..writes.approval import ApprovalChain, Approver
+from ..writes.memory import UnknownWrite
+from ..writes.policy import WritePolicy
 from .history import Example
 
 DEFAULT_MODEL = "qwen2.5:7b"
-Calling = Literal["auto", "native", "json"]
 System = str | Callable[..., str | Awaitable[str]]
 
+RECORDED_SETTINGS = (
+    *("model", "calling", "adapt", "single_round", "drop_old_turns", "retries", "max_steps"),
+    *("max_repeats", "max_total_tokens", "max_seconds", "max_context", "max_result"),
+)
+"""Those that steer the loop. A fixture has them for each run."""
 _LIMITS = ("max_steps", "max_repeats", "max_context", "max_result", "timeout")
 _OPTIONAL_LIMITS = ("max_total_tokens", "max_seconds", "tool_timeout")
+
+
+class Runtime(NamedTuple):
+    """What an agent shares with its copies."""
+
+    models: ModelCache
+    unknown_writes: list[UnknownWrite]
+    policy: WritePolicy | None = None
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -47,7 +63,7 @@ class Config:
     approve: Approver | None = None
     caller: Callable[[Any], object] | None = None
     on_event: EventHook | None = None
-    calling: Calling = "auto"
+    calling: CallingName = "auto"
     single_round: bool = False
     adapt: bool = True
     drop_old_turns: bool = False
@@ -60,6 +76,7 @@ class Config:
     timeout: float = SILENCE_SECONDS
     tool_timeout: float | None = None
     retries: int = 3
+    _runtime: Runtime = field(default_factory=lambda: Runtime(ModelCache(), []), repr=False)
     toolbox: Toolbox = field(init=False, repr=False)
     example_messages: tuple[Message, ...] = field(default=(), init=False, repr=False)
     context_user: str | None = field(init=False, repr=False)
@@ -86,14 +103,18 @@ class Config:
             object.__setattr__(self, name, value)
 
     def _check(self) -> None:
-        for name in [*_LIMITS, *(n for n in _OPTIONAL_LIMITS if getattr(self, n) is not None)]:
-            if not (isinstance(limit := getattr(self, name), int | float) and 0 < limit < 2**31):
+        for name in (*_LIMITS, *_OPTIONAL_LIMITS):
+            limit = getattr(self, name)
+            if limit is None and name in _OPTIONAL_LIMITS:
+                continue
+            if not (isinstance(limit, int | float) and 0 < limit < 2**31):
                 raise DefinitionError(f"`{name}` must be above zero and finite, not {limit!r}.")
         if inspect.iscoroutinefunction(self.on_event):
             raise DefinitionError("`on_event` must not be async. Use `astream` to await on events.")
-        if self.calling not in get_args(Calling):
-            raise DefinitionError('`calling` must be "auto", "native" or "json".')
-        if not (self.caller is None or callable(self.caller)):
+        if self.calling not in get_args(CallingName):
+            *others, last = (f'"{name}"' for name in get_args(CallingName))
+            raise DefinitionError(f"`calling` must be {', '.join(others)} or {last}.")
+        if self.caller is not None and not callable(self.caller):
             raise DefinitionError("`caller` must be a function, such as `lambda user: user.id`.")
         system = None if callable(self.system) else self.system
         try:
@@ -106,20 +127,25 @@ class Config:
             warnings.warn(message, stacklevel=5)
 
     def _context_user(self, toolbox: Toolbox) -> str | None:
-        users = {"`approve`": needs_context(ApprovalChain.of(self.approve).approve)}
-        users["`system`"] = callable(self.system) and needs_context(self.system)
+        if needs_context(ApprovalChain.of(self.approve).approve):
+            return "`approve`"
+        if callable(self.system) and needs_context(self.system):
+            return "`system`"
         for name, tool in toolbox.items():
-            is_needed = Injected(Source.CONTEXT, True) in tool.injected.values()
-            is_needed |= bool(tool.agent and tool.agent.context_user)
-            guards = tool.state, tool.reconcile
-            users[f"The tool {name}"] = is_needed or any(map(needs_context, guards))
-        return next((name for name, is_needed in users.items() if is_needed), None)
+            takes_it = Injected(Source.CONTEXT, True) in tool.injected.values()
+            passes_it_on = tool.agent and tool.agent.context_user
+            has_guard_that_takes_it = needs_context(tool.state) or needs_context(tool.reconcile)
+            if takes_it or passes_it_on or has_guard_that_takes_it:
+                return f"The tool {name}"
+        return None
 
 
 def result_limit(config: Config, name: str) -> int:
     """Return how many characters of a tool's result the model gets."""
     tool = config.toolbox.get(name)
-    return (tool and tool.max_result) or config.max_result
+    if tool and tool.max_result:
+        return tool.max_result
+    return config.max_result
 
 
 class Settings(TypedDict, total=False):
@@ -139,7 +165,7 @@ class Settings(TypedDict, total=False):
     approve: Approver | None
     caller: Callable[[Any], object] | None
     on_event: EventHook | None
-    calling: Calling
+    calling: CallingName
     single_round: bool
     adapt: bool
     drop_old_turns: bool

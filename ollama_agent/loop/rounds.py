@@ -9,8 +9,9 @@ from .._util.secrets import Secrets
 from ..errors import DefinitionError
 from ..events import ToolResult
 from ..tools.arguments import stable
-from ..tools.calls import Approval, CallState, Toolbox, not_run
+from ..tools.calls import CallState, Toolbox, not_run
 from ..writes.approval import Decision, Defer, denial
+from ..writes.progress import Approval
 
 BeforeWrite = Callable[[], Effects[None]]
 """Performed just before a write starts, so that a recording can put the intent on disk."""
@@ -37,8 +38,8 @@ def apply_decisions(
     """Validate paused calls again, since the tools may have changed, and apply the decisions."""
     for call in calls:
         approved, decision = call.arguments, decisions.get(call.id, Defer())
-        if call.approval and call.approval.inner:
-            _pass_down(call, call.approval, decisions, toolbox)
+        if call.write.approval and call.write.approval.inner:
+            _pass_down(call, call.write.approval, decisions, toolbox)
             continue
         call.validate(toolbox, secrets)
         schema = toolbox[call.name].inlined if call.name in toolbox else {}
@@ -47,8 +48,8 @@ def apply_decisions(
             call.refuse(not_run("its arguments are not the ones that were approved."))
         elif not (decision is True or isinstance(decision, Defer)):
             call.refuse(denial(decision))
-        elif decision is True and call.approval:
-            call.approval.is_granted = True
+        elif decision is True and call.write.approval:
+            call.write.approval.is_granted = True
 
 
 def _pass_down(
@@ -61,7 +62,7 @@ def _pass_down(
             "Resume it with the agent that paused."
         )
     own = {each.id for each in pause.waiting} & decisions.keys()
-    call.decisions = {id.removeprefix(f"{call.id}/"): decisions[id] for id in own}
+    call.write.decisions = {id.removeprefix(f"{call.id}/"): decisions[id] for id in own}
     pause.is_granted = True
 
 
@@ -80,13 +81,15 @@ def run_round(
             continue
         for call in group:
             # A held write is still put to the approver, so that one pause asks about all.
-            if not (call.awaits_decision or (is_held and (call.approval or not call.writes))):
+            if not (
+                call.write.awaits_decision or (is_held and (call.write.approval or not call.writes))
+            ):
                 yield from _run_call(runner, call, calls[: call.index], secrets)
             is_held |= call.is_pending
 
 
 def _is_write(call: CallState) -> bool:
-    return call.is_pending and (call.is_ordered or call.approval is not None)
+    return call.is_pending and (call.is_ordered or call.write.approval is not None)
 
 
 def _run_call(

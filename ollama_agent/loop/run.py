@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from .._util.text import plural
-from ..calling import json_form, recovery
-from ..calling.recovery import Expected, ParsedReply
+from ..calling import modes
+from ..calling.in_json import quoted
+from ..calling.native import ASK_FOR_ANSWER
+from ..calling.protocol import Calling, Expected, ParsedReply, Phase, Situation
 from ..errors import (
     ContextOverflow,
     DefinitionError,
@@ -20,52 +22,25 @@ from ..errors import (
 )
 from ..events import Adjusted, Retry, Text, ToolCall
 from ..quirks.model import ModelInfo
-from ..results import Call, Json, Result
-from ..tools import calls
+from ..results import Call, Result
+from ..tools import calls, output
 from ..tools.arguments import ArgumentError
 from ..tools.calls import CallState, Outcome, not_run
 from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.http import HttpRequest, exchange
 from ..writes.approval import ApprovalChain
-from . import output, request, rounds
+from . import request, rounds
 from .backend import Backend
 from .config import Config, result_limit
-from .request import Draft, Requester
-from .state import PhaseName, RunInput, save
+from .phases import PHASES, after_mistake
+from .request import Outgoing, Requester
+from .state import RunInput, save
 
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
-ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
 ASK_ONCE_MORE = "My request: {}\nIf you need a function for it, call it now. Otherwise answer it."
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
-
-
-class Phase(NamedTuple):
-    """What a request asks for, and what its reply may be."""
-
-    allows: Literal["any", "required", "none"]
-    """The tools whose calls may run."""
-    lists_tools: Literal["always", "unless stuck", "if cached", "never"]
-    """When the request lists the tools. It is all or none, since they begin the cached prompt.
-
-    "unless stuck": until the model keeps repeating a call. "if cached": only to keep that cache.
-    """
-    grammar: Literal["call", "answer"] | None
-    """What `format` allows in a native request. In JSON, `allows` decides that."""
-    after_mistake: PhaseName
-
-
-PHASES: dict[PhaseName, Phase] = {
-    # A run begins in one of these two, and is in the first after each round of calls.
-    "may call": Phase("any", "unless stuck", None, "may call"),
-    "must call": Phase("required", "always", "call", "must call"),
-    # After the one round of `single_round`, or a repeated call in JSON.
-    "should answer": Phase("none", "if cached", None, "must answer"),
-    # A run that may use no tool begins in one of these two. A native typed run ends in the last.
-    "must answer": Phase("none", "never", None, "must answer"),
-    "must format": Phase("none", "if cached", "answer", "must format"),
-}
 
 
 class Mistake(NamedTuple):
@@ -97,15 +72,17 @@ class Run:
         self._streamed = streamed
         self._requester = Requester(config, given.state, backend, secrets)
         self._parsed: ParsedReply | None = None
-        self._awaited = Expected({})
+        self._expected = Expected({})
         self._output: Any = None
 
     def effects(self) -> Effects[None]:
         """Ask the model and act on each reply, until one is the answer."""
         reply = yield from self._start()
-        while not (reply and (yield from self._answer_with_result(reply))):
+        while True:
+            if reply and (yield from self._answer_with_result(reply)):
+                return
             reply = yield from self._ask()
-            if self._is_json_repeat(reply):
+            if self._is_forced_repeat(reply):
                 yield from self._stop_repeating(reply)
             elif reply.calls:
                 yield from self._act(reply)
@@ -117,7 +94,7 @@ class Run:
     def warm(self) -> Effects[None]:
         """Send the request that the run would begin with, for a reply of one token."""
         info = yield from self._backend.start(self._first_request)
-        payload = self._draft(replace(info, logprobs=False)).payload
+        payload = self._outgoing(replace(info, logprobs=False)).payload
         payload["options"] = payload.get("options", {}) | {"num_predict": 1}
         warming = HttpRequest(jsonio.encode(payload), self._config.model)
         fault = (yield from exchange(self._backend, warming, self._secrets)).fault(warming.model)
@@ -127,24 +104,15 @@ class Run:
 
     def result(self) -> Result:
         """Return the run so far."""
-        state, last = self._state, self._parsed or self._requester.reply
-        made, messages = [*state.calls], [*state.messages]
-        return Result(last.text, last.thinking, made, messages, state.usage, self._output)
+        state = self._state
+        last = self._parsed or self._requester.reply
+        return Result(
+            last.text, last.thinking, [*state.calls], [*state.messages], state.usage, self._output
+        )
 
     @property
     def _phase(self) -> Phase:
         return PHASES[self._state.phase]
-
-    def _is_json(self, info: ModelInfo) -> bool:
-        return self._state.is_under_grammar or request.calls_in_json(self._config, info)
-
-    def _expected(self, info: ModelInfo) -> Expected:
-        """Say what the next reply may be."""
-        in_json = self._is_json(info) and self._state.tool_choice != "none"
-        is_typed = bool(self._given.schema) if in_json else self._phase.grammar == "answer"
-        toolbox = {} if is_typed and not in_json else self._config.toolbox
-        tools = {name: tool.inlined for name, tool in toolbox.items()}
-        return Expected(tools, in_json, is_typed, info.end_of_thinking, info.has_parser)
 
     def _start(self) -> Effects[ParsedReply | None]:
         """Learn about the model. If the run resumes, finish its paused reply and return that."""
@@ -154,21 +122,27 @@ class Run:
                 f"{self._config.model} lacks the `vision` capability, so it would not see the "
                 "images. Choose a model that has it, or leave them out."
             )
-        if resume := self._given.resume:
-            due = [call for call in resume.reply.calls if call.is_pending]
-            rounds.apply_decisions(due, resume.decisions, self._config.toolbox, self._secrets)
-            yield from self._run_round(resume.reply, due, announced=())
-            self._after_round(is_usable=True)
-        return resume.reply if resume else None
+        resume = self._given.resume
+        if resume is None:
+            return None
+        due = [call for call in resume.reply.calls if call.is_pending]
+        rounds.apply_decisions(due, resume.decisions, self._config.toolbox, self._secrets)
+        yield from self._run_round(resume.reply, due, announced=())
+        self._after_round(is_usable=True)
+        return resume.reply
 
     def _ask(self) -> Effects[ParsedReply]:
         """Get the next reply, and read it."""
         state, requester = self._state, self._requester
-        state.steps, self._parsed = state.steps + 1, None
-        self._awaited = expected = self._expected(state.model_info)
+        state.steps += 1
+        self._parsed = None
+        calling = self._calling(state.model_info)
+        self._expected = expected = calling.expect(self._situation(state.model_info))
         while True:
             try:
-                reply = yield from requester.request(self._draft, expected)
+                reply = yield from requester.request(
+                    self._outgoing, lambda: calling.text_filter(expected)
+                )
             except MalformedCall:
                 if not self._config.toolbox:
                     raise
@@ -178,20 +152,24 @@ class Run:
                     raise
                 yield from requester.retry(f"The window is full: dropped {dropped}.")
                 continue
-            if self._phase.grammar == "answer" and reply.calls and state.model_info.keeps_tools:
+            is_answer_due = self._phase.demands == "typed answer"
+            if is_answer_due and reply.calls and state.model_info.keeps_tools:
                 reason = "The server took the answer for a call; asking again."
                 yield from requester.retry(reason, keeps_tools=False)
                 continue
-            self._parsed = recovery.parse(reply, expected)
+            self._parsed = calling.read(reply, expected)
             calls.identify(self._parsed.calls, len(state.messages))
             self._backend.note(reply, self._parsed)
             return self._parsed
 
-    def _is_json_repeat(self, reply: ParsedReply) -> bool:
-        """Whether a reply in JSON only repeats a call whose result no write can have changed."""
-        if not (self._awaited.in_json and self._phase.allows == "any" and len(reply.calls) == 1):
+    def _is_forced_repeat(self, reply: ParsedReply) -> bool:
+        """Whether a reply under a grammar only repeats a call that no write has outdated."""
+        if not self._expected.is_constrained or self._phase.allows != "any":
             return False
-        call, toolbox = replace(reply.calls[0]), self._config.toolbox
+        if len(reply.calls) != 1:
+            return False
+        toolbox = self._config.toolbox
+        call = replace(reply.calls[0])  # A copy, since validating may refuse it.
         call.validate(toolbox, self._secrets)
         if call.is_refused or toolbox[call.name].repeatable or self._state.limit(self._config):
             return False
@@ -214,7 +192,8 @@ class Run:
 
     def _act(self, reply: ParsedReply) -> Effects[None]:
         """Validate a reply's calls, refuse those that may not run now, and run the rest."""
-        config, state, allowed = self._config, self._state, self._allowed_tools()
+        config, state = self._config, self._state
+        allowed = self._allowed_tools()
         yield list(self._requester.relay.release(reply.text, reply.thinking))
         instead = f"Call {allowed[0]} instead." if allowed else ASK_FOR_ANSWER
         for call in reply.calls:
@@ -224,7 +203,9 @@ class Run:
         usable = [call for call in reply.calls if call.is_pending]
         # A final tool needs no further request, so it may run on the last step.
         limit = None if self._final_tool(reply) else state.limit(config)
-        if limit := limit or state.repeats.limit(reply.calls, config.max_repeats):
+        if limit is None:
+            limit = state.repeats.limit(reply.calls, config.max_repeats)
+        if limit:
             for call in usable:
                 call.refuse(not_run("the run reached a limit."))
         yield from self._run_round(reply, reply.calls, announced=reply.calls)
@@ -234,7 +215,9 @@ class Run:
 
     def _final_tool(self, reply: ParsedReply) -> Tool[..., Any] | None:
         """Return the tool of a reply's only call, if its result can be the answer."""
-        tool = self._config.toolbox.get(reply.calls[0].name) if len(reply.calls) == 1 else None
+        if len(reply.calls) != 1:
+            return None
+        tool = self._config.toolbox.get(reply.calls[0].name)
         return tool if tool and tool.final else None
 
     def _answer_with_result(self, reply: ParsedReply) -> Effects[bool]:
@@ -250,64 +233,78 @@ class Run:
             if limit := state.limit(self._config):
                 raise limit from None
             return False
-        self._parsed = ParsedReply(text := calls.as_text(call.output), reply.thinking)
+        text = calls.as_text(call.output)
+        self._parsed = ParsedReply(text, reply.thinking)
         state.messages.append(wire.assistant(state.messages[-1]["content"]))
-        yield [*[Retry("The tool's result is the answer.")] * bool(reply.text), Text(text)]
+        if reply.text:
+            yield [Retry("The tool's result is the answer.")]
+        yield [Text(text)]
         return True
 
     def _run_round(
         self, reply: ParsedReply, due: Sequence[CallState], announced: Sequence[CallState]
     ) -> Effects[None]:
         """Run the calls that are due. Each gets a result message, even if the run stops here."""
-        config, state, unfinished = self._config, self._state, calls.NOT_STARTED
-        can_see = state.model_info.has_vision
+        unfinished = calls.NOT_STARTED
         try:
             for call in due:
                 if call.is_refused:
                     self._backend.refused(call)
             yield [ToolCall(call.snapshot()) for call in announced]
             yield from rounds.run_round(self._backend, due, reply.calls, self._secrets)
-            if any(call.awaits_decision for call in due):
+            if any(call.write.awaits_decision for call in due):
                 unfinished = _WAITING
                 raise self._pause(reply)
         finally:
             for call in due:
                 if call.is_pending:
                     call.end(Outcome(unfinished.status, call.output or unfinished.output))
-            results = [
-                call.result_text(result_limit(config, call.name), self._secrets)
-                for call in reply.calls
-            ]
+            self._append_round(reply)
+        self._state.repeats.count(reply.calls, self._config.toolbox)
+        if not self._state.model_info.has_vision:
+            yield from self._report_unseen_images(reply)
+
+    def _append_round(self, reply: ParsedReply) -> None:
+        config, state = self._config, self._state
+        results = [
+            call.result_text(result_limit(config, call.name), self._secrets) for call in reply.calls
+        ]
+        calls.append_round(
+            state.messages,
+            reply.text,
+            reply.thinking,
+            reply.calls,
+            results,
+            can_see=state.model_info.has_vision,
             # A person is told of the writes that earlier turns have made.
-            asks_person = ApprovalChain.of(config.approve).person is not None
-            calls.append_round(
-                state.messages,
-                reply.text,
-                reply.thinking,
-                reply.calls,
-                results,
-                can_see,
-                asks_person,
-            )
-            state.calls += [call.snapshot() for call in reply.calls]
-        state.repeats.count(reply.calls, config.toolbox)
-        for call in () if can_see else (call for call in reply.calls if call.images):
-            reason = f"An image from {call.name} is left out: {config.model} lacks `vision`."
-            log.warning("%s", reason)
-            yield [Adjusted(reason)]
+            marks_writes=ApprovalChain.of(config.approve).person is not None,
+        )
+        state.calls += [call.snapshot() for call in reply.calls]
+
+    def _report_unseen_images(self, reply: ParsedReply) -> Effects[None]:
+        for call in reply.calls:
+            if call.images:
+                model = self._config.model
+                reason = f"An image from {call.name} is left out: {model} lacks `vision`."
+                log.warning("%s", reason)
+                yield [Adjusted(reason)]
 
     def _pause(self, reply: ParsedReply) -> Paused:
-        state, waiting = self._state, [each for call in reply.calls for each in call.waiting]
+        state = self._state
+        waiting = [each for call in reply.calls for each in call.waiting]
         state.seconds = self._clock.spent
         names = ", ".join(call.name for call in waiting)
         message = f"The run waits for approval of {names}. Go on with `Agent.resume`."
         return Paused(message, save(state, reply), waiting, state.pause_id(reply.calls))
 
     def _after_round(self, is_usable: bool) -> None:
-        state, was_well_formed = self._state, self._requester.reply.calls or self._awaited.in_json
-        state.was_doubtful = False
+        """Choose the next phase. `is_usable` says that at least one call of the round could run."""
+        state = self._state
+        was_well_formed = self._requester.reply.calls or self._expected.is_constrained
+        state.calling.was_doubtful = False
         if is_usable:
-            state.corrections, state.is_under_grammar = 0, False
+            state.corrections = 0
+            state.calling.is_under_grammar = False
             state.phase = "should answer" if self._config.single_round else "may call"
         # Invalid calls that came in the expected form count only towards `max_steps`.
         elif self._phase.allows != "any" or not was_well_formed:
@@ -320,12 +317,12 @@ class Run:
             return Mistake(
                 "did not make the call that was required", f"Call a function now: {names}."
             )
-        is_call_possible = self._phase.allows == "any" and not self._awaited.in_json
+        is_call_possible = self._phase.allows == "any" and not self._expected.is_constrained
         is_list = reply.text.strip() == "[]" and not is_call_possible
         if (reply.is_malformed and not is_list) or not reply.text.strip():
             did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
             return Mistake(did, "Your reply held no answer. Answer my request now.")
-        if self._awaited.is_typed and self._given.schema:
+        if self._expected.is_typed and self._given.schema:
             try:
                 self._output = self._given.schema.parse(reply.text)
             except ArgumentError as error:
@@ -337,50 +334,56 @@ class Run:
         return None
 
     def _correct(self, reply: ParsedReply, mistake: Mistake) -> Effects[None]:
+        """Ask again after an unusable reply, with the first remedy that has not been tried."""
         self._spend_correction(mistake.for_caller, mistake.misfit)
-        state, reason = self._state, f"The model {mistake.for_caller}; asking again."
-        may_call = self._config.toolbox and state.tool_choice != "none"
-        had_format = self._awaited.in_json or self._phase.grammar
-        if may_call and not had_format:
-            state.is_under_grammar = True
-            return (yield from self._ask_again(None, f"{reason[:-1]} under a grammar."))
+        state = self._state
+        reason = f"The model {mistake.for_caller}; asking again"
+        may_call = self._config.toolbox and state.offers_tools
+        had_format = self._expected.is_constrained or self._phase.demands
         may_think = state.model_info.thinks_first and self._config.think is not False
-        if had_format and may_think and not (reply.thinking or state.skips_thinking):
-            state.skips_thinking = True  # The server waited for thinking, and applied no grammar.
-            return (yield from self._ask_again(None, f"{reason[:-1]} with `think: false`."))
-        if reply.text.strip():
-            state.messages.append(wire.assistant(reply.text, reply.thinking))
-        yield from self._ask_again(mistake.for_model, reason)
+        # Such a server applies the grammar only once the thinking has ended.
+        waited_in_vain = may_think and not reply.thinking and not state.calling.skips_thinking
+        if may_call and not had_format:
+            state.calling.is_under_grammar = True
+            yield from self._ask_again(None, f"{reason} under a grammar.")
+        elif had_format and waited_in_vain:
+            state.calling.skips_thinking = True
+            yield from self._ask_again(None, f"{reason} with `think: false`.")
+        else:
+            if reply.text.strip():
+                state.messages.append(wire.assistant(reply.text, reply.thinking))
+            yield from self._ask_again(mistake.for_model, f"{reason}.")
 
     def _accept(self, reply: ParsedReply) -> Effects[bool]:
         """Add an answer to the conversation, and return whether it ends the run."""
         state, schema = self._state, self._given.schema
         state.messages.append(wire.assistant(reply.text, reply.thinking))
-        may_ask = not (state.was_doubtful or state.limit(self._config))
+        may_ask = not (state.calling.was_doubtful or state.limit(self._config))
         if reply.is_doubtful and may_ask and self._phase.allows == "any":
-            state.was_doubtful = True
+            state.calling.was_doubtful = True
             # Without the question, a small model answers the instruction instead.
-            again = ASK_ONCE_MORE.format(
-                json_form.quoted(state.messages[state.question_at], self._secrets)
-            )
+            question = quoted(state.messages[state.question_at], self._secrets)
+            again = ASK_ONCE_MORE.format(question)
             yield from self._ask_again(again, "A call may be missing; asking once more.")
             return False
         yield list(self._requester.relay.release(reply.text, reply.thinking))
-        if schema is None or self._awaited.is_typed:
+        if schema is None or self._expected.is_typed:
             return True
         # `format` would have blocked calls, so the JSON is asked for in a request of its own.
-        state.phase, state.corrections = "must format", 0
+        state.phase = "must format"
+        state.corrections = 0
         yield from self._ask_again(schema.instruction, "The answer is asked for again, as JSON.")
         return False
 
     def _ask_again(self, instruction: str | None, reason: str) -> Effects[None]:
         if limit := self._state.limit(self._config):
             raise limit
-        self._state.messages += [wire.user(instruction)] if instruction else []
+        if instruction:
+            self._state.messages.append(wire.user(instruction))
         yield from self._requester.retry(reason)
 
     def _spend_correction(self, cause: str, misfit: ArgumentError | None = None) -> None:
-        self._state.phase = self._phase.after_mistake
+        self._state.phase = after_mistake(self._state.phase)
         self._state.corrections += 1
         if self._state.corrections > MAX_CORRECTIONS:
             message = (
@@ -397,64 +400,53 @@ class Run:
             return ""
         if count := self._state.drop_old_results(self._config.toolbox):
             return plural(count, "old tool result")
-        return plural(count, "old turn") if (count := self._state.drop_old_turns()) else ""
+        if count := self._state.drop_old_turns():
+            return plural(count, "old turn")
+        return ""
 
     def _allowed_tools(self) -> list[str]:
-        allowed = {"any": list(self._config.toolbox), "required": self._state.required, "none": []}
-        return allowed[self._phase.allows]
+        match self._phase.allows:
+            case "any":
+                return list(self._config.toolbox)
+            case "required":
+                return self._state.required
+            case "none":
+                return []
 
-    def _draft(self, info: ModelInfo) -> Draft:
-        """Build the next request, as the phase says."""
-        config, state, phase, schema = self._config, self._state, self._phase, self._given.schema
-        format = schema.format if schema and phase.grammar == "answer" else None
-        if self._expected(info).in_json:
-            draft, format = self._json_draft(info)
-        elif self._is_json(info):  # No tool is offered, but the history may hold calls.
-            draft = request.in_json(config, info, state, "", self._secrets)
-        else:
-            tools = list(config.toolbox.values()) if self._lists_tools(info) else []
-            if phase.grammar == "call":
-                required = [config.toolbox[name] for name in state.required]
-                format = output.call_format(required, info.sorts_format)
-            is_stuck = phase.allows == "any" and config.toolbox and not tools
-            # Leaving the tools out is not enough: a model also imitates its own earlier calls.
-            messages = [*state.messages, wire.user(ASK_FOR_ANSWER)] if is_stuck else state.messages
-            draft = request.native(config, info, messages, tools)
-            if is_stuck:
-                reason = "The model repeats a call, so it is asked to answer without tools."
-                draft.adjustments.append(reason)
-        draft = request.completed(
-            draft, config, info, format, self._streamed, phase.grammar != "answer"
+    def _calling(self, info: ModelInfo) -> Calling:
+        config = self._config
+        usual = modes.usual_mode(config.calling, bool(config.toolbox), info, config.adapt)
+        return modes.choose(usual, self._state.calling)
+
+    def _situation(self, info: ModelInfo) -> Situation:
+        config, state = self._config, self._state
+        messages = [wire.as_sent(message) for message in state.messages]
+        question = messages[state.question_at]
+        opening = next(at for at, message in enumerate(messages) if message["role"] != "system")
+        messages[opening:opening] = config.example_messages
+        return Situation(
+            messages=messages,
+            question=question,
+            toolbox=config.toolbox,
+            allowed=[config.toolbox[name] for name in self._allowed_tools()],
+            phase=self._phase,
+            offers_tools=state.offers_tools,
+            is_stuck=state.repeats.is_stuck(config, state.steps),
+            is_last_step=bool(state.calls) and state.steps >= config.max_steps,
+            schema=self._given.schema,
+            info=info,
+            adapts=config.adapt,
+            is_automatic=config.calling == "auto",
+            secrets=self._secrets,
         )
-        if state.skips_thinking and format:
-            draft.payload["think"] = False
-        return draft
 
-    def _json_draft(self, info: ModelInfo) -> tuple[Draft, Json]:
-        """Return the messages, which are the same in every phase, and the phase's `format`."""
-        config, state, schema = self._config, self._state, self._given.schema
-        allowed = [config.toolbox[name] for name in self._allowed_tools()]
-        is_last = state.calls and state.steps >= config.max_steps
-        if self._phase.allows == "any" and (is_last or state.repeats.is_stuck(config, state.steps)):
-            allowed = [tool for tool in allowed if tool.final and is_last]
-        typed = (schema.inlined or {"type": "object"}) if schema else None
-        answer = None if self._phase.grammar == "call" else typed or {"type": "string"}
-        listing = json_form.instructions(config.toolbox.values(), typed)
-        draft = request.in_json(config, info, state, listing, self._secrets)
-        return draft, json_form.reply_format(allowed, answer)
-
-    def _lists_tools(self, info: ModelInfo) -> bool:
-        config, state, rule = self._config, self._state, self._phase.lists_tools
-        if rule == "if cached":
-            # Where a template moves the tools to the end, they save no time and invite a call.
-            moves_tools = config.adapt and info.template and info.template.moves_tools
-            return info.keeps_tools and not moves_tools and state.tool_choice != "none"
-        if rule == "unless stuck":
-            return not state.repeats.is_stuck(config, state.steps)
-        return rule == "always"
+    def _outgoing(self, info: ModelInfo) -> Outgoing:
+        """Build the next request."""
+        draft = self._calling(info).draft(self._situation(info))
+        return request.build(draft, self._config, self._state, info, self._streamed)
 
     def _first_request(self, info: ModelInfo) -> bytes:
-        return jsonio.encode(self._draft(info).payload)
+        return jsonio.encode(self._outgoing(info).payload)
 
 
 def _has_unknown_write(made: Sequence[Call]) -> bool:

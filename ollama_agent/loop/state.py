@@ -3,28 +3,29 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from .._util import jsonio
 from .._util.text import first_problem, one_line, plural
-from ..calling.recovery import ParsedReply
+from ..calling.modes import CallingState
+from ..calling.protocol import ParsedReply
 from ..errors import DefinitionError, LimitReached
 from ..quirks.model import ModelInfo
 from ..results import Call, Json, Usage
-from ..tools.calls import Approval, CallState, Toolbox
+from ..run_settings import RunSettings, settings_in
+from ..tools.calls import CallState, Outcome, Toolbox
+from ..tools.output import OutputSchema
 from ..wire import messages as wire
 from ..wire.messages import InnerWrite, Message
 from ..writes.approval import Decision
-from ..writes.shared import SharedWrite
+from ..writes.progress import Approval, RunWrites, WriteProgress
 from . import history
 from .config import Config
-from .output import OutputSchema
+from .phases import PhaseName
 
 STATE_FORMAT = 1
-PhaseName = Literal["may call", "must call", "should answer", "must answer", "must format"]
-"""`PHASES` in `run.py` says what each means."""
 
 _DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
 _DROPPED_OF_WRITE = "[This result was dropped to make room. Do not call the tool again for it.]"
@@ -58,7 +59,10 @@ class Repeats:
         return most > 1 and (most >= config.max_repeats - 1 or steps >= config.max_steps)
 
     def limit(self, calls: Iterable[CallState], most: int) -> LimitReached | None:
-        for call in calls if max(self.counts.values(), default=0) >= most else ():
+        """Return the error for a call that has given the same result `most` times, if one has."""
+        if max(self.counts.values(), default=0) < most:
+            return None
+        for call in calls:
             if self.counts.get(_identity(call), 0) >= most:
                 return LimitReached(
                     f"Stopped because the model repeats one call: {one_line(call.name)} gave the "
@@ -77,16 +81,11 @@ class RunState:
     phase: PhaseName = "may call"
     required: list[str] = field(default_factory=list)
     """In the phase "must call", the tools that may be called."""
-    tool_choice: str = "auto"
-    output_schema: Json | str | None = None
-    options: Json | None = None
+    settings: RunSettings = field(default_factory=RunSettings)
     """Those given for this run only."""
+    output_schema: Json | str | None = None
     id: str = field(default_factory=lambda: os.urandom(16).hex())
-    keys_by: str = "value"
-    """What idempotency keys are made from. In a run that 0.2.0 paused, it stays "spelling"."""
     calls: list[Call] = field(default_factory=list)
-    related: list[SharedWrite] = field(default_factory=list)
-    """The writes of the runs inside this one."""
     usage: Usage = field(default_factory=Usage)
     steps: int = 0
     """Replies asked for. Sending a request again does not count."""
@@ -96,11 +95,13 @@ class RunState:
     model_info: ModelInfo = field(default_factory=ModelInfo)
     adjustments: list[str] = field(default_factory=list)
     has_grown_for_reply: bool = False
-    is_under_grammar: bool = False
-    """A native reply has failed, so the model is asked in JSON until one can be used."""
-    skips_thinking: bool = False
-    was_doubtful: bool = False
-    """The last reply may have been an answer, and was asked for once more."""
+    calling: CallingState = field(default_factory=CallingState)
+    writes: RunWrites = field(default_factory=RunWrites)
+
+    @property
+    def offers_tools(self) -> bool:
+        """Whether the run's `tool_choice` lets it use tools at all."""
+        return self.settings.get("tool_choice") != "none"
 
     def limit(self, config: Config) -> LimitReached | None:
         """Return the limit that forbids another request, if one does."""
@@ -118,26 +119,30 @@ class RunState:
         self.usage += replace(total, seconds=round(total.seconds, 9))
 
     def pause_id(self, calls: Iterable[CallState]) -> str:
-        waiting = [(call.id, call.approval) for call in calls if call.awaits_decision]
-        ids = [pause.reading if pause and pause.inner else id for id, pause in waiting]
+        """Return the id of a pause among `calls`, which depends only on where the run stands."""
+        ids = []
+        for call in calls:
+            approval = call.write.approval
+            if approval and not approval.is_granted:
+                ids.append(approval.reading if approval.inner else call.id)
         return jsonio.digest([self.id, self.steps, ids])
 
     def set_system(self, text: str) -> None:
-        has_system = self.messages[0]["role"] == "system"
-        self.messages[: int(has_system)] = [wire.system(text)]
-        self.question_at += not has_system
+        """Put the system prompt first, in place of one that the history has."""
+        if self.messages[0]["role"] == "system":
+            self.messages[0] = wire.system(text)
+        else:
+            self.messages.insert(0, wire.system(text))
+            self.question_at += 1
 
     def drop_old_results(self, toolbox: Toolbox) -> int:
         """Drop the older half, by size, of the results that the model has already seen."""
         replies = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
-        sizes = {
-            at: size
-            for at, message in enumerate(self.messages[: max(replies, default=0)])
-            if message["role"] == "tool"
-            if (size := len(message["content"]) + _IMAGE_SIZE * len(message.get("images") or ()))
-            > _WORTH_DROPPING
-        }
-        to_free, count = sum(sizes.values()) / 2, 0
+        seen = self.messages[: max(replies, default=0)]
+        sizes = {at: _size(each) for at, each in enumerate(seen) if each["role"] == "tool"}
+        sizes = {at: size for at, size in sizes.items() if size > _WORTH_DROPPING}
+        to_free = sum(sizes.values()) / 2
+        count = 0
         run_agents = {call.name for call in self.calls if call.calls}
         for at, size in sizes.items():
             if to_free > 0:
@@ -146,11 +151,12 @@ class RunState:
                 note = _DROPPED_OF_WRITE if may_write else _DROPPED
                 self.messages[at] = wire.with_content(self.messages[at], note)
                 self.messages[at].pop("images", None)
-                to_free, count = to_free - size, count + 1
+                to_free -= size
+                count += 1
         return count
 
     def drop_old_turns(self) -> int:
-        """Drop a quarter of them, so that the next turns fit too and keep the prompt cache."""
+        """Drop a quarter of the earlier turns, so that the next ones fit and keep the cache."""
         asked = [at for at in range(self.question_at + 1) if self.messages[at]["role"] == "user"]
         count = (len(asked) + 2) // 4
         del self.messages[asked[0] : asked[count]]
@@ -193,43 +199,52 @@ class _SavedRound:
 
     @classmethod
     def of(cls, reply: ParsedReply) -> "_SavedRound":
-        proposed = [
-            CallState(c.name, c.proposed, c.id, c.recovered).snapshot() for c in reply.calls
-        ]
-        approvals = {
-            call.index: replace(call.approval or Approval(), key=call.key)
-            for call in reply.calls
-            if call.approval or call.key
-        }
-        calls = [call.snapshot() for call in reply.calls]
-        images = {call.index: call.images for call in reply.calls if call.images}
-        unknown = {call.index: call.unknown_writes for call in reply.calls if call.unknown_writes}
-        made = {call.index: call.made_writes for call in reply.calls if call.made_writes}
-        return cls(reply.text, reply.thinking, proposed, calls, approvals, images, unknown, made)
+        saved = cls(reply.text, reply.thinking, proposed=[], calls=[])
+        for call in reply.calls:
+            as_proposed = CallState(call.name, call.proposed, call.id, call.recovered)
+            saved.proposed.append(as_proposed.snapshot())
+            saved.calls.append(call.snapshot())
+            write = call.write
+            if write.approval or write.key:
+                saved.approvals[call.index] = replace(write.approval or Approval(), key=write.key)
+            if call.images:
+                saved.images[call.index] = call.images
+            if write.unknown_inside:
+                saved.unknown_writes[call.index] = write.unknown_inside
+            if write.made_inside:
+                saved.made_writes[call.index] = write.made_inside
+        return saved
 
     def restored(self) -> ParsedReply:
         calls = []
         for at, (proposed, saved) in enumerate(zip(self.proposed, self.calls, strict=True)):
             call = CallState(saved.name, proposed.arguments, saved.id, saved.recovered, index=at)
-            call.arguments, call.status, call.output = saved.arguments, saved.status, saved.output
-            call.approval = self.approvals.get(at) if call.is_pending else None
-            call.key, call.images = self.approvals.get(at, Approval()).key, self.images.get(at, ())
-            call.unknown_writes = self.unknown_writes.get(at, [])
-            call.made_writes, call.calls = self.made_writes.get(at, []), saved.calls
+            call.arguments = saved.arguments
+            call.outcome = Outcome(saved.status, saved.output, images=self.images.get(at, ()))
+            call.calls = saved.calls
+            call.write = WriteProgress(
+                approval=self.approvals.get(at) if call.is_pending else None,
+                key=self.approvals.get(at, Approval()).key,
+                made_inside=self.made_writes.get(at, []),
+                unknown_inside=self.unknown_writes.get(at, []),
+            )
             calls.append(call)
-        if not any(call.awaits_decision for call in calls):
+        if not any(call.write.awaits_decision for call in calls):
             raise ValueError("no write waits in it")
         return ParsedReply(self.text, self.thinking, calls)
 
 
 def save(state: RunState, reply: ParsedReply) -> str:
     """Return `Paused.state` for a run that pauses among the calls of `reply`."""
-    run = vars(state) | {"round": _SavedRound.of(reply)}
+    run = dict(vars(state))
+    # The format has the fields of these three parts beside the others.
+    run |= run.pop("settings") | vars(run.pop("calling")) | vars(run.pop("writes"))
+    run["round"] = _SavedRound.of(reply)
     return jsonio.compact({"format": STATE_FORMAT, "run": run})
 
 
 def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
-    """Read what `save` wrote, or raise `DefinitionError`."""
+    """Return the run and the waiting reply in a `Paused.state`, or raise `DefinitionError`."""
     advice = "Pass the `state` of a `Paused` error, unchanged."
     try:
         saved = jsonio.decode(text.removeprefix("\ufeff") if isinstance(text, str) else text)
@@ -239,7 +254,8 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
                 f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
             )
         run = {"keys_by": "spelling"} | saved["run"] | {"messages": []}
-        state: RunState = history.adapter(RunState).validate_python(run)
+        parts = {"settings": settings_in(run), "calling": run, "writes": run}
+        state: RunState = history.adapter(RunState).validate_python(run | parts)
         state.messages = history.checked(saved["run"]["messages"], "state.messages")
         reply = history.adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
         if state.question_at < 0 or state.messages[state.question_at]["role"] != "user":
@@ -252,6 +268,10 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
     except (ValueError, TypeError, LookupError) as error:
         raise DefinitionError(f"This is not a paused run's state ({error}). {advice}") from None
     return state, reply
+
+
+def _size(result: Message) -> int:
+    return len(result["content"]) + _IMAGE_SIZE * len(result.get("images") or ())
 
 
 def _identity(call: CallState) -> str:

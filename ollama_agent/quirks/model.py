@@ -262,3 +262,8 @@ class ModelInfo:
     def _number(self) -> tuple[int, ...]:
         # A build from source calls itself 0.0.0.
         return tuple(map(int, re.findall(r"\d{1,9}", self.version or "")[:3]))
+
+
+def calls_natively(info: ModelInfo, adapts: bool) -> bool:
+    """Return whether a `tools` array can work. Only a run that `adapts` judges the template."""
+    return info.has_tools and not (adapts and info.loses_calling)

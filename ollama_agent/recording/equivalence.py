@@ -35,7 +35,7 @@ def _as_replayed(fixture: Fixture) -> object:
     runs = [part.record for part in fixture.parts]
     return (
         fixture.outcome,
-        [(run.outcome, run.tool_choice, run.format, run.options, run.remote_tools) for run in runs],
+        [(run.outcome, run.run_settings, run.format, run.remote_tools) for run in runs],
         [(bool(run.paused), bool(run.resumes), [*run.decisions.values()]) for run in runs],
         [(step.entry.path, step.entry.nested, step.entry.by_client) for step in fixture.steps],
         [(step.entry.run, step.entry.called_by) for step in fixture.steps],

@@ -13,12 +13,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from .._util import jsonio
 from ..calling import recovery
-from ..calling.json_form import result_in
-from ..calling.recovery import Expected, ParsedReply
+from ..calling.modes import read_recorded, result_in
+from ..calling.protocol import Expected, ParsedReply
 from ..calling.text_calls import as_object
 from ..errors import FixtureError
 from ..formats import endpoints
@@ -27,6 +27,7 @@ from ..tools.calls import CallState, append_round, identify
 from ..wire import messages as wire
 from ..wire.messages import Message, by_call, functions_of, messages_of, objects
 from ..wire.reply import Reply
+from ..writes.progress import WriteProgress
 from .manifest import CallRecord, Ending, Entry, Manifest, RunRecord
 
 _MOST_WAITING = 200
@@ -136,7 +137,7 @@ class Step:
         has_content = reply.text.strip() or reply.calls or self.entry.calls
         if was_passed_over or not (has_content and self.is_complete):
             return served
-        parsed = recovery.parse(reply, Expected.of(self.request()))
+        parsed = read_recorded(self.request(), reply)
         is_borne_out = not parsed.calls or self.entry.calls or was_cut_short
         return parsed if is_borne_out else recovery.parse(reply, Expected({}))
 
@@ -156,15 +157,14 @@ class Step:
                 records, paused = records | {r.index: r for r in part.record.calls}, part
         return [records[index] for index in sorted(records)]
 
-    def result_sent(self, index: int) -> tuple[int, Any] | None:
+    def result_sent(self, index: int) -> tuple[int, str | None] | None:
         """Return where this request has a result of the last reply, and its content."""
         messages = messages_of(self.request())
         replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
         at = max(replies, default=len(messages)) + 1 + index
         if at >= len(messages):
             return None
-        content = messages[at].get("content")
-        return at, content if messages[at].get("role") == "tool" else result_in(str(content))
+        return at, result_in(messages[at])
 
 
 @dataclass(frozen=True, eq=False)
@@ -456,13 +456,11 @@ class Fixture:
 
 
 def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
-    read = step.reading if step.part else recovery.parse(step.reply, Expected.of(step.request()))
+    read = step.reading if step.part else read_recorded(step.request(), step.reply)
     made, calls = dict(enumerate(read.calls)), []
     for record in step.results:
-        call = replace(
-            made.get(record.index) or CallState(record.name, record.arguments), key=record.key
-        )
-        call.writes = bool(record.writes)
+        call = made.get(record.index) or CallState(record.name, record.arguments)
+        call = replace(call, writes=bool(record.writes), write=WriteProgress(key=record.key))
         call.end(record.outcome)
         calls.append(call)
     if calls:

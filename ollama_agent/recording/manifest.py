@@ -8,7 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from .._util import jsonio
 from ..formats.endpoints import CHAT, PATHS
 from ..quirks.model import ModelInfo
-from ..results import Call, Json, Status
+from ..results import Call, Json
+from ..run_settings import RunSettings, settings_in
+from ..statuses import Status
 from ..tools.calls import MAX_RESULT, Outcome, shortened
 from .rules import Rule
 
@@ -94,7 +96,9 @@ class RemoteTool(Record):
 
 
 class RunRecord(Record):
-    """One call of `run` or `resume`."""
+    """One call of `run` or `resume`. Its `RunSettings` are fields, also those not listed here."""
+
+    model_config = ConfigDict(extra="allow")
 
     question: Json
     history: list[Json] = []
@@ -125,7 +129,13 @@ class RunRecord(Record):
     calls: list[CallRecord] = []
     """The calls that it finished on resuming, before its first request."""
 
+    @property
+    def run_settings(self) -> RunSettings:
+        """The settings that were given for this run alone."""
+        return settings_in(dict(self))
+
     def remote_specs(self) -> list[Json]:
+        """Return the tools that came from a server, as `RemoteTool`s in JSON."""
         specs = jsonio.decode(self.remote_tools or "[]")
         return [RemoteTool.model_validate(spec).model_dump() for spec in specs]
 

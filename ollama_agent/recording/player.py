@@ -13,7 +13,7 @@ from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import plural
 from ..diffing.change import Change, JsonPath
-from ..diffing.jsondiff import Differ, Profile
+from ..diffing.jsondiff import NOWHERE, Differ, Place, Profile
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..formats.endpoints import CHAT, decode_request, response_suffix
 from ..quirks.model import ModelInfo
@@ -220,12 +220,14 @@ class Player:
         kept = {n: s for n, s in self._unused.items() if not (s.part and s.part.was_stopped)}
         self._unused = kept or self._unused
 
-    def changes(self, path: JsonPath, old: object, new: object, note: str = "") -> list[Change]:
+    def changes(
+        self, path: JsonPath, old: object, new: object, place: Place = NOWHERE
+    ) -> list[Change]:
         """Return how two values at this place differ, apart from what is ignored."""
         differ = self._differ("agent")
         if old == new or differ.covers(path):
             return []
-        return list(map(self._without_secrets, differ.changes(old, new, path, note)))
+        return list(map(self._without_secrets, differ.changes(old, new, path, place)))
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """Return an error with these lines, and how to record again."""

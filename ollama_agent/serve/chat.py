@@ -12,9 +12,10 @@ from starlette.types import Receive, Scope, Send
 from .. import examples
 from .._util import jsonio
 from .._util.asgi import JsonResponse, Refused, while_connected
-from ..agent import Agent, all_tools, remembered_writes, secrets_of
+from ..agent import Agent, all_tools, remembered_writes
 from ..recording.store import load
 from ..results import Json
+from ..runs import secrets_of
 from ..writes.memory import UnknownWrite
 from . import outcomes, views
 from .guard import (

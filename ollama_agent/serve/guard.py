@@ -15,7 +15,8 @@ from .._util import jsonio
 from .._util.asgi import Refused, host_name, read_body
 from .._util.text import first_problem, plural
 from ..errors import DefinitionError
-from ..results import Json, Status
+from ..results import Json
+from ..statuses import Status
 from ..wire.host import is_loopback
 from ..wire.messages import InnerWrite
 

@@ -12,6 +12,7 @@ from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import call_text
 from ..results import Call, Result
+from ..statuses import may_be_applied
 from ..tools import calls
 from ..tools.calls import CallState, Outcome, as_text, shortened
 from ..wire import messages as wire
@@ -104,14 +105,14 @@ def recovered(
         inner = [
             (each, end.status)
             for each, end in ends[at:]
-            if each.inside[:1] == [call.id] and each.is_write and end.status in ("ok", "unknown")
+            if each.inside[:1] == [call.id] and each.is_write and may_be_applied(end.status)
         ]
-        state.unknown_writes = [
+        state.write.unknown_inside = [
             {"name": each.name, "arguments": each.arguments, "key": ""}
             for each, status in inner
             if status == "unknown"
         ]
-        state.made_writes = [
+        state.write.made_inside = [
             {"name": each.name, "arguments": each.arguments, "key": ""}
             for each, status in inner
             if status == "ok"

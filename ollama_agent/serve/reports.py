@@ -6,6 +6,7 @@ Every verdict in them is the command line's own.
 from collections.abc import Callable
 from itertools import chain
 
+from .. import statuses
 from .._util.text import call_text, one_line, printable
 from ..diffing import compare
 from ..diffing.timeline import answers, settings_text, timeline
@@ -16,13 +17,6 @@ from ..recording.folder import is_recording
 from ..results import Json
 from ..tools.calls import INTERRUPTED
 from .views import picture
-
-_BAD_CALLS = {
-    "invalid": "was invalid",
-    "failed": "failed",
-    "unknown": "has an unknown outcome",
-    "denied": "was denied",
-}
 
 
 def run(fixture: Fixture) -> Json:
@@ -139,8 +133,9 @@ def evaluation(scores: Evaluation, name_of: Callable[[str], str | None]) -> Json
 
 def failure(trial: Trial) -> list[list[str]]:
     """Return why a trial failed, as labels and texts."""
-    lines = () if trial.passed else report.failure_lines(trial)
-    return [line.split(maxsplit=1) for line in lines if not line.startswith("prompt")]
+    if trial.passed:
+        return []
+    return [[label, text] for label, text in report.failure_reasons(trial)]
 
 
 def evaluation_summary(scores: Evaluation) -> Json:
@@ -160,11 +155,10 @@ def _problems(view: Json) -> list[Json]:
     found: list[Json] = []
     for step in view["steps"]:
         texts = [text for text in dict.fromkeys([step["error"], step["run_error"]]) if text]
-        texts += [
-            f"{one_line(call['name'])} {_BAD_CALLS[call['status']]}. {one_line(call['result'])}"
-            for call in step["calls"]
-            if call["status"] in _BAD_CALLS and call["result"] is not None
-        ]
+        for call in step["calls"]:
+            problem = statuses.problem(call["status"])
+            if problem and call["result"] is not None:
+                texts.append(f"{one_line(call['name'])} {problem}. {one_line(call['result'])}")
         found += [{"step": step["step"], "text": text} for text in texts]
     if view["error"]:
         last = {"step": len(view["steps"]), "text": view["error"]}

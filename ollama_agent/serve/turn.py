@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from .._util.asgi import Refused
-from ..agent import Agent, all_tools, secrets_of, with_runtime
-from ..backends.nesting import WritePolicy
+from ..agent import Agent, all_tools, with_runtime
 from ..errors import AgentError, DefinitionError
 from ..events import Event, Nested, ToolCall, ToolResult, as_json
 from ..results import Call, Json
+from ..runs import secrets_of
 from ..writes.approval import ApprovalChain, Decision, Deny, Repeat
 from ..writes.memory import UnknownWrite
+from ..writes.policy import WritePolicy
 from . import outcomes, views
 from .outcomes import FindWrite
 

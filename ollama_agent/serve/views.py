@@ -8,6 +8,7 @@ from .._util.text import argument_lines, call_text, printable
 from ..errors import AgentError, ContextOverflow, DefinitionError, OllamaError
 from ..events import UNAVAILABLE
 from ..results import Call, Json, Result
+from ..statuses import has_run
 from ..tools.calls import as_text
 from ..wire.messages import Message, with_content
 from . import markdown
@@ -41,7 +42,7 @@ def approval(id: str, call: Call) -> Json:
 def progress(result: Result) -> Json:
     """Describe what a run has done, whether or not it has an answer."""
     return {
-        "tool_called": any(call.status in ("ok", "failed", "unknown") for call in result.calls),
+        "tool_called": any(has_run(call.status) for call in result.calls),
         "calls": [asdict(call) for call in result.calls],
         "history": [
             _to_keep(message) for message in result.messages if message["role"] != "system"

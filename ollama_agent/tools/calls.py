@@ -10,9 +10,11 @@ from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import one_line
 from ..images import Image
-from ..results import Call, Json, Status
+from ..results import Call
+from ..statuses import Status
 from ..wire import messages as wire
-from ..wire.messages import InnerWrite, Message
+from ..wire.messages import Message
+from ..writes.progress import WriteProgress
 from .arguments import ArgumentError, stable
 
 if TYPE_CHECKING:
@@ -58,23 +60,9 @@ def unknown(reason: str) -> Outcome:
     return Outcome("unknown", f"Outcome unknown: {reason}")
 
 
+_PENDING = Outcome("pending")
 NOT_STARTED = not_run("the run was interrupted.")
 INTERRUPTED = unknown("the write was interrupted and may have been applied. Do not repeat it.")
-
-
-@dataclass
-class Approval:
-    """Where a write that has not run yet stands with its approver."""
-
-    is_granted: bool = False
-    reading: str | None = None
-    """A digest of what the tool's `state` function returned before the approver was asked."""
-    key: str = ""
-    """The call's `key`, in a saved state."""
-    inner: Json | None = None
-    """If the call is to an agent that has paused: its state. `reading` is then its pause's id."""
-    waiting: list[Call] = field(default_factory=list)
-    """The writes that this agent waits for."""
 
 
 @dataclass(eq=False)
@@ -100,24 +88,13 @@ class CallState:
     writes: bool = False
     is_ordered: bool = False
     """It is a write, or goes to an agent that may make one."""
-    approval: Approval | None = None
-    decisions: dict[str, Any] = field(default_factory=dict)
-    """On resuming, those on the writes of its agent."""
-    status: Status = "pending"
-    output: Any = None
-    value: Any = None
-    images: tuple[str, ...] = ()
-    is_note: bool = False
+    write: WriteProgress = field(default_factory=WriteProgress)
+    outcome: Outcome = _PENDING
     is_refused: bool = False
     """The loop turned it down, so it reaches neither an approver nor its tool."""
     seconds: float = 0.0
-    key: str = ""
-    """A write's idempotency key, as `Write.stored_key` gives it."""
     calls: list[Call] = field(default_factory=list)
-    """Those of the agents inside it."""
-    made_writes: list[InnerWrite] = field(default_factory=list)
-    unknown_writes: list[InnerWrite] = field(default_factory=list)
-    is_repeat: bool = False
+    """The calls of the agents inside it."""
     told: str | None = None
     """In a replay, the result as it was cut when it was recorded, if it was."""
 
@@ -125,23 +102,28 @@ class CallState:
         self.proposed = self.arguments
 
     @property
+    def status(self) -> Status:
+        return self.outcome.status
+
+    @property
+    def output(self) -> Any:
+        return self.outcome.output
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        return self.outcome.images
+
+    @property
     def is_pending(self) -> bool:
-        return self.status == "pending"
-
-    @property
-    def has_inner_writes(self) -> bool:
-        return bool(self.made_writes or self.unknown_writes)
-
-    @property
-    def awaits_decision(self) -> bool:
-        return self.approval is not None and not self.approval.is_granted
+        return self.outcome.status == "pending"
 
     @property
     def waiting(self) -> list[Call]:
         """The writes that a pause asks about for this call."""
-        if not (self.approval and self.awaits_decision):
+        approval = self.write.approval
+        if approval is None or approval.is_granted:
             return []
-        return self.approval.waiting or [self.snapshot()]
+        return approval.waiting or [self.snapshot()]
 
     def validate(self, toolbox: Toolbox, secrets: Secrets) -> None:
         """Check the call against its tool, or refuse it. Nothing runs that has not passed this."""
@@ -158,23 +140,28 @@ class CallState:
             advice = "Call it again with corrected arguments."
             self.refuse(Outcome("invalid", f"Error: {self.name} did not run: {error}. {advice}"))
             return
-        self.arguments, self.writes = jsonio.decode(jsonio.compact(as_json)), tool.writes
+        self.arguments = jsonio.decode(jsonio.compact(as_json))
+        self.writes = tool.writes
         self.is_ordered = tool.may_write
         if self.values is not as_json:  # Else the tool gets lists, in the model's order.
             self.arguments = stable(self.arguments, tool.inlined)
 
     def refuse(self, outcome: Outcome) -> None:
+        """End the call before it has reached an approver or its tool."""
         self.is_refused = True
         self.end(outcome)
 
     def end(self, outcome: Outcome) -> None:
-        self.status, self.output, self.value, self.images, self.is_note = outcome
-        self.approval = None
-        if isinstance(self.output, str):
+        """Give the call its outcome."""
+        if isinstance(outcome.output, str) and not outcome.output.isascii():
             # Lone surrogates, as in undecodable file names, have no UTF-8 form.
-            self.output = self.output.encode(errors="backslashreplace").decode()
+            text = outcome.output.encode(errors="backslashreplace").decode()
+            outcome = outcome._replace(output=text)
+        self.outcome = outcome
+        self.write.approval = None
 
     def snapshot(self) -> Call:
+        """Return the call as users see it."""
         arguments = jsonio.fields(self.arguments)
         return Call(
             self.name, arguments, self.status, self.output, self.id, self.recovered, self.calls
@@ -192,8 +179,9 @@ def identify(calls: Sequence[CallState], position: int) -> None:
     """
     used = set()
     for index, call in enumerate(calls):
-        is_usable = call.id and call.id not in used
-        call.index, call.id = index, call.id if is_usable else f"call_{position}_{index}"
+        call.index = index
+        if not call.id or call.id in used:
+            call.id = f"call_{position}_{index}"
         while call.id in used:  # One decision must never approve two writes.
             call.id += "_"
         used.add(call.id)
@@ -218,19 +206,19 @@ def append_round(
     has_status = any("status" in message for message in messages)
     for call, result in zip(calls, results, strict=True):
         message = wire.result(call.id, call.name, result)
-        is_marked_write = marks_writes and (call.writes or call.has_inner_writes)
+        is_marked_write = marks_writes and (call.writes or call.write.has_inner_writes)
         if is_marked_write or call.status == "unknown":
             has_status = True
         if has_status:
             message["status"] = call.status
         if call.images and can_see:
             message["images"] = list(call.images)
-        if call.unknown_writes:
-            message["unknown_writes"] = call.unknown_writes
-        if call.made_writes and has_status:
-            message["made_writes"] = call.made_writes
-        if call.key:
-            message["key"] = call.key
+        if call.write.unknown_inside:
+            message["unknown_writes"] = call.write.unknown_inside
+        if call.write.made_inside and has_status:
+            message["made_writes"] = call.write.made_inside
+        if call.write.key:
+            message["key"] = call.write.key
         messages.append(message)
 
 

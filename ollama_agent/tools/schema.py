@@ -248,3 +248,8 @@ def for_grammar(inlined: Json) -> Json:
         return wide if is_typed else wide | {"type": [*_JSON_TYPES.values(), "null"]}
 
     return grammar_safe(widened(inlined))
+
+
+def object_with(**properties: Json) -> Json:
+    """Return the schema of an object that has just these properties."""
+    return {"type": "object", "properties": properties, "required": list(properties)}

@@ -7,7 +7,18 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, Generic, ParamSpec, Self, TypedDict, TypeVar, Unpack, cast, overload
+from typing import (
+    Any,
+    Generic,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    cast,
+    overload,
+)
 
 from .._util import jsonio
 from .._util.secrets import Secrets
@@ -55,13 +66,25 @@ class ToolOptions(TypedDict, total=False):
     """Given the arguments of a write whose outcome is unknown, says whether it was applied."""
 
 
+class InnerAgent(Protocol):
+    """What the layers below `Agent` need to know of one that is a tool."""
+
+    @property
+    def toolbox(self) -> "Mapping[str, Tool[..., Any]]":
+        """Its tools by their names."""
+
+    @property
+    def context_user(self) -> str | None:
+        """Names a part of it that cannot run without a context."""
+
+
 class Tool(Generic[P, R]):
     """A function with the schema that describes it to the model and checks each call.
 
     It stays callable, and `schema` is its entry in a request's `tools`. See `tool` for the options.
     """
 
-    agent: Any = None
+    agent: InnerAgent | None = None
     """The agent that it runs, if `Agent.as_tool` made it."""
     is_stand_in = False
 

@@ -2,15 +2,18 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, cast, get_args
 
+from .. import statuses
 from .._util import jsonio
-from ..results import Call, Status
-from ..tools.calls import CallState, Toolbox
+from ..results import Call
+from ..statuses import Status
+from ..tools.calls import CallState, Outcome, Toolbox
 from ..wire.messages import InnerWrite, Message, answered_calls
 from . import keys
 from .identity import ToolBinding, binding_at
 from .memory import UnknownWrite
+from .progress import RunWrites
 from .shared import SharedWrite, SharedWrites
 
 
@@ -18,12 +21,11 @@ class RunView(Protocol):
     """What a ledger reads of a `RunState`."""
 
     id: str
-    keys_by: str
     messages: list[Message]
     calls: list[Call]
     steps: int
     question_at: int
-    related: list[SharedWrite]
+    writes: RunWrites
 
 
 class Ledger:
@@ -70,12 +72,13 @@ class Ledger:
         past = []
         for function, result in answered_calls(self.state.messages):
             call = CallState(function["name"], function.get("arguments", {}))
-            call.key = result.get("key") or ""
-            call.status = result.get("status") or "pending"  # type: ignore[assignment]
+            call.write.key = result.get("key") or ""
+            call.outcome = Outcome(_status_in(result))
             past.append(call)
         split = max(0, len(past) - len(self.state.calls))
         for call, ended in zip(past[split:], self.state.calls, strict=False):
-            call.status, call.output, call.calls = ended.status, ended.output, ended.calls
+            call.outcome = Outcome(ended.status, ended.output)
+            call.calls = ended.calls
         return past[:split], past[split:]
 
     def inside(self, call: CallState) -> SharedWrites:
@@ -89,8 +92,8 @@ class Ledger:
             binding = ToolBinding.of(self.toolbox[call.name], self.context)
             write = self.shared.add(call.name, jsonio.fields(call.proposed), binding)
             self._own_shared[call] = write
-        write.status = "unknown" if is_running else status_to_share(call.status, call.key)
-        write.output, write.id, write.is_running = call.output, call.key, is_running
+        write.status = "unknown" if is_running else status_to_share(call.status, call.write.key)
+        write.output, write.id, write.is_running = call.output, call.write.key, is_running
 
     def note_inner_writes(self, call: CallState, inside: SharedWrites) -> None:
         """Put the writes of the agents inside a call into its message and into the run's state."""
@@ -98,16 +101,21 @@ class Ledger:
         if not writes:
             return
         depth = len(self.shared.path)
-        call.made_writes = [_as_stored(each, depth) for each in writes if each.status == "ok"]
-        call.unknown_writes = [_as_stored(each, depth) for each in writes if each.status != "ok"]
+        call.write.made_inside = [_as_stored(each, depth) for each in writes if each.status == "ok"]
+        call.write.unknown_inside = [
+            _as_stored(each, depth) for each in writes if each.status != "ok"
+        ]
         # Those with no trail come from a state that release 0.3.0 paused.
-        untraced = [each for each in self.state.related if not each.trail]
-        self.state.related = [*untraced, *(each.to_store() for each in self.shared.beneath())]
+        untraced = [each for each in self.state.writes.related if not each.trail]
+        self.state.writes.related = [
+            *untraced,
+            *(each.to_store() for each in self.shared.beneath()),
+        ]
 
     def _share_what_came_before_pause(self, paused: Sequence[CallState]) -> None:
         """Share the writes that the state tells of, unless the run around this one has them."""
         made = self.shared.made
-        made += [write for write in self.state.related if write not in made]
+        made += [write for write in self.state.writes.related if write not in made]
         if any(tuple(write.trail) == self.shared.trail for write in made):
             return
         for call in (*self.past_calls()[1], *paused):
@@ -125,10 +133,16 @@ def _writes_in_history(state: RunView, path: tuple[str, ...]) -> list[SharedWrit
             writes.append(_from_stored(stored, "unknown", path))
         if "status" in result or "key" in result:
             name, key = function["name"], result.get("key") or ""
-            status = status_to_share(cast(Status, result.get("status")), key)
+            status = status_to_share(_status_in(result), key)
             arguments = function.get("arguments", {})
             writes.append(SharedWrite(name, arguments, status, id=key, path=[*path, name]))
     return writes
+
+
+def _status_in(result: Message) -> Status:
+    """Return the status that a result in a history states. Most state none, and are `pending`."""
+    status = result.get("status")
+    return cast(Status, status) if status in get_args(Status) else "pending"
 
 
 def _from_stored(stored: InnerWrite, status: Status, path: tuple[str, ...]) -> SharedWrite:
@@ -138,11 +152,11 @@ def _from_stored(stored: InnerWrite, status: Status, path: tuple[str, ...]) -> S
     )
 
 
-def has_run(call: CallState) -> bool:
+def is_attempt(call: CallState) -> bool:
     """Return whether a call reached its tool, or stands for an attempt that did."""
-    if keys.was_applied(call.key):
+    if keys.was_applied(call.write.key):
         return True
-    return call.status in ("ok", "failed", "unknown") and call.key != keys.NO_KEY
+    return statuses.has_run(call.status) and call.write.key != keys.NO_KEY
 
 
 def status_to_share(status: Status, stored_key: str) -> Status:
@@ -154,7 +168,7 @@ def status_to_share(status: Status, stored_key: str) -> Status:
 
 def latest_attempts(writes: Sequence[SharedWrite]) -> list[SharedWrite]:
     """Return each write that was made or may have been. A later try clears up an earlier one."""
-    counted = (write for write in writes if write.status in ("ok", "unknown"))
+    counted = (write for write in writes if statuses.may_be_applied(write.status))
     latest = {jsonio.canonical([each.path, each.arguments]): each for each in counted}
     return list(latest.values())
 

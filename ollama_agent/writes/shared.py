@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._util import jsonio
-from ..results import Call, Json, Status
+from ..results import Call, Json
+from ..statuses import Status
 
 Binding = object
 """Says what a tool does. Tools with equal bindings are one tool, whichever agents have them."""

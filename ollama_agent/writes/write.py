@@ -14,8 +14,9 @@ from ..tools.functions import bound_arguments
 from . import keys, memory
 from .approval import Repeat
 from .identity import WriteIdentity
-from .ledger import Ledger, has_run
+from .ledger import Ledger, is_attempt
 from .memory import Attempt, UnknownWrite
+from .progress import WriteProgress
 from .shared import SharedWrite
 
 Reconcile = Callable[["Write"], Effects[bool | None]]
@@ -80,7 +81,7 @@ class Write:
         """The idempotency key of the caller's unknown attempt, if there is one."""
         if self._own:
             return self._own[-1].key
-        before_pause = keys.key_in(self.call.key) if self.call.approval else ""
+        before_pause = keys.key_in(self.call.write.key) if self.call.write.approval else ""
         is_anothers = any(write.key == self._key_here for write in self._others)
         return before_pause if is_anothers else self._key_here or before_pause
 
@@ -89,7 +90,7 @@ class Write:
         """The idempotency key for the tool: the earlier one for a retry, and else a new one."""
         if self._was_applied:
             return jsonio.digest([self._id, self.earlier_key])
-        if self.earlier_key or self._ledger.state.keys_by == "value":
+        if self.earlier_key or self._ledger.state.writes.keys_by == "value":
             return self.earlier_key or self._id
         spelled = jsonio.digest([self.tool.name, self.tool.defaults | self.call.arguments])
         return jsonio.digest([self._ledger.state.id, spelled, len(self._done)])
@@ -246,7 +247,7 @@ class Write:
         if attempt not in self._own_calls:
             return True  # Another run made it, and the order of two runs' writes is not kept.
         later_calls = self._own_calls[self._own_calls.index(attempt) + 1 :]
-        for call in filter(has_run, later_calls):
+        for call in filter(is_attempt, later_calls):
             tool = self._ledger.toolbox.get(call.name)
             if tool is None or tool.may_write or call.calls:
                 return True
@@ -269,8 +270,8 @@ class Write:
 
     def _is_attempt(self, call: CallState) -> bool:
         """Return whether an earlier call was this caller's try at this write."""
-        is_anothers = keys.is_anothers(call.key, self._ledger.caller)
-        return has_run(call) and not is_anothers and self._has_same_values(call)
+        is_anothers = keys.is_anothers(call.write.key, self._ledger.caller)
+        return is_attempt(call) and not is_anothers and self._has_same_values(call)
 
     def _shared_attempts(self, writes: Sequence[SharedWrite]) -> list[SharedWrite]:
         """Return the attempts at this write among those of other runs or earlier turns."""
@@ -333,13 +334,14 @@ class Write:
 
 
 def _as_call(write: SharedWrite) -> CallState:
-    call = CallState(write.name, write.arguments)
-    call.status, call.output, call.key = write.status, write.output, write.id
-    return call
+    outcome = Outcome(write.status, write.output)
+    return CallState(
+        write.name, write.arguments, write=WriteProgress(key=write.id), outcome=outcome
+    )
 
 
 def _was_made(attempt: CallState) -> bool:
-    return attempt.status == "ok" or keys.was_applied(attempt.key)
+    return attempt.status == "ok" or keys.was_applied(attempt.write.key)
 
 
 def _unknown_key(attempts: Sequence[CallState]) -> str | None:
@@ -347,7 +349,7 @@ def _unknown_key(attempts: Sequence[CallState]) -> str | None:
     key = None
     for call in attempts:
         if call.status == "unknown":
-            key = keys.key_in(call.key)
-        elif key in ("", keys.key_in(call.key)):
+            key = keys.key_in(call.write.key)
+        elif key in ("", keys.key_in(call.write.key)):
             key = None
     return key

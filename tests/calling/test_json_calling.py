@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, IncompleteReply, Tool, testing, tool
-from ollama_agent.calling import json_form
+from ollama_agent.calling import in_json
 from ollama_agent.evals import Case, evaluate
 from ollama_agent.events import Adjusted, Text, Thinking
 from tests.support.fake import Say, call
@@ -81,11 +81,11 @@ def test_a_reply_that_escaped_the_grammar_by_not_thinking_is_asked_for_again(ser
 def test_a_streamed_answer_is_the_answer_wherever_it_is_cut(text, is_ascii, sizes):
     for is_typed, value in ((False, text), (True, {"a": {"b": text}})):
         whole = json.dumps({"reply": value}, ensure_ascii=is_ascii, indent=sizes[0] % 2 or None)
-        stream, shown, at = json_form.AnswerStream(is_typed), "", 0
+        stream, shown, at = in_json.AnswerStream(is_typed), "", 0
         while at < len(whole):
             size = sizes[at % len(sizes)]
             shown, at = shown + stream.take(whole[at : at + size]), at + size
-        read, _ = json_form.read(whole, is_typed)
+        read, _ = in_json.read(whole, is_typed)
         assert (json.loads(read) if is_typed else read) == value
         assert read.startswith(shown) and not read[len(shown) :].strip("} \n")
 

@@ -7,6 +7,7 @@ import functools
 import ipaddress
 import json
 import sqlite3
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -278,7 +279,8 @@ def test_a_tool_gets_its_declared_type_or_does_not_run(value):
     try:
         result = invoke(INTEGERS, {"value": value})
     except ArgumentError as error:
-        assert str(error).isprintable() or len(str(error)) < 2100
+        assert "Cc" not in map(unicodedata.category, str(error))
+        assert len(str(error)) < 2100
     else:
         assert type(result) is list
         assert all(type(item) is int for item in result)

@@ -2,22 +2,21 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from .._util import jsonio
-from ..calling.json_form import form
 from ..errors import DefinitionError
 from ..images import Image
 from ..results import Json
-from ..tools import schema
-from ..tools.arguments import ArgumentError, argument_error, schema_checker
-from ..tools.calls import CallState
-from ..tools.functions import return_type
-from ..tools.tool import Tool
+from . import schema
+from .arguments import ArgumentError, argument_error, schema_checker
+from .calls import CallState
+from .functions import return_type
+from .tool import Tool
 
 _FENCED = re.compile(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
 
@@ -93,27 +92,16 @@ def _decode(text: str) -> Any:
 
 def of_result(call: CallState, tool: Tool[..., Any], schema: OutputSchema | None) -> Any:
     """Return a final tool's result as a run's `output`. `ArgumentError`: it is no answer."""
-    if call.status != "ok" or call.is_note:
+    if call.status != "ok" or call.outcome.is_note:
         raise ArgumentError(["it has no result"])
     as_json = jsonio.compact(call.output)
     if schema:
         return schema.parse(as_json)
-    if call.value is not None:
-        return call.value
+    if call.outcome.value is not None:
+        return call.outcome.value
     # A replay has only the images and the JSON, from which the annotation builds the value.
     if call.images and isinstance(call.output, str):
         return Image(base64.b64decode(call.images[0]))
     with suppress(Exception):
         return TypeAdapter(return_type(tool.function)).validate_json(as_json)
     return call.output
-
-
-def call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:
-    """Return a format that admits only a call to one of `tools`, beside a `tools` array."""
-    # The model must write the name first, also where the server sorts the properties.
-    key = "parameters" if is_sorted else "arguments"
-    calls = [
-        form(name={"enum": [t.name]}, **{key: schema.grammar_safe(t.inlined | {"type": "object"})})
-        for t in tools
-    ]
-    return calls[0] if len(calls) == 1 else {"anyOf": calls}

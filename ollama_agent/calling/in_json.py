@@ -9,18 +9,22 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._util import jsonio
 from .._util.secrets import Secrets
+from ..quirks.model import ModelInfo, calls_natively
+from ..quirks.reasoning import split_reasoning
 from ..results import Json
 from ..tools.calls import CallState, shortened
-from ..tools.schema import for_grammar, for_model
+from ..tools.schema import for_grammar, for_model, object_with
+from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.messages import Message
-
-if TYPE_CHECKING:
-    from ..tools.tool import Tool
+from ..wire.reply import Reply
+from .native import NativeCalling, demanded_format
+from .protocol import Draft, Expected, ParsedReply, Situation, TextFilter, schemas_of
+from .recovery import all_thinking
 
 _FORMS = """\
 You know nothing about the user's data. You have these functions to look it up or change it:
@@ -43,7 +47,72 @@ _CLOSING = r"\s*\}\s*(?:```\s*)?\Z"
 _WHOLE_CHARACTERS = r'(?i)(?:[^"\\]|\\[^u]|\\u(?!d[89ab])\w{4}|\\u\w{4}\\u\w{4})*+'
 
 
-def instructions(tools: Iterable["Tool[..., Any]"], answer: Json | None) -> str:
+class JsonCalling(NativeCalling):
+    """The `Calling` that needs no `tools` array. Where no tool is offered, it reads natively."""
+
+    def expect(self, situation: Situation) -> Expected:
+        expected = super().expect(situation)
+        if not situation.offers_tools:
+            return expected
+        tools, is_typed = schemas_of(situation.toolbox), situation.schema is not None
+        return expected._replace(tools=tools, is_constrained=True, is_typed=is_typed)
+
+    def draft(self, situation: Situation) -> Draft:
+        if not situation.offers_tools:  # The history may hold calls all the same.
+            return Draft(as_plain_chat(situation, ""), format=demanded_format(situation))
+        typed = None
+        if situation.schema:
+            typed = situation.schema.inlined or {"type": "object"}
+        # The messages are the same in every phase, which keeps the prompt cache.
+        messages = as_plain_chat(situation, instructions(situation.toolbox.values(), typed))
+        answer = None if situation.phase.demands == "call" else typed or {"type": "string"}
+        format = reply_format(_callable_tools(situation), answer)
+        if situation.is_automatic and not calls_natively(situation.info, situation.adapts):
+            return Draft(messages, format=format, adjustments=[why_json(situation.info)])
+        return Draft(messages, format=format)
+
+    def text_filter(self, expected: Expected) -> TextFilter:
+        if expected.is_constrained:
+            return AnswerStream(expected.is_typed)
+        return super().text_filter(expected)
+
+    def read(self, reply: Reply, expected: Expected) -> ParsedReply:
+        leaked, text = split_reasoning(reply.text, expected.end_of_thinking)
+        has_begun = re.match(_OPENING % "(?:function|reply)", text)
+        if reply.calls or not (expected.is_constrained and has_begun):
+            return super().read(reply, expected)  # The server may have ignored `format`.
+        answer, calls = read(text, expected.is_typed)
+        is_malformed = answer is None and not calls
+        return ParsedReply(answer or "", all_thinking(reply, leaked), calls, is_malformed)
+
+    def recognise(self, request: Json) -> Expected | None:
+        tools = _tools_in(jsonio.fields(request.get("format")))
+        if tools is None:
+            return None
+        native = super().recognise(request)
+        return Expected(tools or (native.tools if native else {}), is_constrained=True)
+
+    def result_in(self, message: Json) -> str | None:
+        before, after = (re.escape(each.partition("{")[0]) for each in (_RESULT, _NEXT))
+        found = re.match(rf"(?s){before}\S+: (.*){after}", str(message.get("content")))
+        return found[1] if found else None
+
+
+def why_json(info: ModelInfo) -> str:
+    """Say why a model whose agent leaves the choice to us calls in JSON."""
+    return f"Tools are called as JSON, under a grammar: {info.obstacle}."
+
+
+def _callable_tools(situation: Situation) -> list[Tool[..., Any]]:
+    """Return the tools that the grammar allows. A final one needs no step after it."""
+    if situation.phase.allows != "any":
+        return situation.allowed
+    if situation.is_last_step:
+        return [tool for tool in situation.allowed if tool.final]
+    return [] if situation.is_stuck else situation.allowed
+
+
+def instructions(tools: Iterable[Tool[..., Any]], answer: Json | None) -> str:
     """Return the text that lists the tools, and shows how to call and how to give `answer`."""
     listed = (f"{t.name}({_fields(t.definition['parameters'])}): {t.description}" for t in tools)
     typed = answer and for_model({"properties": {"reply": answer}})["properties"]["reply"]
@@ -75,22 +144,13 @@ def _type(schema: Json) -> str:
     return kind if isinstance(kind, str) else " | ".join(kind)
 
 
-def as_plain_chat(
-    messages: Sequence[Message],
-    asked: Message,
-    listing: str,
-    is_typed: bool,
-    has_system: bool,
-    secrets: Secrets,
-) -> list[Message]:
-    """Rewrite calls as the assistant's text and results as the user's, and add `listing`.
-
-    `asked` is the run's question: user messages after it are our own corrections. Without
-    `has_system`, the template shows no system text, so the first question carries it.
-    """
-    said = [message["content"] for message in messages if message["role"] == "system"]
-    chat, question, is_this_run = list[Message](), "", False
-    for message, results in wire.rounds(m for m in messages if m["role"] != "system"):
+def as_plain_chat(situation: Situation, listing: str) -> list[Message]:
+    """Rewrite calls as the assistant's text and results as the user's, and add `listing`."""
+    is_typed = bool(situation.schema and situation.schema.source)
+    turns = (message for message in situation.messages if message["role"] != "system")
+    chat: list[Message] = []
+    question, is_this_run = "", False
+    for message, results in wire.rounds(turns):
         text = message.get("content") or ""
         if calls := message.get("tool_calls"):
             for at, result in sorted(wire.by_call(calls, results).items())[: len(calls)]:
@@ -100,13 +160,23 @@ def as_plain_chat(
             chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))
         else:
             chat.append({**message, "role": "user"})
-            question = question if is_this_run else quoted(message, secrets)
-            is_this_run |= message is asked
-    if system := "\n\n".join(filter(None, [*said, listing])):
-        if has_system:
-            return [wire.system(system), *chat]
-        at = next(at for at, message in enumerate(chat) if message["role"] == "user")
-        chat[at] = wire.with_content(chat[at], f"{system}\n\n{chat[at]['content']}")
+            if not is_this_run:  # Later user messages are our own corrections.
+                question = quoted(message, situation.secrets)
+                is_this_run = message is situation.question
+    return _with_system_text(chat, situation, listing)
+
+
+def _with_system_text(chat: list[Message], situation: Situation, listing: str) -> list[Message]:
+    """Put the system text first. If the template shows none, the first question carries it."""
+    said = [message["content"] for message in situation.messages if message["role"] == "system"]
+    system = "\n\n".join(filter(None, [*said, listing]))
+    if not system:
+        return chat
+    template = situation.info.template
+    if not (situation.adapts and template and "system text" in template.lost):
+        return [wire.system(system), *chat]
+    at = next(at for at, message in enumerate(chat) if message["role"] == "user")
+    chat[at] = wire.with_content(chat[at], f"{system}\n\n{chat[at]['content']}")
     return chat
 
 
@@ -128,26 +198,22 @@ def _exchange(function: wire.Function, result: Message, question: str) -> list[M
     return [wire.assistant(json.dumps(call, ensure_ascii=False)), told]
 
 
-def result_in(text: str) -> str | None:
-    """Return the result that a user message of `as_plain_chat` carries, if it carries one."""
-    before, after = (re.escape(each.partition("{")[0]) for each in (_RESULT, _NEXT))
-    found = re.match(rf"(?s){before}\S+: (.*){after}", text)
-    return found[1] if found else None
-
-
-def reply_format(tools: Sequence["Tool[..., Any]"], answer: Json | None) -> Json:
+def reply_format(tools: Sequence[Tool[..., Any]], answer: Json | None) -> Json:
     """Return a `format` that allows a call to one of `tools`, or an answer with this schema."""
     schemas = [for_grammar(tool.inlined | {"type": "object"}) for tool in tools]
-    schemas += [] if answer is None else [for_grammar(answer)]
+    if answer is not None:
+        schemas.append(for_grammar(answer))
     # The largest are left open, as any value of their type. They are validated all the same.
     size = 0
     for own, at in sorted((_grammar_size(each), at) for at, each in enumerate(schemas)):
-        if (size := size + own) > _MOST_GRAMMAR:
+        size += own
+        if size > _MOST_GRAMMAR:
             schemas[at] = for_grammar({"type": schemas[at].get("type", [])})
     # The keys are in alphabetical order, since some servers sort them.
     named = zip(tools, schemas, strict=False)
-    forms = [form(function={"enum": [tool.name]}, parameters=each) for tool, each in named]
-    forms += [] if answer is None else [form(reply=schemas[-1])]
+    forms = [object_with(function={"enum": [tool.name]}, parameters=each) for tool, each in named]
+    if answer is not None:
+        forms.append(object_with(reply=schemas[-1]))
     return forms[0] if len(forms) == 1 else {"anyOf": forms}
 
 
@@ -162,14 +228,9 @@ def _grammar_size(schema: Json, path: int = 30) -> int:
     return 2 * len(json.dumps(schema.get("enum", ""))) + bounds + sum(sizes)
 
 
-def form(**properties: Json) -> Json:
-    """Return the schema of an object that has just these properties."""
-    return {"type": "object", "properties": properties, "required": list(properties)}
-
-
-def offered(request: Json) -> dict[str, Json] | None:
-    """Return the parameters of each tool that a recorded request allows, if it is in this form."""
-    format, tools = jsonio.fields(request.get("format")), {}
+def _tools_in(format: Json) -> dict[str, Json] | None:
+    """Return the parameters of each tool that a `format` allows, if `reply_format` made it."""
+    tools = {}
     for option in wire.objects(format.get("anyOf")) or [format]:
         match option.get("properties"):
             case {"function": {"enum": [str(name)]}, "parameters": dict(parameters)}:
@@ -187,16 +248,12 @@ def read(text: str, is_typed: bool) -> tuple[str | None, list[CallState]]:
         if found := re.match(rf"(?s){_OPENING % 'reply'}(.*\S){_CLOSING}", text):
             value = jsonio.decode(found[1])
             # A typed answer keeps the model's own spelling, since a float would round it.
-            return value if isinstance(value, str) and not is_typed else found[1], []
+            answer = value if isinstance(value, str) and not is_typed else found[1]
+            return answer, []
         match jsonio.decode(text[text.index("{") : text.rindex("}") + 1]):
             case {"function": str(name), **rest} if rest.keys() <= {"parameters"}:
                 return None, [CallState(name, rest.get("parameters", {}))]
     return None, []
-
-
-def is_begun(text: str) -> bool:
-    """Whether a text begins as a call or an answer of this form does."""
-    return bool(re.match(_OPENING % "(?:function|reply)", text))
 
 
 class AnswerStream:
