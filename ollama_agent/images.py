@@ -41,6 +41,7 @@ class Image:
 
 
 def short_digest(data: bytes) -> str:
+    """Return a label by which people can tell whether two pieces of data are the same."""
     return f"sha256 {hashlib.sha256(data).hexdigest()[:16]}"
 
 

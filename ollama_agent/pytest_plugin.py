@@ -68,7 +68,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if _HAS_WRAPPERS:
         config.pluginmanager.register(_Replaying(config, _RUN_TOOLS[run_tools.lower()]))
     if config.getoption("ollama_unused"):
-        config.option.collectonly, config.option.verbose = True, -2
+        config.option.collectonly = True
+        config.option.verbose = -2
         config.pluginmanager.register(_Unused())
 
 
@@ -83,6 +84,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 
 def fixture_path(item: pytest.Item) -> Path:
+    """Return a test's fixture: the one that its marker names, or one named after the test."""
     for marker in item.iter_markers("ollama"):
         if given := (marker.args[0] if marker.args else marker.kwargs.get("path")):
             return item.config.rootpath / str(given)
@@ -108,18 +110,18 @@ def _shared_path(item: pytest.Item, fixturedef: pytest.FixtureDef[Any], request:
     from .testing.scope import is_format_1
 
     file = Path(getattr(inspect.getmodule(fixturedef.func), "__file__", None) or item.path)
-    folder, name = file.parent / "fixtures" / file.stem, f"{_SHARED}{fixturedef.argname}"
-    defined_in, labels = fixturedef.baseid.split("::")[1:], []
+    folder = file.parent / "fixtures" / file.stem
+    name = f"{_SHARED}{fixturedef.argname}"
+    defined_in = fixturedef.baseid.split("::")[1:]
+    labels = []
     if request.scope in ("module", "class") and item.path != file:
         labels.append(request.node.nodeid.partition("::")[0].removesuffix(".py"))
     if request.scope == "class" and (users := request.node.nodeid.split("::")[1:]) != defined_in:
         labels += users
     labels += _parameters(item, fixturedef.argname)
     suffix = ".".join(defined_in or "0") + (f"[{'-'.join(labels)}]" if labels else "")
-    path, in_0_1 = (
-        folder / _folder_name(f"{name}.{suffix}"),
-        folder / f"{name}.{request.param_index}",
-    )
+    path = folder / _folder_name(f"{name}.{suffix}")
+    in_0_1 = folder / f"{name}.{request.param_index}"
     is_recording = item.config.getoption("ollama_record") == "all"
     return in_0_1 if not (is_recording or path.exists()) and is_format_1(in_0_1) else path
 
@@ -128,7 +130,8 @@ def _parameters(item: Any, argname: str) -> list[str]:
     """Return the values that a fixture, and all that it depends on, are parametrized with."""
     if not hasattr(item, "callspec"):
         return []
-    names, definitions = [argname], item._fixtureinfo.name2fixturedefs
+    names = [argname]
+    definitions = item._fixtureinfo.name2fixturedefs
     for name in names:
         needed = {each for fixture in definitions.get(name, ()) for each in fixture.argnames}
         names += sorted(needed.difference(names))
@@ -198,7 +201,8 @@ class _Replaying:
         test = shlex.quote(f"{os.path.relpath(item.path)}::{str(item.nodeid).partition('::')[2]}")
         record = self._record
         if self._is_due.get(path):
-            record, self._is_due[path] = "all", False
+            record = "all"
+            self._is_due[path] = False
         self._scopes.append(FixtureScope(path, record, f"pytest {test} --ollama-record=", marked))
         return self._scopes[-1]
 
@@ -223,10 +227,13 @@ class _Replaying:
             due = {scope.path for scope in self._scopes if scope.differs} - self._is_due.keys()
             # What tests share stays set up, unless its own recording is due.
             is_alone = due == {fixture_path(item)}
-            if any(s.has_written for s in [*self._scopes[:1], *(() if is_alone else self._shared)]):
+            to_repeat = self._scopes[:1] if is_alone else [*self._scopes[:1], *self._shared]
+            if any(scope.has_written for scope in to_repeat):
                 due = set()
             self._is_due |= dict.fromkeys(due, True)
-            kept = nextitem if not due else item.parent if is_alone else None
+            kept = nextitem
+            if due:
+                kept = item.parent if is_alone else None
             reports.append(call_and_report(item, "teardown", log=False, nextitem=kept))
             if not due:
                 break
@@ -279,7 +286,9 @@ class _Replaying:
         self._current = None
         with closing(current[1]) as scope:
             scope.is_tearing_down = True  # The check for unused exchanges has been made.
-            had_failed, missed, scope.has_failed = scope.has_failed, len(scope.misses), True
+            had_failed = scope.has_failed
+            missed = len(scope.misses)
+            scope.has_failed = True
             yield
             scope.has_failed = had_failed
         if caught := scope.misses[missed:]:

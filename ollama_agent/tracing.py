@@ -85,7 +85,8 @@ class Tracing:
                 self._end_run(self._runs.pop(event.invocation_id), event.error)
 
     def _start_chat(self, run: _OpenRun, request: Json) -> None:
-        options, attributes = request.get("options", {}), _operation("chat", run.model)
+        options = request.get("options", {})
+        attributes = _operation("chat", run.model)
         for name in _OPTIONS.keys() & options.keys():
             attributes[f"gen_ai.request.{_OPTIONS[name]}"] = options[name]
         attributes["gen_ai.request.stream"] = request["stream"]
@@ -94,7 +95,8 @@ class Tracing:
         if self._content:
             messages = list(map(_message, messages_of(request)))
             attributes["gen_ai.input.messages"] = jsonio.compact(messages)
-        parent, kind = trace.set_span_in_context(run.span), trace.SpanKind.CLIENT
+        parent = trace.set_span_in_context(run.span)
+        kind = trace.SpanKind.CLIENT
         run.chat = self._tracer.start_span(f"chat {run.model}", parent, kind, attributes)
 
     def _end_chat(self, run: _OpenRun, response: Response) -> None:
@@ -103,7 +105,9 @@ class Tracing:
         if fault := reply.fault(run.model):
             kind = type(fault).__name__ if response.status == 200 else str(response.status)
             return self._fail_chat(run, kind, str(fault))
-        span, run.chat, reason = run.chat, None, reply.last.get("done_reason", "stop")
+        span = run.chat
+        run.chat = None
+        reason = reply.last.get("done_reason", "stop")
         assert span
         span.set_attributes(_tokens(response.usage))
         span.set_attribute("gen_ai.response.model", reply.last.get("model", run.model))
@@ -114,7 +118,8 @@ class Tracing:
         return span.end()
 
     def _fail_chat(self, run: _OpenRun, kind: str, message: str = "") -> None:
-        span, run.chat = run.chat, None
+        span = run.chat
+        run.chat = None
         if span:
             self._set_error(span, kind, message)
             span.end()
@@ -183,7 +188,8 @@ def _tokens(usage: Usage) -> dict[str, int]:
 
 def _message(message: Json) -> Json:
     """Convert a message to the conventions' role and parts. Images are left out."""
-    role, text = message.get("role", "assistant"), message.get("content")
+    role = message.get("role", "assistant")
+    text = message.get("content")
     if role == "tool":
         parts = [
             {"type": "tool_call_response", "id": message.get("tool_call_id"), "response": text}
@@ -192,7 +198,8 @@ def _message(message: Json) -> Json:
         said = {"reasoning": message.get("thinking"), "text": text}
         parts = [{"type": kind, "content": content} for kind, content in said.items() if content]
     for call in objects(message.get("tool_calls")):
-        name, arguments = call["function"]["name"], call["function"].get("arguments")
+        name = call["function"]["name"]
+        arguments = call["function"].get("arguments")
         parts.append(
             {"type": "tool_call", "id": call.get("id"), "name": name, "arguments": arguments}
         )

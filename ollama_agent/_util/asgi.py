@@ -32,12 +32,15 @@ class JsonResponse(Response):
 
 
 class Refused(Exception):
+    """Ends a request with this status and a JSON error."""
+
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
         self.response = JsonResponse({"error": message}, status, headers)
 
 
 def bound(address: str, port: int) -> socket.socket:
+    """Return a socket that listens at this address, or raise an error that says why it cannot."""
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
         listener = socket.create_server((address, port), family=family, backlog=512)
@@ -51,6 +54,7 @@ def bound(address: str, port: int) -> socket.socket:
 
 
 def url(listener: socket.socket) -> str:
+    """Return the URL at which a listening socket is reached."""
     address, port = listener.getsockname()[:2]
     return f"http://{f'[{address}]' if ':' in address else address}:{port}"
 
@@ -93,6 +97,7 @@ def run(app: ASGIApp, listener: socket.socket, is_proxied: bool = False) -> None
 
 
 async def read_body(request: Request, limit: int) -> bytes:
+    """Read a request's body, and refuse it as soon as it is over `limit` bytes."""
     body = bytearray()
     async for part in request.stream():
         body += part

@@ -75,7 +75,7 @@ async def adrive(
 def intercepted(
     effects: Effects[T], handle: Callable[[Effect | list[Any]], Effects[Any]]
 ) -> Effects[T]:
-    """Like `yield from effects`, with `handle` in place of each of their yields."""
+    """Perform the effects, with `handle` deciding what happens at each of their yields."""
     resume: Callable[[Any], Effect | list[Any]] = effects.send
     outcome = None
     with closing(effects):
@@ -107,6 +107,7 @@ def _ending_in_value(effects: Effects[Any]) -> Effects[None]:
 
 
 def perform(run: Callable[[], T], arun: Callable[[], Awaitable[T]]) -> Effects[T]:
+    """Have the driver call `run` or await `arun`, and return the value."""
     outcome: T = yield Effect(run, arun)
     return outcome
 
@@ -118,6 +119,8 @@ def ready(value: T) -> Effects[T]:
 
 
 def sleep(seconds: float) -> Effects[None]:
+    """Wait, without stalling an event loop."""
+
     async def arun() -> None:
         import asyncio
 
@@ -138,6 +141,8 @@ def blocking(function: Callable[[], T]) -> Effects[T]:
 
 
 def is_async() -> Effects[bool]:
+    """Return whether the driver is the async one."""
+
     async def arun() -> bool:
         return True
 
@@ -194,7 +199,8 @@ class Clock:
     @contextmanager
     def stopped(self) -> Iterator[None]:
         """Leave the time inside the block uncounted."""
-        self._spent, self._since = self.spent, None
+        self._spent = self.spent
+        self._since = None
         try:
             with self._outer.stopped() if self._outer else nullcontext():
                 yield

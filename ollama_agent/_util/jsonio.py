@@ -22,10 +22,12 @@ def encode(value: Any) -> bytes:
 
 
 def compact(value: Any, fallback: Callable[[Any], Any] | None = None) -> str:
+    """Return JSON with no spaces. `fallback` converts values that have no JSON form."""
     return to_json(value, inf_nan_mode="strings", fallback=fallback).decode()
 
 
 def as_lines(values: Iterable[Any]) -> bytes:
+    """Return the values as newline-delimited JSON."""
     return "".join(f"{compact(value)}\n" for value in values).encode()
 
 
@@ -40,6 +42,7 @@ def digest(value: Any) -> str:
 
 
 def decode(data: bytes | str) -> Any:
+    """Parse strict JSON, or raise `ValueError`."""
     return from_json(data, allow_inf_nan=False)
 
 
@@ -50,7 +53,10 @@ def decode_all(data: bytes) -> list[Any]:
     except ValueError as error:
         if "trailing characters" not in str(error):
             raise
-    text, decoder, values, end = data.decode(), json.JSONDecoder(), [], 0
+    text = data.decode()
+    decoder = json.JSONDecoder()
+    values = []
+    end = 0
     while start := _NEXT_VALUE.search(text, end):
         try:
             _, end = decoder.raw_decode(text, start.start())
@@ -77,8 +83,10 @@ def read(path: Path) -> bytes:
 
 
 def cause(error: ValueError) -> str:
+    """Say why JSON could not be parsed, in words for the user."""
     return str(error).replace("recursion limit exceeded", "it is nested more than 200 levels deep")
 
 
 def unreadable(path: Path | str, error: ValueError) -> str:
+    """Return the message for a file that is not JSON."""
     return f"Cannot read {path} as UTF-8 JSON: {cause(error)}."

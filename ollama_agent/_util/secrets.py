@@ -133,7 +133,9 @@ class Secrets:
         offset = max(0, position - reach)
         nearby = text[offset : position + reach]
         pattern = _pattern_for(self.names, nearby)
-        for found in pattern.finditer(nearby) if pattern else ():
+        if pattern is None:
+            return position, position
+        for found in pattern.finditer(nearby):
             start, end = offset + found.start(), offset + found.end()
             if start < position < end:
                 return start, end
@@ -195,7 +197,8 @@ def secrets_in(source: Source) -> Iterator[tuple[str, str]]:
 
 def _value_of_part(text: str, part: re.Match[str]) -> str:
     """Return the value that follows `name=` in a query, a connection string or a command line."""
-    before, rest = text[: part.start()], text[part.end() :]
+    before = text[: part.start()]
+    rest = text[part.end() :]
     if quoted := re.match(_QUOTED, rest):
         return "".join(quoted.groups(""))
     if before.endswith(("?", "&")):
@@ -269,7 +272,8 @@ class _LogWithoutSecrets(logging.LoggerAdapter[logging.Logger]):
         else:
             hidden = self._secrets.hide(message)
         if hidden != message:
-            msg, args = hidden, ()
+            msg = hidden
+            args = ()
         file, line, function, _ = log.findCaller(stacklevel=2)
         record = log.makeRecord(log.name, level, file, line, msg, args, None, function)
         if error:
@@ -277,5 +281,6 @@ class _LogWithoutSecrets(logging.LoggerAdapter[logging.Logger]):
             trace = logging.Formatter().formatException(record.exc_info)
             hidden_trace = self._secrets.hide_in_error(trace, error)
             if hidden_trace != trace:  # A handler that got the exception could format it again.
-                record.exc_info, record.exc_text = None, hidden_trace
+                record.exc_info = None
+                record.exc_text = hidden_trace
         log.handle(record)

@@ -78,12 +78,15 @@ class Swap:
         matches = re.finditer(
             "|".join(map(_whole if self._is_whole else re.escape, present)), whole
         )
-        match, position, swapped = next(matches, None), 0, []
+        match = next(matches, None)
+        position = 0
+        swapped = []
         for end in itertools.accumulate(map(len, pieces)):
             parts = []
             while match and match.start() < end:
                 parts += [whole[position : match.start()], self._replacement(match[0], is_json)]
-                position, match = match.end(), next(matches, None)
+                position = match.end()
+                match = next(matches, None)
             parts.append(whole[position:end])
             position = max(position, end)
             swapped.append("".join(parts))
@@ -104,7 +107,8 @@ def _as_json(text: str) -> bytes:
 def _edited(body: bytes, edits: Mapping[_Span, bytes]) -> bytes:
     if not edits:
         return body
-    view, position = memoryview(body), 0
+    view = memoryview(body)
+    position = 0
     parts: list[bytes | memoryview] = []
     for start, end in sorted(edits):
         parts += [view[position:start], edits[start, end]]
@@ -122,5 +126,7 @@ def _whole(text: str) -> str:
     """Match `text` unless more of its number or word adjoins it. An escape such as \\n is none."""
     first, *_, last = re.split(r"[^A-Za-z0-9]", f"{text} {text}")
     before = r"(?<!\d)" if first.isdigit() else r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
-    after = r"(?!\d)" if last.isdigit() else r"(?![A-Za-z0-9])" * bool(last)
+    after = ""
+    if last:
+        after = r"(?!\d)" if last.isdigit() else r"(?![A-Za-z0-9])"
     return before + re.escape(text) + after

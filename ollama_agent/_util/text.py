@@ -19,6 +19,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, limit: int = 300) -> str:
+    """Return untrusted text as one printable line of at most `limit` characters."""
     line = " ".join(text[: limit * 4].split())
     is_whole = len(line) <= limit and len(text) <= limit * 4
     return printable(line if is_whole else line[: limit - 1] + "…")
@@ -32,6 +33,7 @@ def fenced(lines: Iterable[str], language: str = "") -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "2 steps"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 

@@ -34,7 +34,7 @@ class FixtureOptions(TypedDict, total=False):
 
 
 class ForkOptions(FixtureOptions, total=False):
-    """Those, and the keywords with which a run goes on from a fixture."""
+    """The keywords with which a run goes on from a fixture."""
 
     fork: str | os.PathLike[str] | None
     """Replay this fixture up to step `at`, or as far as it goes, and then go on live."""

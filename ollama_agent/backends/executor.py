@@ -89,10 +89,8 @@ class Executor:
         if not (self.approve or call.write.approval):
             return not_run("this tool needs approval, and nobody can give it.")
         write = Write(self.ledger, call, earlier)
-        call.write.key, call.write.is_repeat = (
-            write.stored_key(INTERRUPTED),
-            write.is_visibly_done_in_run,
-        )
+        call.write.key = write.stored_key(INTERRUPTED)
+        call.write.is_repeat = write.is_visibly_done_in_run
         outcome = yield from self._seek_approval(write)
         must_wait = call.write.awaits_decision or any(each.is_pending for each in earlier)
         if outcome is None and not must_wait:
@@ -102,7 +100,8 @@ class Executor:
 
     def _seek_approval(self, write: Write) -> Effects[Outcome | None]:
         """Give the call its `approval`, granted or deferred, or return why it does not run."""
-        call, chain = write.call, ApprovalChain.of(self.approve)
+        call = write.call
+        chain = ApprovalChain.of(self.approve)
         repeat = yield from write.find_repeat(self._reconcile)
         if isinstance(repeat, Outcome):
             return repeat
@@ -157,7 +156,8 @@ class Executor:
 
     def _attempt(self, call: CallState, attempt: Invocation) -> Effects[Outcome]:
         """Call the tool, and turn what it returns or raises into an outcome."""
-        started, handled = time.monotonic(), sys.exception()
+        started = time.monotonic()
+        handled = sys.exception()
         try:
             value = yield from self.active.holding_back(attempt.call())
             return _returned(call, value, self.can_see)

@@ -141,7 +141,8 @@ class LiveBackend:
 
     def _check_denials(self, resume: Resume) -> None:
         """Refuse to deny a write that another resume has made: the model would hear "Not run"."""
-        calls, decisions = resume.reply.calls, as_json(resume.decisions)
+        calls = resume.reply.calls
+        decisions = as_json(resume.decisions)
         for call in calls:
             if decisions.get(call.id, True) is not True and call.name in self.config.toolbox:
                 made = Write(self.ledger, call, calls[: call.index]).outcome_of_other_resume()

@@ -120,7 +120,8 @@ class RecordingSender:
         )
         with self._recording():
             self._step = self._recorder.add_request(request.body, entry)
-        self._last_request, started = request.body, time.monotonic()
+        self._last_request = request.body
+        started = time.monotonic()
         try:
             last_chunks = yield from self._sender.send(request, reply)
         except BaseException as error:
@@ -139,13 +140,14 @@ class RecordingSender:
 
 
 class RecordingBackend(RecordingSender):
-    """Also records a run's settings, how it read each reply, and what became of each call."""
+    """Records a run: its settings, each exchange, how it read each reply, and each outcome."""
 
     def __init__(
         self, recorder: Recorder, inner: Backend, is_optional: bool, live: LiveBackend
     ) -> None:
         super().__init__(recorder, inner, live.scope, is_optional)
-        self.sleep, self.remember = inner.sleep, inner.remember
+        self.sleep = inner.sleep
+        self.remember = inner.remember
         self._inner = inner
         self._config = live.config
         self._given = live.given
@@ -153,7 +155,9 @@ class RecordingBackend(RecordingSender):
 
     def start(self, first_request: FirstRequest) -> Effects[ModelInfo]:
         info = yield from self._inner.start(first_request)
-        config, given, state = self._config, self._given, self._given.state
+        config = self._config
+        given = self._given
+        state = self._given.state
         remote = [
             RemoteTool.model_validate(tool, from_attributes=True).as_json()
             for tool in config.toolbox.values()
@@ -219,7 +223,8 @@ class RecordingBackend(RecordingSender):
     def _set_call(self, call: CallState, outcome: Outcome | None = None) -> None:
         status, output = outcome[:2] if outcome else (call.status, call.output)
         content = "" if status == "pending" else as_text(output)
-        limit, secrets = result_limit(self._config, call.name), self._scope.secrets
+        limit = result_limit(self._config, call.name)
+        secrets = self._scope.secrets
         is_json = not (status == "pending" or isinstance(output, str))
         record = CallRecord(
             index=call.index,
@@ -250,7 +255,8 @@ class RecordingBackend(RecordingSender):
 
 def _cut_to_store(call: CallState, limit: int, secrets: Secrets) -> str:
     """Return a result as it was cut, unless a replay can cut it in the same way."""
-    whole, sent = as_text(call.output), call.result_text(limit, secrets)
+    whole = as_text(call.output)
+    sent = call.result_text(limit, secrets)
     has_secret = any(text in whole for text in secrets.names)
     return sent if has_secret or sent != shortened(whole, limit) else ""
 

@@ -116,9 +116,12 @@ class ReplaySender:
         self._player.check_all_used(parts.index(self._part) if has_pauses and self._part else None)
 
     def _play(self, step: Step, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        self._step, self._part = step, step.part
+        self._step = step
+        self._part = step.part
         status, body, _, failure = self._player.play(step)
-        reply.status, reply.streamed, reply.is_replayed = status, step.streamed, True
+        reply.status = status
+        reply.streamed = step.streamed
+        reply.is_replayed = True
         yield request.relay(reply.feed(body))
         if failure is None:
             return reply.end()
@@ -130,7 +133,7 @@ class ReplaySender:
 
 
 class ReplayBackend(ReplaySender):
-    """Also gives each call its recorded outcome. Only with `run_tools` does it reach the tools."""
+    """Gives a run its recorded replies and outcomes. Only with `run_tools` does a tool run."""
 
     _profile: Profile = "agent"
 
@@ -150,7 +153,8 @@ class ReplayBackend(ReplaySender):
 
     def note(self, reply: Reply, parsed: ParsedReply) -> None:
         if self._step and self._step.entry.reading:
-            then, now = described(self._step.reading), described(parsed)
+            then = described(self._step.reading)
+            now = described(parsed)
             changes = self._player.changes(("reading",), then, now)
             self._check_same("the reply is read in another way", changes)
 
@@ -208,7 +212,8 @@ class ReplayBackend(ReplaySender):
 
     def _end_as_recorded(self, call: CallState, record: CallRecord) -> None:
         """Give a call that does not run now its outcome, and all that was done inside it."""
-        ledger, caller = self._live.ledger, self._caller_of(call)
+        ledger = self._live.ledger
+        caller = self._caller_of(call)
         call.end(record.outcome)
         self._keep_cut(call, record)
         if call.writes:
@@ -236,7 +241,8 @@ class ReplayBackend(ReplaySender):
             arguments = read.proposed if read else record.arguments
             write = run.add(record.name, arguments)
             write.status = status_to_share(record.status, record.key)
-            write.output, write.id = record.output, record.key
+            write.output = record.output
+            write.id = record.key
         inside = run.for_call(call, f"{step.number}.{record.index}")
         return replace(call, calls=self._inner_calls(Caller(step.number, record.index), inside))
 
@@ -381,8 +387,10 @@ class ForkBackend(ReplayBackend):
         record = _record_of(call, self._step.results if self._step else [])
         if record and keys.was_applied(record.key):
             call.write.key = record.key
-        scope, inner = self._live.scope, self._inner_steps(call)
-        scope.replay, scope.replayed_step = None, self._number
+        scope = self._live.scope
+        inner = self._inner_steps(call)
+        scope.replay = None
+        scope.replayed_step = self._number
         if record and record.status == "unknown" and not inner:
             self._add_unknown(call, record.key)
         elif inner or not record or record.status == "pending" or self._runs_for_real(call):
@@ -437,7 +445,7 @@ class SenderUntilMismatch:
 
 
 class BackendUntilMismatch(SenderUntilMismatch):
-    """Also runs tools from the first difference on, so that none runs twice."""
+    """Replays a run until anything differs, and then goes live. So no tool runs twice."""
 
     _replay: ReplayBackend
     _live: LiveBackend

@@ -54,7 +54,8 @@ class JsonCalling(NativeCalling):
         expected = super().expect(situation)
         if not situation.offers_tools:
             return expected
-        tools, is_typed = schemas_of(situation.toolbox), situation.schema is not None
+        tools = schemas_of(situation.toolbox)
+        is_typed = situation.schema is not None
         return expected._replace(tools=tools, is_constrained=True, is_typed=is_typed)
 
     def draft(self, situation: Situation) -> Draft:

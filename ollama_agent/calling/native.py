@@ -123,7 +123,9 @@ class _HoldingFilter:
             if "<" not in piece:  # Past the start, only a tag can begin something to hold.
                 return piece
             at = piece.index("<")
-            shown, piece, self._held = piece[:at], piece[at:], ""
+            shown = piece[:at]
+            piece = piece[at:]
+            self._held = ""
         if len(self._held) > _LONGEST_WRAPPING:  # It is held to the end.
             return ""
         self._held = held = self._held + piece
@@ -133,7 +135,8 @@ class _HoldingFilter:
             return shown
         if self._is_at_start:
             held = held.lstrip("\r\n")
-        self._held, self._is_at_start = None, False
+        self._held = None
+        self._is_at_start = False
         return shown + held
 
 

@@ -55,7 +55,8 @@ def all_thinking(reply: Reply, leaked: str) -> str:
 
 
 def _parse(reply: Reply, text: str, expected: Expected) -> ParsedReply:
-    served, tools = served_calls(reply), expected.tools
+    served = served_calls(reply)
+    tools = expected.tools
     raw, is_complete = _raw_after_thinking(reply)
     leaked, raw = split_reasoning(raw, expected.end_of_thinking)
     if not served and (said := _read_text(text, tools)).calls:
@@ -116,7 +117,8 @@ def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:
     if thinking := reply.thinking.strip():
         _, found, after = raw.partition(thinking)
         raw = after if found else raw[_end_of_subsequence(raw, thinking) :]
-        raw, is_complete = re.sub(r"^\s*(</\w+>|\[/\w+\])", "", raw), is_complete and bool(found)
+        raw = re.sub(r"^\s*(</\w+>|\[/\w+\])", "", raw)
+        is_complete = is_complete and bool(found)
     is_complete = is_complete and _is_subsequence(_ascii(reply.text).strip(), raw)
     return raw, is_complete
 
@@ -164,7 +166,8 @@ def _from_complete(written: Scan, served: list[CallState], text: str) -> ParsedR
     ]
     if not made or not is_attempted:
         return None
-    unclaimed, proposals = list(served), list[CallState]()
+    unclaimed = list(served)
+    proposals = list[CallState]()
     for each in made:
         call = each.call
         match = next((s for s in unclaimed if _is_same(call, s)), None)

@@ -98,6 +98,8 @@ _MARKER_WORDS = ("functools [", "TOOL_CALLS", "TOOL_REQUEST", "tool_call", "tool
 
 
 class Read(NamedTuple):
+    """What was read at one place in a text, and where that ends."""
+
     calls: list[CallState]
     """Empty for JSON that is not a call."""
     end: int
@@ -199,14 +201,17 @@ def _named_json(text: str, at: int) -> Read | None:
 
 
 def _xml_call(text: str, opening: re.Match[str]) -> Read | None:
-    arguments, at, flaw = {}, opening.end(), ""
+    arguments = {}
+    at = opening.end()
+    flaw = ""
     while parameter := _XML_PARAMETER.match(text, at):
         tag, key, value = parameter.groups()
         if f"<{tag}" in value:  # A closing tag is missing.
             return None
         if key in arguments:
             flaw = _given_twice(key)
-        arguments[key], at = value, parameter.end()
+        arguments[key] = value
+        at = parameter.end()
     end = _XML_END.match(text, at)
     return Read([CallState(opening["name"], arguments, flaw=flaw)], end.end()) if end else None
 
@@ -240,6 +245,8 @@ def _python_value(node: ast.expr) -> Any:
 
 
 class Found(NamedTuple):
+    """A call that was found in a reply's text."""
+
     call: CallState
     is_quoted: bool
     """It is part of a sentence, and no marker says that it is meant."""
@@ -291,7 +298,8 @@ class _Scanner:
 
     def take(self, token: re.Match[str]) -> int:
         """Return where the next token starts."""
-        found, start = self.found, token.start()
+        found = self.found
+        start = token.start()
         if not self._is_call_due and (code := self._code_at(token)):
             found.has_prose = found.ends_in_prose = True
             return code.end()
@@ -323,12 +331,15 @@ class _Scanner:
         return bool(rest and (not name or name in self._tools or rest["data"] is not None))
 
     def _take_content(self, token: re.Match[str]) -> int:
-        found, is_due, self._is_call_due = self.found, self._is_call_due, False
+        found = self.found
+        is_due = self._is_call_due
+        self._is_call_due = False
         follows_prose = found.ends_in_prose and not is_due
         is_marked = self._in_marker and not follows_prose
         # Among prose only JSON is read: `name(x=1)` there is a line of code.
         may_be_code = follows_prose or (found.calls and not (is_marked or self._in_list))
-        read, start = None, token.start()
+        read = None
+        start = token.start()
         if token[0] == "{" or not may_be_code:
             read = read_at(self._text, start, self._tools, is_marked)
         if read is None:
@@ -399,10 +410,13 @@ def may_lack_its_call(text: str, tools: Tools) -> bool:
 
 def _last_call_at(text: str, tools: Tools) -> int | None:
     """Return where the brackets that end `text` open, if a tool's name and argument lead in."""
-    start, depth, end = 0, 0, 0
+    start = 0
+    depth = 0
+    end = 0
     for bracket in re.finditer(r"[][(){}]", text):
         start = start if depth or bracket[0] in ")]}" else bracket.start()
-        depth, end = max(0, depth + (1 if bracket[0] in "([{" else -1)), bracket.end()
+        depth = max(0, depth + (1 if bracket[0] in "([{" else -1))
+        end = bracket.end()
     if not (depth or 0 < end == len(text)):
         return None
     for name in filter(text.__contains__, tools):

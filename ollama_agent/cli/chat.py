@@ -43,6 +43,8 @@ _COMMAND = re.compile(r"/[\w?-]*([ \t].*)?")
 
 
 class Question(NamedTuple):
+    """What the user asked in one turn, kept so that it can be asked again."""
+
     text: str
     history: list[Message]
     images: Sequence[bytes] = ()
@@ -62,7 +64,8 @@ def chat(record: Path | None, earlier: Path | None, **flags: Unpack[AgentFlags])
 
     Ctrl-C stops a reply, /help lists the commands, and Ctrl-D ends the chat.
     """
-    agent, fixture = with_terminal_approval(build_agent(flags), flags), None
+    agent = with_terminal_approval(build_agent(flags), flags)
+    fixture = None
     if earlier:
         check_is_latest(earlier)
         fixture = load(earlier, secrets_of(agent))
@@ -122,7 +125,8 @@ class Chat:
         elif text == "/tools":
             note("\n".join(self._tool_lines()) or "This agent has no tools.")
         elif text == "/clear":
-            self.history, self._last = [], None
+            self.history = []
+            self._last = None
             note("The conversation is cleared.")
         elif text == "/retry":
             self._retry()
@@ -158,7 +162,8 @@ class Chat:
         # An unfinished turn is forgotten, unless it got as far as calling something.
         turn = events.so_far
         self.history = turn.messages if is_answered or turn.calls else question.history
-        self._last, self._has_last_written = question, self._may_have_written(turn)
+        self._last = question
+        self._has_last_written = self._may_have_written(turn)
 
     def _retry(self) -> None:
         if self._last is None:

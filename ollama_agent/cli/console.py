@@ -51,7 +51,8 @@ class _Display:
     def show(self, event: Event) -> None:
         indent = ""
         while isinstance(event, Nested):
-            event, indent = event.event, f"{indent}  "
+            event = event.event
+            indent = f"{indent}  "
         if isinstance(event, Text | Thinking):
             if self.is_live and not indent:  # An inner agent's answer comes as its call's result.
                 if self._open_line is not type(event):

@@ -56,6 +56,8 @@ _BYTES_PER_TOKEN = 3.5
 
 
 class Finding(NamedTuple):
+    """One line of the doctor's report, with what to do about it."""
+
     level: Literal["ok", "warning", "error"]
     text: str
     fix: str = ""
@@ -70,10 +72,11 @@ def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
     findings = with_probe(agent, lambda probe: _examine(probe, agent))
     if as_json:
         out_json([finding._asdict() for finding in findings])
-    for level, text, fix in () if as_json else findings:
-        out(f"{level:<8} {text}", _COLORS[level])
-        if fix:
-            out(f"{'':<8} {fix}")
+    else:
+        for level, text, fix in findings:
+            out(f"{level:<8} {text}", _COLORS[level])
+            if fix:
+                out(f"{'':<8} {fix}")
     sys.exit(1 if any(finding.level == "error" for finding in findings) else 0)
 
 
@@ -127,7 +130,8 @@ def _examine(probe: Probe, config: Config) -> Effects[list[Finding]]:
 
 def worked_around(found: Template) -> list[str]:
     """List the template's defects that agents work around."""
-    keeps_tools, keeps_system = "tools" not in found.lost, "system text" not in found.lost
+    keeps_tools = "tools" not in found.lost
+    keeps_system = "system text" not in found.lost
     defects = {
         "garbles the tools: it prints Go structs, not JSON": found.tools == "garbled",
         "never shows the tools": found.tools == "missing" and keeps_tools,
@@ -241,7 +245,8 @@ def _payload(agent: Agent, subject: str | None, step: int | None, flags: AgentFl
 def _lone_request(source: str) -> Json:
     """Read a request. One to `/v1` becomes one to `/api/chat`, as in Ollama before it renders."""
     payload = load_payload(source)
-    request, path = payload.request(), standalone.endpoint(payload)
+    request = payload.request()
+    path = standalone.endpoint(payload)
     if not path.startswith("/v1/"):
         return request
     note(" ".join([f"Read as a request to {path}.", *endpoints.remarks(path, request)]))
@@ -273,7 +278,8 @@ def _with_marks(payload: Json) -> tuple[Json, dict[str, str]]:
 
     Their own words prove nothing: they may stand elsewhere too, or be rewritten by the server.
     """
-    marked, losses = copy.deepcopy(payload), dict[str, str]()
+    marked = copy.deepcopy(payload)
+    losses = dict[str, str]()
 
     def mark(loss: str) -> str:
         losses[name := f"probe_{len(losses)}_mark"] = loss
@@ -292,7 +298,8 @@ def _with_marks(payload: Json) -> tuple[Json, dict[str, str]]:
         for function in functions_of(message, "tool_calls"):
             loss = f"The call to {function.get('name')} is hidden: the template does not show it."
             function["name"] = mark(loss)
-        role, text = message.get("role"), message.get("content")
+        role = message.get("role")
+        text = message.get("content")
         is_restated = role == "system" and any(each.startswith(f"{text}\n\n") for each in asked)
         if text and isinstance(text, str) and not is_restated:
             message["content"] += mark(f"The text of messages[{at}] ({role}) is not in the prompt.")

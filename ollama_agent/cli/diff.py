@@ -61,9 +61,13 @@ def diff(
         note(remark)
     if as_json:
         out_json(found.as_json())
+    elif markdown:
+        print_markdown(report_of(found, show_all))
     else:
-        (print_markdown if markdown else print_text)(report_of(found, show_all))
-    sys.exit(2 if found.unreadable else 0 if found.is_same else 1)
+        print_text(report_of(found, show_all))
+    if found.unreadable:
+        sys.exit(2)
+    sys.exit(0 if found.is_same else 1)
 
 
 @options.command()
@@ -93,6 +97,7 @@ class Report(NamedTuple):
 
 
 def report_of(found: Diff, show_all: bool = False) -> Report:
+    """Arrange a diff's changes for printing, as text or as Markdown."""
     if found.is_tree:
         return _of_tree(found, show_all)
     blocks: dict[str, list[Row]] = {}
@@ -159,13 +164,18 @@ def _calls_text(old: list[Json], new: list[Json]) -> list[str]:
         changed = [
             call_text(each["name"], each["arguments"]) for each in calls[head : len(calls) - tail]
         ]
-        listed = ["…"] * bool(head) + (changed or ["no call"]) + ["…"] * bool(tail)
+        listed = changed or ["no call"]
+        if head:
+            listed.insert(0, "…")
+        if tail:
+            listed.append("…")
         return one_line(", ".join(listed))
 
     return [f"- {text(old)}", f"+ {text(new)}"]
 
 
 def print_text(report: Report) -> None:
+    """Print a report for a terminal."""
     out(report.headline)
     for title, entries in report.blocks.items():
         if title:

@@ -193,7 +193,8 @@ def rerun(
     No tool runs. Rewording is not a difference; another tool or argument is.
     """
     plan = reruns.plan([load(path) for path in fixtures], models)
-    attempt, summaries = functools.partial(reruns.attempt, build_client(flags)), []
+    attempt = functools.partial(reruns.attempt, build_client(flags))
+    summaries = []
     report = _progress(sum(map(len, plan.values())) * repeat)
     try:
         for score in run_trials(plan, attempt, repeat, 1, report):

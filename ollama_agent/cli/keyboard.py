@@ -47,7 +47,8 @@ def discard_typeahead() -> bool:
             if keys := keyboard.read_keys():
                 if any(press.key == Keys.ControlC for press in keys):
                     raise KeyboardInterrupt
-                dropped, quiet_since = dropped + keys, time.monotonic()
+                dropped = dropped + keys
+                quiet_since = time.monotonic()
             else:
                 time.sleep(0.02)
     return any(press.key != Keys.CPRResponse for press in dropped + keyboard.flush_keys())

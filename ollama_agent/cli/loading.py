@@ -56,6 +56,7 @@ def build_agent(flags: AgentFlags, replay: Path | None = None) -> Agent:
 
 
 def customise(agent: Agent, flags: AgentFlags) -> Agent:
+    """Return the agent with the settings that the command's flags give."""
     given: dict[str, Any] = dict(flags)
     if level := flags["think_level"]:
         given["think"] = {"true": True, "false": False}.get(level, level)
@@ -74,6 +75,7 @@ def _on_server(agent: Agent, flags: AgentFlags) -> Agent:
 
 
 def check_allowed(flags: AgentFlags, agents: Iterable[Agent]) -> None:
+    """Raise if `--allow` names a tool that none of the agents has."""
     names = {tool.name for agent in agents for tool in all_tools(agent)}
     if unknown := set(flags["allow"]) - names:
         known = ", ".join(sorted(names)) or "none"
@@ -94,11 +96,13 @@ def with_terminal_approval(agent: Agent, flags: AgentFlags) -> Agent:
 
 
 def build_client(flags: ServerFlags) -> Client:
+    """Return a `Client` for the server that the flags name."""
     headers = parse_headers(flags["header"])
     return Client(flags["host"], headers=headers, timeout=flags["timeout"] or Agent.timeout)
 
 
 def parse_options(flags: AgentFlags) -> dict[str, Any]:
+    """Return the model's options from the `--option` flags."""
     return dict(map(_parse_option, flags["option"]))
 
 

@@ -28,12 +28,16 @@ CALLING = click.Choice(get_args(CallingName))
 
 
 class ServerFlags(TypedDict):
+    """The flags that say how to reach the server."""
+
     host: str | None
     header: tuple[str, ...]
     timeout: float | None
 
 
 class AgentFlags(ServerFlags):
+    """The flags that say which agent to run, and how."""
+
     agent: str | None
     tools: tuple[Path, ...]
     mcp: Path | None
@@ -53,10 +57,12 @@ class AgentFlags(ServerFlags):
 
 
 def names_an_agent(flags: AgentFlags) -> bool:
+    """Return whether the flags supply any code: an agent, tools or MCP servers."""
     return bool(flags["agent"] or flags["tools"] or flags["mcp"])
 
 
 def parse_headers(headers: Iterable[str]) -> dict[str, str]:
+    """Return the headers from the `--header` flags."""
     pairs = [header.partition(":") for header in headers]
     if not all(colon for _, colon, _ in pairs):
         raise DefinitionError("Write a header as --header 'Name: value'.")
@@ -160,6 +166,7 @@ ignoring = _together(
 
 
 def listening(port: int) -> Callable[[F], F]:
+    """Return the options of a command that serves HTTP, by default on `port`."""
     return _together(
         option("--bind ADDRESS", "Listen here.", default="127.0.0.1", show_default=True),
         option(

@@ -93,7 +93,8 @@ def _play(fixture: Path, as_json: bool) -> None:
 @options.command()
 def demo() -> None:
     """Replay a real recording and show a diff, with no Ollama."""
-    shoes, question = examples.FIXTURES / "shoes", "How much are the shoes?"
+    shoes = examples.FIXTURES / "shoes"
+    question = "How much are the shoes?"
     agent = examples.example("shop").replace(model=examples.RECORDED_MODEL)
     out(f"1. Replay: the real loop, against a recording of {agent.model}.\n", "blue")
     out(f"> {question}")

@@ -68,6 +68,7 @@ def run(
 
 
 def first_request(events: Stream[Event, Result]) -> bytes:
+    """Return the body of a run's first request, and stop the run before it is sent."""
     with events:
         return next(event.body for event in events if isinstance(event, Request))
 

@@ -121,7 +121,8 @@ def print_timeline(
 
 def print_request(timeline: Json) -> None:
     """Print all of one request, unshortened."""
-    rows, (step,) = _Rows(out, True, {}), timeline["steps"]
+    rows = _Rows(out, True, {})
+    (step,) = timeline["steps"]
     out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
     for remark in step["notes"]:
         rows.add("note", remark, "yellow")

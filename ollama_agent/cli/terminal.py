@@ -89,7 +89,8 @@ class Spinner:
             self._thread = None
 
     def _spin(self, label: str) -> None:
-        started, frame = time.monotonic(), 0
+        started = time.monotonic()
+        frame = 0
         while not self._stopping.wait(0.15):
             frame += 1
             click.echo("\r", nl=False, err=True)

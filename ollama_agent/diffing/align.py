@@ -14,6 +14,8 @@ Pair = tuple[int | None, int | None]
 
 
 class Item(NamedTuple):
+    """What an element of a list is lined up by."""
+
     kind: Hashable
     """Only an item of the same kind can replace this one."""
     content: Hashable
@@ -77,7 +79,8 @@ def _shortest(a: Sequence[Item], b: Sequence[Item]) -> list[Pair]:
         return []
 
     def path_from(i: int, j: int, before: _Path | None) -> _Path:
-        equal, most = 0, min(len(a) - i, len(b) - j)
+        equal = 0
+        most = min(len(a) - i, len(b) - j)
         while equal < most and a[i + equal] == b[j + equal]:
             equal += 1
         return _Path(i, j, equal, before)

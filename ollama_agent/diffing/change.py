@@ -49,7 +49,8 @@ class Change(NamedTuple):
     @property
     def where(self) -> str:
         """The path, with the note."""
-        return f"{spell_path(self.path) or '(whole value)'}{f' ({self.note})' if self.note else ''}"
+        path = spell_path(self.path) or "(whole value)"
+        return f"{path} ({self.note})" if self.note else path
 
     @property
     def label(self) -> str:
@@ -67,7 +68,8 @@ class Change(NamedTuple):
         """Return the hunks as a diff's lines, which begin with @, - or +."""
         rows = []
         for line, old, new in self.hunks(edit_width=_LONGEST_EDIT if is_whole else _WIDTH):
-            rows += [f"@ line {line}"] * bool(line)
+            if line:
+                rows.append(f"@ line {line}")
             rows += [*(f"- {text}" for text in old), *(f"+ {text}" for text in new)]
         if is_whole or len(rows) <= _MOST_ROWS:
             return rows
@@ -94,20 +96,27 @@ def _runs(a: list[str], b: list[str], gives_up: bool) -> Iterator[tuple[bool, li
 
 
 def _hunks(a: list[str], b: list[str], width: int) -> Iterator[Hunk]:
-    line, runs = 1, list(_runs(a, b, gives_up=False))
+    runs = list(_runs(a, b, gives_up=False))
+    line = 1
     for is_same, pairs in runs:
-        hunk = Hunk(line if runs[1:] else 0, [], [])
-        for i, j in () if is_same else pairs:
-            if i is not None and j is not None and _is_long(a[i], b[j]):
-                old, new = _edits_in_line(a[i], b[j], width)
-                hunk.old.append(old)
-                hunk.new.append(new)
-            else:
-                hunk.old.extend([] if i is None else [_shown(a[i], width)])
-                hunk.new.extend([] if j is None else [_shown(b[j], width)])
-        line += sum(j is not None for _, j in pairs)
         if not is_same:
-            yield hunk
+            yield _hunk(a, b, pairs, line if len(runs) > 1 else 0, width)
+        line += sum(j is not None for _, j in pairs)
+
+
+def _hunk(a: list[str], b: list[str], pairs: list[Pair], line: int, width: int) -> Hunk:
+    hunk = Hunk(line, [], [])
+    for i, j in pairs:
+        if i is not None and j is not None and _is_long(a[i], b[j]):
+            old, new = _edits_in_line(a[i], b[j], width)
+            hunk.old.append(old)
+            hunk.new.append(new)
+            continue
+        if i is not None:
+            hunk.old.append(_shown(a[i], width))
+        if j is not None:
+            hunk.new.append(_shown(b[j], width))
+    return hunk
 
 
 def _edits_in_line(old: str, new: str, width: int) -> tuple[str, str]:
@@ -118,7 +127,8 @@ def _edits_in_line(old: str, new: str, width: int) -> tuple[str, str]:
     def excerpt(side: int) -> Iterator[str]:
         for at, (is_same, pairs) in enumerate(runs):
             text = "".join(words[side][i] for pair in pairs if (i := pair[side]) is not None)
-            head, tail = _CONTEXT * (at > 0), _CONTEXT * (at < len(runs) - 1)
+            head = _CONTEXT if at > 0 else 0
+            tail = _CONTEXT if at < len(runs) - 1 else 0
             if not is_same:
                 yield _clip(text, width - 2 * _CONTEXT)
             elif len(text) > head + tail:

@@ -29,7 +29,8 @@ VERDICTS: dict[Cause, str] = {
     "ending": "the run ended differently",
     "file": "the files differ",
 }
-_PLAIN, _RAW = Differ(profile="diff"), Differ(profile="raw")
+_PLAIN = Differ(profile="diff")
+_RAW = Differ(profile="raw")
 
 
 class Section(NamedTuple):
@@ -66,10 +67,13 @@ def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> 
     Each request repeats the conversation, so a change is listed only where it first appears.
     Token counts are listed only while no other change, even an ignored one, explains them.
     """
-    rules, sections, is_explained = as_rules(ignore), list[Section](), False
+    rules = as_rules(ignore)
+    sections = list[Section]()
+    is_explained = False
     if not exact:
         is_explained = any(b.substitutes.get(k, v) != v for k, v in a.substitutes.items())
-        a, rules = with_values(a, b.substitutes), [*rules, *shared_rules(a, b)]
+        rules = [*rules, *shared_rules(a, b)]
+        a = with_values(a, b.substitutes)
     seen: set[tuple[object, str, str]] = set()
     for section in _sections(a, b, Differ(rules, "exact" if exact else "diff"), exact):
         changes = section.changes
@@ -123,7 +127,8 @@ def request_changes(
 
     `same` counts the messages of each that have been compared before.
     """
-    before, after = old.as_read(), new.as_read()
+    before = old.as_read()
+    after = new.as_read()
     hides_all = old.path == new.path != CHAT and _converts_alike(before, after, differ)
     if all(same):
         before["messages"] = after["messages"][: same[1]] + before["messages"][same[0] :]
@@ -305,7 +310,8 @@ def _response_changes(old: Step, new: Step, differ: Differ, exact: bool) -> list
 
 def _decision_changes(old: Step, new: Step, differ: Differ) -> list[Change]:
     """Compare what two runs made of their replies, unless the replies explain a difference."""
-    then, now = described(old.reading), described(new.reading)
+    then = described(old.reading)
+    now = described(new.reading)
     changes: list[Change] = []
     if then != now and old.entry.reading and new.entry.reading:
         replies = _response_changes(old, new, _PLAIN, exact=False)
@@ -340,7 +346,8 @@ def _result_changes(
     changes: list[Change] = []
     olds, news = ({record.index: record for record in side} for side in (old, new))
     for index, record in sorted((olds | news).items()):
-        before, after = olds.get(index), news.get(index)
+        before = olds.get(index)
+        after = news.get(index)
         path = "results", index
         place = Place.of_result(record.name)
         if before and after:
@@ -359,9 +366,11 @@ def _result_changes(
 
 
 def exact_changes(old: bytes, new: bytes, differ: Differ) -> list[Change]:
+    """Return how two bodies differ, where every byte counts."""
     if old == new:
         return []
-    before, after = parse_body(old), parse_body(new)
+    before = parse_body(old)
+    after = parse_body(new)
     changes = list(differ.changes(before, after))
     if not changes and before == after:
         return [Change((), old.decode(errors="replace"), new.decode(errors="replace"), "bytes")]

@@ -116,7 +116,8 @@ def diff(a: Path, b: Path, exact: bool = False, ignore: Sequence[Rule] = ()) -> 
 def diff_revision(revision: str, path: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
     """Compare `path` with what it was at a git revision."""
     with tempfile.TemporaryDirectory() as folder:
-        old, name = Path(folder, path.resolve().name or "root"), f"{revision}:{path}"
+        old = Path(folder, path.resolve().name or "root")
+        name = f"{revision}:{path}"
         untouched = git.export(revision, path, old)
         try:
             is_alike = old.exists() == path.exists() or old.is_file() or path.is_file()
@@ -178,7 +179,8 @@ def _of_trees(
     tree.unchanged = len(untouched)
     for name in sorted(old.keys() & new):
         try:
-            before, after = load(old[name]), load(new[name])
+            before = load(old[name])
+            after = load(new[name])
         except FixtureError as error:
             tree.unreadable[name] = str(error)
             continue

@@ -40,14 +40,15 @@ def export(revision: str, path: Path, target: Path) -> set[str]:
     )
     changed += _git(folder, "git failed", "ls-files", "--others", "-z", "--", inside)
     touched = {"", *(name.rpartition("/")[0] for name in changed.split("\0"))}
-    files, untouched = list[tuple[str, Path]](), set[str]()
+    files = list[tuple[str, Path]]()
+    untouched = set[str]()
     entries = list(_files(folder, commit, commit, "", inside))
     touched |= {name.rpartition("/")[0] for name, _, is_linked in entries if is_linked}
     for name, blob, _ in entries:
         parent, _, file = name.rpartition("/")
         if name == inside or parent in touched or inside != ".":
-            is_wanted = name == inside or file in (MANIFEST, JOURNAL) or NUMBERED.fullmatch(file)
-            files += [(blob, target / Path(name).relative_to(inside))] if is_wanted else []
+            if name == inside or file in (MANIFEST, JOURNAL) or NUMBERED.fullmatch(file):
+                files.append((blob, target / Path(name).relative_to(inside)))
         elif NUMBERED.fullmatch(file):
             untouched.add(parent)
     _write_blobs(folder, files)
@@ -69,7 +70,8 @@ def _files(
     where = [f"./{inside}"] if inside else ["--full-tree"]
     for line in _git(folder, "git failed", "ls-tree", "-rz", tree, *where).split("\0")[:-1]:
         entry, _, name = line.partition("\t")
-        (mode, _, blob), name = entry.split(), prefix + name
+        (mode, _, blob) = entry.split()
+        name = prefix + name
         if "/../" in f"/{name}/":
             continue
         if mode.startswith("100"):

@@ -76,7 +76,8 @@ class Differ:
     ) -> None:
         """`normalise` rewrites each text before it is compared."""
         self._normalise = normalise
-        rules = [*(MAY_DIFFER[profile] if profile else ()), *as_rules(ignore)]
+        built_in = MAY_DIFFER[profile] if profile else ()
+        rules = [*built_in, *as_rules(ignore)]
         globs = [
             re.escape(rule).replace(r"\*", r"[^.\[\]]*") for rule in rules if isinstance(rule, str)
         ]

@@ -49,7 +49,8 @@ def as_requests(old: Payload, new: Payload) -> list[Request] | None:
     values = [parse_body(each.body) for each in (old, new)]
     if not all(map(is_request, values)):
         return None
-    paths, named = [*map(endpoint, (old, new))], [*map(named_endpoint, (old, new))]
+    paths = [*map(endpoint, (old, new))]
+    named = [*map(named_endpoint, (old, new))]
     as_text = list(map(endpoints.has_text_arguments, values))
     is_alike = values[0].keys() == values[1].keys() and as_text[0] == as_text[1]
     for at, other in ((0, 1), (1, 0)):
@@ -63,7 +64,8 @@ def as_requests(old: Payload, new: Payload) -> list[Request] | None:
 
 def as_chat(payload: Payload) -> Any:
     """Return the JSON, in the shape of `/api/chat` if it belongs to another endpoint."""
-    value, path = merge_body(payload.body), endpoint(payload)
+    value = merge_body(payload.body)
+    path = endpoint(payload)
     if is_request(value):
         ignored = endpoints.ignored_fields(path, value) if path != CHAT else {}
         return endpoints.as_chat_request(path, value) | ({"ignored": ignored} if ignored else {})
@@ -74,7 +76,8 @@ def as_chat(payload: Payload) -> Any:
 
 def as_fixture(payload: Payload) -> Fixture:
     """Return a fixture of one step, which has either no response or an empty request."""
-    value, path = parse_body(payload.body), endpoint(payload)
+    value = parse_body(payload.body)
+    path = endpoint(payload)
     if is_request(value):
         return of_step(Entry(path=path), Bodies(payload.body), payload.name)
     reply = endpoints.read_reply(path, payload.body)
@@ -88,6 +91,7 @@ def as_fixture(payload: Payload) -> Fixture:
 
 
 def of_step(entry: Entry, bodies: Bodies, name: str = "") -> Fixture:
+    """Return a fixture, in memory only, that has this one step."""
     return Fixture(Path(name), Manifest(format=FORMAT, outcome="ok", exchanges=[entry]), [bodies])
 
 

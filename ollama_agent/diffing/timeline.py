@@ -38,13 +38,17 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
 
     A call's `steps` are the numbers of those that it sent. `picture` describes an image.
     """
-    steps, delays, latest = list[Json](), Delays(), dict[object, list[Json]]()
+    steps = list[Json]()
+    delays = Delays()
+    latest = dict[object, list[Json]]()
     remarked: set[str] = set()
     for step in fixture.steps:
         request = endpoints.as_chat_request(step.entry.path, payload := step.payload())
-        messages, shown = messages_of(request), _step(step, request, picture)
+        messages = messages_of(request)
+        shown = _step(step, request, picture)
         sender = step.entry.nested, step.caller, step.entry.path
-        earlier, latest[sender] = latest.get(sender, []), messages
+        earlier = latest.get(sender, [])
+        latest[sender] = messages
         remarks = endpoints.remarks(step.entry.path, payload)
         shown["notes"] += [remark for remark in remarks if remark not in remarked]
         remarked.update(remarks)
@@ -56,7 +60,8 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
         steps.append(shown)
 
     # Without runs, nothing but the last reply says how the conversation ended.
-    runs, before = fixture.outer_parts, fixture.calls_with_steps(0)
+    runs = fixture.outer_parts
+    before = fixture.calls_with_steps(0)
     failure = runs[-1].record.error if runs else None
     error = failure and failure.message if runs else steps and steps[-1]["error"]
     return {
@@ -91,7 +96,8 @@ def settings_text(settings: Json) -> str:
 
 def request_timeline(fixture: Fixture) -> Json:
     """Describe a request on its own, which has no reply to miss."""
-    shown, request = timeline(fixture), fixture.steps[0].request()
+    shown = timeline(fixture)
+    request = fixture.steps[0].request()
     shown["steps"][0] |= {
         "error": None,
         "tool_definitions": objects(request.get("tools")),
@@ -124,9 +130,12 @@ def _is_result(message: Json) -> bool:
 
 def _message(message: Json, picture: Callable[[Any], str]) -> Json:
     def as_text(value: object) -> str:
-        return value if isinstance(value, str) else compact(value) if value else ""
+        if isinstance(value, str):
+            return value
+        return compact(value) if value else ""
 
-    calls, given = functions_of(message, "tool_calls"), message.get("images")
+    calls = functions_of(message, "tool_calls")
+    given = message.get("images")
     pictures = list(map(picture, given)) if isinstance(given, list) else []
     return {
         "role": str(message.get("role")),
@@ -140,11 +149,15 @@ def _message(message: Json, picture: Callable[[Any], str]) -> Json:
 
 
 def _step(step: Step, request: Json, picture: Callable[[Any], str]) -> Json:
-    entry, reply, read, part = step.entry, step.reply, step.reading, step.part
+    entry = step.entry
+    reply = step.reply
+    read = step.reading
+    part = step.part
     model = str(request.get("model") or reply.last.get("model") or "")
     error = _error(step, model)
     paused = {record.index for record in entry.calls if record.status == "pending"}
-    sent, made = step.fixture.calls_with_steps(step.number), dict[int, CallState | CallRecord]()
+    sent = step.fixture.calls_with_steps(step.number)
+    made = dict[int, CallState | CallRecord]()
     made |= dict(enumerate(read.calls)) | {record.index: record for record in step.results}
     calls = [_call(made[at], sent.get(at, []), at in paused, picture) for at in sorted(made)]
     ended = part.record if part and step is part.steps[-1] else None
@@ -234,8 +247,10 @@ class Delays:
         """Return the step's reload or cache miss, if it had one."""
         if not reply.usage.prompt_tokens:
             return None
-        step, model = _Step(number, request, reply), str(request.get("model"))
-        earlier, slowest = self._latest.get(model), self._slowest.get(model, 0.0)
+        step = _Step(number, request, reply)
+        model = str(request.get("model"))
+        earlier = self._latest.get(model)
+        slowest = self._slowest.get(model, 0.0)
         self._latest[model] = step
         self._slowest[model] = max(slowest, step.seconds_per_token("prompt_eval"))
         return (_reload(earlier, step) or _miss(earlier, step, slowest)) if earlier else None

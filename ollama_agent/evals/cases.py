@@ -139,7 +139,8 @@ def _from_file(path: Path, id_prefix: str) -> Iterator[Case]:
 def _values(path: Path, data: bytes) -> Iterator[tuple[int, Any]]:
     for number, line in enumerate(data.splitlines(), start=1):
         try:
-            yield from [(number, jsonio.decode(line))] if line.strip() else ()
+            if line.strip():
+                yield number, jsonio.decode(line)
         except ValueError as error:
             cause = str(error).replace("line 1 ", "")
             raise DefinitionError(
@@ -196,9 +197,14 @@ def _without_repeats(records: list[CallRecord]) -> Iterator[CallRecord]:
 def holds(answer: str, text: str) -> bool:
     """Whether `text` begins a word of the answer, and no number goes on past either end."""
     text = text.casefold()
-    before = _NUMBER_STARTS if text[0].isdigit() else _AFTER_LETTER * text[0].islower()
-    zeros = "0*" if re.search(r"\d\.\d+$", text) else r"(?:\.0+)?"
-    after = rf"{zeros}(?!{_IN_NUMBER}?\d)" * text[-1].isdigit()
+    before = after = ""
+    if text[0].isdigit():
+        before = _NUMBER_STARTS
+    elif text[0].islower():
+        before = _AFTER_LETTER
+    if text[-1].isdigit():
+        zeros = "0*" if re.search(r"\d\.\d+$", text) else r"(?:\.0+)?"
+        after = rf"{zeros}(?!{_IN_NUMBER}?\d)"
     return bool(re.search(before + re.escape(text) + after, answer.casefold()))
 
 
@@ -258,6 +264,7 @@ def calls_match(
 def call_fits(
     expected: ExpectedCall, call: Call, defaults: Defaults | None = None, loose: bool = False
 ) -> bool:
+    """Return whether a call is the expected one."""
     if expected.name != call.name or expected.arguments is None:
         return expected.name == call.name
     return _object_fits(
@@ -269,12 +276,15 @@ def _object_fits(expected: Json, given: Any, defaults: Json, loose: bool) -> boo
     if not isinstance(given, dict):
         return False
     # Spelling out a default is the same as leaving it out.
-    wanted, filled = defaults | expected, defaults | given
-    return filled.keys() <= wanted.keys() and all(
-        (name not in given and _is_choice(value) and value.get("optional"))
-        or (name in filled and _fits(value, filled[name], loose))
-        for name, value in wanted.items()
-    )
+    wanted = defaults | expected
+    filled = defaults | given
+    for name, value in wanted.items():
+        may_be_left_out = _is_choice(value) and value.get("optional")
+        if may_be_left_out and name not in given:
+            continue
+        if name not in filled or not _fits(value, filled[name], loose):
+            return False
+    return filled.keys() <= wanted.keys()
 
 
 def _fits(expected: Any, given: Any, loose: bool) -> bool:

@@ -121,7 +121,8 @@ class ModelScore(BaseModel):
         alike = [
             t.model_copy(update={"case": ids[t.case]}) for t in baseline.trials if t.case in ids
         ]
-        before, now = _shares(alike), _shares(self.trials)
+        before = _shares(alike)
+        now = _shares(self.trials)
         shared = [case for case in now if case in before]
         fixed = [case for case in shared if now[case] > before[case]]
         broken = [case for case in shared if now[case] < before[case]]
@@ -151,7 +152,8 @@ class Evaluation(BaseModel):
 
 def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
     """Read the evaluation that was recorded into `folder`."""
-    file, advice = Path(folder) / EVALUATION, "Give a folder that `eval --record` has finished."
+    file = Path(folder) / EVALUATION
+    advice = "Give a folder that `eval --record` has finished."
     try:
         return Evaluation.model_validate(jsonio.decode(jsonio.read(file)))
     except ValidationError as error:
@@ -162,6 +164,7 @@ def load_evaluation(folder: str | os.PathLike[str]) -> Evaluation:
 
 
 def save_evaluation(evaluation: Evaluation, folder: Path, secrets: Secrets) -> None:
+    """Write the evaluation's file in one step, with its secrets hidden."""
     pending = folder / f"{EVALUATION}.pending"
     try:
         pending.write_bytes(jsonio.encode(secrets.hide_in_json(to_jsonable_python(evaluation))))
@@ -219,6 +222,7 @@ def sign_test(fixed: int, broken: int) -> float:
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
+    """Return the rows as aligned columns."""
     cells = [list(map(str, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -263,10 +267,12 @@ def markdown_table(rows: Sequence[Sequence[object]]) -> str:
 
 
 def share_text(count: Count) -> str:
+    """Return a count as in "3/4 (75%)"."""
     return f"{_fraction(count)} ({count[0] / count[1]:.0%})"
 
 
 def calls_text(calls: Iterable[Json]) -> str:
+    """Return calls on one line, or "no call"."""
     listed = (call_text(call["name"], call["arguments"] or {}) for call in calls)
     return ", ".join(listed) or "no call"
 
@@ -293,10 +299,13 @@ def failure_lines(trial: Trial) -> list[str]:
 
 
 def comparison_lines(score: ModelScore, evaluation: Evaluation) -> Iterator[str]:
+    """Yield what a model has fixed and broken, if it was compared with another."""
     if (comparison := score.comparison) is None:
         return
     where = " in the baseline" if evaluation.baseline else ""
-    fixed, broken, p = comparison.fixed, comparison.broken, comparison.p_value
+    fixed = comparison.fixed
+    broken = comparison.broken
+    p = comparison.p_value
     verdict = "The difference could be chance" if p >= _CHANCE else "That is unlikely to be chance"
     shared = plural(comparison.cases, "shared case")
     changes = f"{len(fixed)} fixed, {len(broken)} broken."

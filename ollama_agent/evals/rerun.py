@@ -42,30 +42,37 @@ def plan(fixtures: Sequence[Fixture], models: Sequence[str]) -> dict[str, list[S
         raise DefinitionError(
             "These fixtures hold no complete reply to compare with. Record them again."
         )
-    by_model = dict.fromkeys(models, steps)
-    for step in () if models else steps:
+    if models:
+        return dict.fromkeys(models, steps)
+    by_model: dict[str, list[Step]] = {}
+    for step in steps:
         by_model.setdefault(str(step.request().get("model")), []).append(step)
     return by_model
 
 
 def attempt(client: Client, model: str, step: Step, number: int) -> Trial:
     """Send a step's request to `model`, and judge the reply against the recorded one."""
-    request, started = step.request(), time.monotonic()
+    request = step.request()
+    started = time.monotonic()
     try:
         reply = _send(client, request | {"model": model, "stream": False})
     except AgentError as failure:
         if ends_evaluation(failure):
             raise
         return _judged(step, _read(step.reply, request), ParsedReply(""), str(failure))
-    seconds, trial = time.monotonic() - started, agreement(step, request, reply)
-    trial.seconds, trial.tokens = seconds, reply.usage.output_tokens
+    seconds = time.monotonic() - started
+    trial = agreement(step, request, reply)
+    trial.seconds = seconds
+    trial.tokens = reply.usage.output_tokens
     trial.generating_seconds = reply.metric("eval_duration") / 1e9
     return trial
 
 
 def agreement(step: Step, request: Json, reply: Reply) -> Rerun:
     """Judge whether the reply to `request` makes the calls that a step's own reply made."""
-    recorded, read, error = _read(step.reply, step.request()), _read(reply, request), None
+    recorded = _read(step.reply, step.request())
+    read = _read(reply, request)
+    error = None
     if fault := reply.fault(str(request.get("model"))):
         error = str(fault)
     elif reply.is_cut_off:
@@ -83,7 +90,8 @@ def _judged(step: Step, recorded: ParsedReply, read: ParsedReply, error: str | N
         id=f"{step.fixture.path} step {step.number}", prompt="", calls=expected
     )
     trial = judge(case, [Call(each.name, each.arguments) for each in read.calls], read.text, error)
-    trial.fixture, invalid = str(step.fixture.path), sum(call.is_refused for call in read.calls)
+    trial.fixture = str(step.fixture.path)
+    invalid = sum(call.is_refused for call in read.calls)
     return Rerun.model_validate(dict(trial) | {"step": step.number, "invalid": invalid})
 
 
@@ -109,6 +117,7 @@ def summary(score: ModelScore) -> Json:
 
 
 def as_text(summaries: Sequence[Json]) -> str:
+    """Return each model's differences from the recording, and a table of its figures."""
     lines = []
     rows = [("model", "agreement", "invalid calls", "tokens/s", "median latency")]
     for each in summaries:
@@ -118,7 +127,8 @@ def as_text(summaries: Sequence[Json]) -> str:
                 f"  - {calls_text(difference['recorded'])}",
                 f"  + {difference['error'] or calls_text(difference['calls'])}\n",
             ]
-        speed, latency = each["tokens_per_second"], each["median_seconds"]
+        speed = each["tokens_per_second"]
+        latency = each["median_seconds"]
         measured = f"{speed:.1f}" if speed else "-", f"{latency:.1f} s" if latency else "-"
         agreement = share_text((each["agreed"], each["requests"]))
         rows.append((each["model"], agreement, each["invalid_calls"], *measured))

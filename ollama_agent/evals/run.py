@@ -73,7 +73,9 @@ def evaluate(
         _check(agent, case, setup)
 
     def attempt(model: str, case: Case, number: int) -> Trial:
-        name = f"{_folder_name(model)}/{_folder_name(case.id)}{f'+{number}' * (number > 1)}"
+        name = f"{_folder_name(model)}/{_folder_name(case.id)}"
+        if number > 1:
+            name += f"+{number}"
         trial = run_trial(tested[model], case, setup, Path(record) / name if record else None)
         trial.fixture = name if record else None
         return trial
@@ -106,7 +108,8 @@ def run_trials(
         return attempt(*due).model_copy(update={"repeat": due[2]})
 
     for model, tasks in plan.items():
-        trials, due = [], [(model, task, n) for n in range(1, repeat + 1) for task in tasks]
+        trials = []
+        due = [(model, task, n) for n in range(1, repeat + 1) for task in tasks]
         for trial in _map(numbered, due, jobs):
             trials.append(trial)
             if on_trial:
@@ -139,8 +142,17 @@ def _check(agent: Agent, case: Case, setup: Setup) -> None:
             f"The case {case.id} has `output`, but its answer has no type. "
             "Give `output=` or --output, or a `format`."
         )
-    # The Berkeley leaderboard's own cases list arguments that their tools lack.
-    for call in () if case.match == "bfcl" else case.calls or ():
+    if case.match != "bfcl":  # That leaderboard's own cases list arguments that their tools lack.
+        _check_expected_arguments(agent, case)
+    try:
+        with prepared.events(case.prompt, output=setup.output, **run_options(case, setup.context)):
+            return
+    except DefinitionError as error:
+        raise DefinitionError(f"The case {case.id} cannot run. {error}") from None
+
+
+def _check_expected_arguments(agent: Agent, case: Case) -> None:
+    for call in case.calls or ():
         schema = agent.toolbox[call.name].inlined
         is_open = schema["additionalProperties"] is not False or schema.keys() & _OTHER_NAMES
         if not is_open and (unknown := (call.arguments or {}).keys() - schema["properties"].keys()):
@@ -148,11 +160,6 @@ def _check(agent: Agent, case: Case, setup: Setup) -> None:
                 f"The case {case.id} gives {call.name} the argument {min(unknown)!r}. "
                 f"It takes {', '.join(schema['properties']) or 'none'}."
             )
-    try:
-        with prepared.events(case.prompt, output=setup.output, **run_options(case, setup.context)):
-            return
-    except DefinitionError as error:
-        raise DefinitionError(f"The case {case.id} cannot run. {error}") from None
 
 
 def _baselines(

@@ -37,7 +37,8 @@ class GivenResults:
     """What a case says that its calls return, for one run."""
 
     def __init__(self, agent: Agent, case: Case) -> None:
-        self._case, self._defaults = case, defaults_for(agent, case)
+        self._case = case
+        self._defaults = defaults_for(agent, case)
         self._listed = [call for call in case.calls or () if "result" in call.model_fields_set]
         self.names = {*case.results, *(call.name for call in self._listed)}
 
@@ -60,8 +61,9 @@ def defaults_for(agent: Agent, case: Case) -> Defaults:
 def for_case(agent: Agent, case: Case) -> Agent:
     """Return the agent for one run, with stand-ins for writes and for the results given."""
     given = GivenResults(agent, case)
-    unknown = {call.name for call in case.calls or ()} - agent.toolbox.keys()
-    if unknown := unknown or given.names - {tool.name for tool in all_tools(agent)}:
+    unknown_calls = {call.name for call in case.calls or ()} - agent.toolbox.keys()
+    unknown_results = given.names - {tool.name for tool in all_tools(agent)}
+    if unknown := unknown_calls or unknown_results:
         raise DefinitionError(
             f"The case {case.id} names {min(unknown)!r}, which is not among the agent's tools: "
             f"{', '.join(agent.toolbox) or 'it has none'}."
@@ -83,10 +85,13 @@ def _with_stand_ins(agent: Agent, case: Case, given: GivenResults) -> Agent:
 class _StandIn(Tool[..., Any]):
     def __init__(self, tool: Tool[..., Any], case: Case, given: GivenResults) -> None:
         # A copy, since reading the tool's signature again for each run would be slow.
-        vars(self).update(vars(tool), state=None, reconcile=None, agent=None, is_stand_in=True)
+        vars(self).update(vars(tool))
+        self.state = self.reconcile = self.agent = None
+        self.is_stand_in = True
         self._given = given
         if tool.writes or tool.name in case.results:  # It never runs, so it needs no context.
-            self.function, self.injected = lambda *args, **kwargs: _WRITE_DONE, {}
+            self.function = lambda *args, **kwargs: _WRITE_DONE
+            self.injected = {}
 
     def validate(self, arguments: Any, secrets: Secrets | None = None) -> Validated:
         # A result is chosen by the arguments that are scored, not by their Python values.
@@ -163,14 +168,13 @@ def judge(
     error: str | None,
     defaults: Defaults | None = None,
 ) -> Trial:
+    """Score what a run did against what its case expects."""
     calls_right = None
     if case.calls is not None:
         calls_right = calls_match(case.calls, calls, defaults, case.match == "bfcl")
     lacking = [text for text in case.answer_contains if not holds(answer, text)]
-    problems = [
-        *[_OTHER_CALLS] * (calls_right is False),
-        *(f"The answer lacks {text!r}." for text in lacking),
-    ]
+    problems = [_OTHER_CALLS] if calls_right is False else []
+    problems += [f"The answer lacks {text!r}." for text in lacking]
     expected = [call.model_dump(exclude={"result"}) for call in case.calls or ()]
     return Trial(
         case=case.id,
@@ -190,7 +194,8 @@ def _run(
     agent: Agent, case: Case, setup: Setup, fixtures: RunOptions
 ) -> tuple[Result, AgentError | None, list[Call]]:
     """Return the run, its error, and its calls followed by those of the agents inside it."""
-    options, inner = run_options(case, setup.context) | fixtures, list[Call]()
+    options = run_options(case, setup.context) | fixtures
+    inner = list[Call]()
     with for_case(agent, case).events(case.prompt, output=setup.output, **options) as events:
         try:
             for event in events:
@@ -212,8 +217,11 @@ def _judged(
     trial = judge(case, _ran(result), answer, cause, defaults_for(agent, case))
     if isinstance(error, OllamaError) and not trial.expected and not trial.calls:
         trial.calls_right = None  # A server that fails has not chosen to make no call.
-    usage, trial.answer = result.usage, result.text
-    trial.requests, trial.tokens, trial.seconds = usage.requests, usage.total_tokens, usage.seconds
+    usage = result.usage
+    trial.answer = result.text
+    trial.requests = usage.requests
+    trial.tokens = usage.total_tokens
+    trial.seconds = usage.seconds
     trial.key = jsonio.digest(case.model_dump(mode="json", exclude={"id"}, exclude_defaults=True))
     invalid = [str(call.output) for call in result.calls if call.status == "invalid"]
     if trial.calls_right and _has_uncorrected_call(result):
@@ -232,11 +240,9 @@ def _judged(
         ]
     )
     checks = [*setup.checks, *filter(None, [case.check])]
-    wrong += (
-        []
-        if error
-        else filter(None, (_objection(check, result, secrets_of(agent)) for check in checks))
-    )
+    if not error:
+        objections = (_objection(check, result, secrets_of(agent)) for check in checks)
+        wrong += filter(None, objections)
     if checks or case.output:
         trial.answer_right = trial.answer_right is not False and not (wrong or error)
     trial.problems += wrong

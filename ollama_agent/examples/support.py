@@ -144,15 +144,18 @@ class Approval(BaseModel):
 
 async def chat(request: Request) -> JSONResponse:
     """Answer a message, or say which refunds wait for approval."""
-    customer, question = await _signed_in(request), await _body(request, Question)
+    customer = await _signed_in(request)
+    question = await _body(request, Question)
     run = request.app.state.agent.arun(question.message, context=customer)
     return await _answer(run, customer)
 
 
 async def decide(request: Request) -> JSONResponse:
     """Claim a pause, so that only one request resumes it. The first decision on it stands."""
-    customer, approval = await _signed_in(request), await _body(request, Approval)
-    id, now = request.path_params["id"], time.time()
+    customer = await _signed_in(request)
+    approval = await _body(request, Approval)
+    id = request.path_params["id"]
+    now = time.time()
     claimed = await customer.database.aquery(
         "UPDATE pauses SET claimed_at = ?, approved = coalesce(approved, ?)"
         " WHERE id = ? AND user = ? AND claimed_at < ? RETURNING state, calls, approved",
@@ -212,7 +215,8 @@ def create_app(database: Database, agent: Agent) -> Starlette:
         Route("/approvals/{id}", decide, methods=["POST"]),
     ]
     app = Starlette(routes=routes)
-    app.state.database, app.state.agent = database, agent
+    app.state.database = database
+    app.state.agent = agent
     return app
 
 

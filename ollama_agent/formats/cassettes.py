@@ -98,7 +98,8 @@ def _interactions(cassette: Path) -> list[Any]:
 def _exchange(interaction: Json) -> Exchange | str:
     """Return the exchange, or else a line that names the request which is left out."""
     request = interaction["request"]
-    method, url_path = request["method"].lstrip(":").upper(), urlsplit(request["uri"]).path
+    method = request["method"].lstrip(":").upper()
+    url_path = urlsplit(request["uri"]).path
     line = one_line(f"{method} {url_path}", 100)
     if method != "POST":
         return line
@@ -124,7 +125,8 @@ def _body(message: Json) -> bytes:
     """Return a body. A serializer may have parsed it, and older vcrpy calls it `content`."""
     if "parsed_body" not in message:
         return _bytes(message["content" if "content" in message else "body"])
-    size, pieces = 0, []
+    size = 0
+    pieces = []
     # In pieces, since YAML's aliases let a small file stand for a huge value.
     for piece in json.JSONEncoder(ensure_ascii=False).iterencode(message["parsed_body"]):
         if (size := size + len(piece) + _PIECE_COST) > jsonio.MAX_BYTES:

@@ -28,6 +28,7 @@ _DONE_REASONS: dict[str | None, str] = {
 
 
 def chat_request(payload: Json) -> Json:
+    """Read a request to OpenAI's chat completions as a chat."""
     rest = dict(payload)
     return _request(
         rest,
@@ -39,7 +40,8 @@ def chat_request(payload: Json) -> Json:
 
 def _chat_message(given: Json) -> Json:
     rest = dict(given)
-    role, content = rest.pop("role"), rest.pop("content", None)
+    role = rest.pop("role")
+    content = rest.pop("content", None)
     read = {name: rest.pop(name, None) for name in ("name", "tool_call_id")}
     read["thinking"] = rest.pop("reasoning", None)
     read["tool_calls"] = [
@@ -50,11 +52,13 @@ def _chat_message(given: Json) -> Json:
 
 
 def text_request(payload: Json) -> Json:
+    """Read a request to OpenAI's text completions as a chat."""
     rest = dict(payload)
     return _request(rest, [_message("user", rest.pop("prompt"))])
 
 
 def completions_reply(chunks: list[Json]) -> Json:
+    """Read a reply of OpenAI's chat or text completions as a chat's."""
     # Ollama never gives more than one choice.
     choices = [choice for chunk in chunks for choice in (chunk["choices"] or ())[:1]]
     parts = [
@@ -69,7 +73,8 @@ def completions_reply(chunks: list[Json]) -> Json:
             [piece for part in parts for piece in part.get("tool_calls") or ()]
         ),
     )
-    ending, usage = _last(choices, "finish_reason"), _last(chunks, "usage")
+    ending = _last(choices, "finish_reason")
+    usage = _last(chunks, "usage")
     return _reply(_last(chunks, "model"), said, ending, usage)
 
 
@@ -78,7 +83,8 @@ def _joined_calls(pieces: list[Json]) -> list[Json]:
     calls: list[tuple[str | None, list[Json]]] = []
     at_index: dict[int | None, list[Json]] = {}
     for piece in pieces:
-        function, index = piece.get("function") or {}, piece.get("index")
+        function = piece.get("function") or {}
+        index = piece.get("index")
         if function.get("name"):
             at_index[index] = []
             calls.append((piece.get("id"), at_index[index]))
@@ -87,6 +93,7 @@ def _joined_calls(pieces: list[Json]) -> list[Json]:
 
 
 def prompt_request(payload: Json) -> Json:
+    """Read a request to `/api/generate` as a chat."""
     rest = dict(payload)
     said = [
         _message("system", rest.pop("system", None)),
@@ -96,11 +103,11 @@ def prompt_request(payload: Json) -> Json:
 
 
 def generate_reply(chunks: list[Json]) -> Json:
-    said = _message(
-        "assistant",
-        _joined(chunks, "response") or "1 image" * ("image" in chunks[-1]),
-        thinking=_joined(chunks, "thinking"),
-    )
+    """Read a reply of `/api/generate` as a chat's."""
+    text = _joined(chunks, "response")
+    if not text and "image" in chunks[-1]:
+        text = "1 image"
+    said = _message("assistant", text, thinking=_joined(chunks, "thinking"))
     # `context` is the prompt and the reply again, as tokens.
     ending = {k: v for k, v in chunks[-1].items() if k not in ("response", "thinking", "context")}
     return ending | {"message": said}
@@ -110,8 +117,10 @@ def generate_reply(chunks: list[Json]) -> Json:
 
 
 def responses_request(payload: Json) -> Json:
+    """Read a request to OpenAI's Responses API as a chat."""
     rest = dict(payload)
-    items, system = rest.pop("input", []), rest.pop("instructions", None)
+    items = rest.pop("input", [])
+    system = rest.pop("instructions", None)
     said = [_message("user", items)] if isinstance(items, str) else _item_messages(items)
     return _request(
         rest,
@@ -158,10 +167,12 @@ def responses_reply(chunks: list[Json]) -> Json:
     """Convert the response in the last event. A stream that broke off gives its text so far."""
     response = _last(chunks, "response") or chunks[-1]
     if response["status"] in ("completed", "incomplete"):
-        said, ending = _item_assistant(response["output"] or []), response["status"]
+        said = _item_assistant(response["output"] or [])
+        ending = response["status"]
     else:
         deltas = [chunk for chunk in chunks if chunk.get("type") == "response.output_text.delta"]
-        said, ending = _message("assistant", _joined(deltas, "delta")), None
+        said = _message("assistant", _joined(deltas, "delta"))
+        ending = None
     return _reply(response.get("model"), said, ending, response.get("usage"))
 
 
@@ -169,8 +180,10 @@ def responses_reply(chunks: list[Json]) -> Json:
 
 
 def anthropic_request(payload: Json) -> Json:
+    """Read a request to Anthropic's Messages API as a chat."""
     rest = dict(payload)
-    system, thinking = rest.pop("system", None), rest.pop("thinking", None)
+    system = rest.pop("system", None)
+    thinking = rest.pop("thinking", None)
     said = [each for message in rest.pop("messages") for each in _anthropic_messages(message)]
     return _request(
         rest,
@@ -212,6 +225,7 @@ def _anthropic_message(role: str, blocks: list[Json]) -> Json:
 
 
 def anthropic_reply(chunks: list[Json]) -> Json:
+    """Read a reply of Anthropic's Messages API as a chat's."""
     whole = chunks[0] if "content" in chunks[0] else _anthropic_whole(chunks)
     said = _anthropic_message("assistant", whole["content"] or [])
     return _reply(whole.get("model"), said, whole.get("stop_reason"), whole.get("usage"))
@@ -241,13 +255,16 @@ def _anthropic_block(parts: list[Json]) -> Json:
 
 
 def media_request(payload: Json) -> Json:
+    """Read a request for embeddings, images or a transcription, with a message for each input."""
     rest = dict(payload)
-    given = rest.pop("file" if "file" in rest else "input" if "input" in rest else "prompt")
+    field = next((name for name in ("file", "input") if name in rest), "prompt")
+    given = rest.pop(field)
     inputs = given if isinstance(given, list) else [given]
     return rest | {"messages": [_message("input", each) for each in inputs]}
 
 
 def embeddings_reply(chunks: list[Json]) -> Json:
+    """Describe the vectors of a reply, from any of the endpoints for embeddings."""
     (body,) = chunks
     if "data" in body:
         vectors = [item["embedding"] for item in body["data"] or ()]
@@ -262,12 +279,14 @@ def embeddings_reply(chunks: list[Json]) -> Json:
 
 
 def images_reply(chunks: list[Json]) -> Json:
+    """Describe a reply's generated images by their number and a digest."""
     images = chunks[-1]["data"] or []
     digest = short_digest(_joined(images, "b64_json").encode())
     return _media_reply(chunks[-1], f"{plural(len(images), 'image')} ({digest})")
 
 
 def transcription_reply(chunks: list[Json]) -> Json:
+    """Read a transcription as a chat's reply."""
     return _media_reply(chunks[-1], chunks[-1]["text"])
 
 
@@ -305,7 +324,8 @@ def _with_tool_names(messages: list[Json]) -> list[Json]:
 
 def _message(role: str, content: Any, /, **fields: Any) -> Json:
     """Build a message from text, or from a list of text and image parts, less empty fields."""
-    texts, images = [], []
+    texts = []
+    images = []
     for part in content if isinstance(content, list) else [content or ""]:
         match part:
             case str(text) | {"text": str(text)}:

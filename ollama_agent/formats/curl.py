@@ -52,7 +52,8 @@ def as_command(url: str, body: bytes) -> str:
 
 def parse(text: str, folder: Path) -> Sent | None:
     """Return what a curl command would send, or None for other text. `folder` holds the text."""
-    curl, source = _CURL.search(text), _PIPE_SOURCE.search(text)
+    curl = _CURL.search(text)
+    source = _PIPE_SOURCE.search(text)
     if not (curl or (source and _LATER_CURL.search(text))) or _PYTHON_BODY.search(text):
         return None
 
@@ -76,15 +77,18 @@ def parse(text: str, folder: Path) -> Sent | None:
     try:
         return sent and _checked(sent)
     except ValueError:
+        if not curl:
+            raise
         # Windows quoting with no other sign of Windows is taken only where bash makes no JSON.
-        for split in (shell.cmd_words, shell.powershell_words) if curl else ():
+        for split in (shell.cmd_words, shell.powershell_words):
             with suppress(ValueError):
                 return on_windows(split)
         raise
 
 
 def _from_script(text: str, folder: Path, read: Callable[[str], str]) -> Sent | None:
-    script, found = Script(text, folder, read), list[Sent]()
+    script = Script(text, folder, read)
+    found = list[Sent]()
     last = max(each.start() for pattern in (_CURL, _LATER_CURL) for each in pattern.finditer(text))
     # What follows the last command may be its output, which is not shell.
     for command in script.commands(until=last):
@@ -123,7 +127,8 @@ def _data_options(words: list[str]) -> Iterator[tuple[str, str]]:
     for word in rest:
         option, _, value = word.partition("=")
         if short := _SHORT_OPTION.fullmatch(word):
-            option, value = f"-{short[1]}", short[2]
+            option = f"-{short[1]}"
+            value = short[2]
         if short or option in _DATA:
             value = value or next(rest, "")
         if option in _DATA:

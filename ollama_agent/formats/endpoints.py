@@ -74,7 +74,7 @@ def endpoint_of(url_path: str) -> str | None:
 
 
 def endpoint_in(url: str) -> str | None:
-    """Also know an OpenAI endpoint under a base that lacks `/v1`, as a placeholder may."""
+    """Return the endpoint that a path ends in, even under a base that lacks OpenAI's `/v1`."""
     under_any_base = (p for p in PATHS if p.startswith("/v1/") and url.endswith(p[len("/v1") :]))
     return endpoint_of(url) or next(under_any_base, None)
 
@@ -106,11 +106,15 @@ def is_streamed(path: str, payload: Json) -> bool:
 
 
 def request_suffix(path: str) -> str:
+    """Return the extension of the file that a request is stored in."""
     return "form" if path == _TRANSCRIPTIONS else "json"
 
 
 def response_suffix(path: str, streamed: bool) -> str:
-    return "json" if not streamed else "sse" if path.startswith("/v1/") else "ndjson"
+    """Return the extension of the file that a response is stored in."""
+    if not streamed:
+        return "json"
+    return "sse" if path.startswith("/v1/") else "ndjson"
 
 
 def decode_request(path: str, body: bytes) -> Json:
@@ -145,7 +149,8 @@ def read_reply(path: str, body: bytes, status: int = 200, streamed: bool = False
         if whole or errors or status == 200:
             converted = b"".join(map(jsonio.encode, [*whole, *errors]))
     reply = Reply.parse(converted, status)
-    reply.parts, reply.streamed = [body], streamed
+    reply.parts = [body]
+    reply.streamed = streamed
     return reply
 
 
@@ -256,6 +261,7 @@ def merge_body(body: bytes) -> Any:
 
 
 def is_event_stream(body: bytes) -> bool:
+    """Return whether a body begins as server-sent events do."""
     return body.lstrip().startswith((b"data:", b"event:", b"id:", b"retry:", b":"))
 
 

@@ -159,7 +159,8 @@ def _objects(text: str, depth: int) -> Iterator[_Found]:
 
 def _quoted(text: str, start: re.Match[str], depth: int) -> tuple[list[_Found], int]:
     """Read JSON after a single quote, which is in a Python string or merely between quotes."""
-    at, end = start.end(), _object_end(text, start.end())
+    at = start.end()
+    end = _object_end(text, start.end())
     plain = _object(text[at:end], at, depth)
     if not (literal := _STRING.match(text, at - 1)):
         return plain, end

@@ -73,12 +73,15 @@ class Script:
         return self._output(writer) if writer else self._read(name)
 
     def _line(self) -> tuple[list[Command], str]:
-        commands, heredocs = [Command()], list[tuple[Command, str, bool, bool]]()
+        commands = [Command()]
+        heredocs = list[tuple[Command, str, bool, bool]]()
         while True:
             self._take(_BLANK)
             command = commands[-1]
             if redirect := self._take(_REDIRECT):
-                start, operator, target = self._at, redirect[1], self._word()
+                start = self._at
+                operator = redirect[1]
+                target = self._word()
                 if operator in ("<<", "<<-"):
                     is_literal = self._text[start : self._at] != target
                     heredocs.append((command, target, is_literal, operator == "<<-"))
@@ -120,7 +123,8 @@ class Script:
                 raise ValueError(f"the here-document has no closing {mark} line")
             body = self._text[self._at : end.start()] if is_literal else self._expand(end.start())
             body = re.sub(r"(?m)^\t+", "", body) if strips_tabs else body
-            command.stdin, self._at = body.__str__, end.end()
+            command.stdin = body.__str__
+            self._at = end.end()
 
     def _word(self) -> str:
         parts = []
@@ -145,7 +149,8 @@ class Script:
 
     def _expand(self, end: int, quote: str = "") -> str:
         """Read text in double quotes, or in an unquoted here-document."""
-        literal, parts = re.compile(rf"\\([$`\\\n{quote}])|[^$`\\{quote}]+|\\"), []
+        literal = re.compile(rf"\\([$`\\\n{quote}])|[^$`\\{quote}]+|\\")
+        parts = []
         while self._at < end and not (quote and self._text[self._at] == quote):
             if found := literal.match(self._text, self._at, end):
                 parts.append(found[1].strip("\n") if found[1] else found[0])
@@ -178,7 +183,8 @@ class Script:
         """Return what a command prints, if it only passes text on."""
         match command.words:
             case [] | ["cat"] | ["cat", "-"] if command.stdin:
-                stdin, command.stdin = command.stdin, None
+                stdin = command.stdin
+                command.stdin = None
                 return stdin()
             case ["cat", name]:
                 return self.file(name)
@@ -195,7 +201,8 @@ class Script:
 
     def _skip(self, text: str) -> bool:
         is_next = self._text.startswith(text, self._at)
-        self._at += len(text) * is_next
+        if is_next:
+            self._at += len(text)
         return is_next
 
     def _unclosed(self, quote: str, at: int) -> ValueError:

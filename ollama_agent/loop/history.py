@@ -64,7 +64,8 @@ def load_examples(
 def _load(example: Example, at: int, toolbox: Toolbox, read: ReadFixture) -> list[Message]:
     name = f"examples[{at}]"
     if isinstance(example, str | os.PathLike):
-        name, example = f"The example {example}", read(example)
+        name = f"The example {example}"
+        example = read(example)
     elif isinstance(example, Mapping):
         raise DefinitionError("Each example is a list of messages: use examples=[messages].")
     given = [m for m in checked(example, f"examples[{at}]") if m["role"] != "system"]
@@ -95,7 +96,8 @@ def _renumbered(given: list[Message], prefix: str) -> list[Message]:
         if message["role"] != "assistant":
             messages += [message, *results]
             continue
-        made, ids = message.get("tool_calls") or [], f"{prefix}_{len(messages)}"
+        made = message.get("tool_calls") or []
+        ids = f"{prefix}_{len(messages)}"
         calls = [
             wire.call(f"{ids}_{at}", each["name"], each.get("arguments"))
             for at, each in enumerate(wire.functions_of(message, "tool_calls"))

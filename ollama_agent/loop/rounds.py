@@ -37,7 +37,8 @@ def apply_decisions(
 ) -> None:
     """Validate paused calls again, since the tools may have changed, and apply the decisions."""
     for call in calls:
-        approved, decision = call.arguments, decisions.get(call.id, Defer())
+        approved = call.arguments
+        decision = decisions.get(call.id, Defer())
         if call.write.approval and call.write.approval.inner:
             _pass_down(call, call.write.approval, decisions, toolbox)
             continue

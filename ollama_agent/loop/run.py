@@ -224,7 +224,8 @@ class Run:
         """Make a final tool's result the answer if it is one, and return whether it is."""
         if (tool := self._final_tool(reply)) is None:
             return False
-        state, call = self._state, reply.calls[0]
+        state = self._state
+        call = reply.calls[0]
         try:
             if _has_unknown_write(state.calls):
                 raise ArgumentError(["the model has to tell the user of an unknown write"])

@@ -106,9 +106,11 @@ class RunState:
     def limit(self, config: Config) -> LimitReached | None:
         """Return the limit that forbids another request, if one does."""
         if self.steps >= config.max_steps:
-            spent, name = plural(self.steps, "step"), "max_steps"
+            spent = plural(self.steps, "step")
+            name = "max_steps"
         elif config.max_total_tokens and self.usage.total_tokens >= config.max_total_tokens:
-            spent, name = plural(self.usage.total_tokens, "token"), "max_total_tokens"
+            spent = plural(self.usage.total_tokens, "token")
+            name = "max_total_tokens"
         else:
             return None
         return LimitReached(f"Stopped after {spent} with no answer. Raise `{name}` to allow more.")

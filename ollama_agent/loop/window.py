@@ -59,7 +59,8 @@ class Window:
 
     def room_for_reply(self, payload: Json, reply: Reply) -> Effects[Remedy | None]:
         """Mend a reply that was cut off, or that pushed the prompt's start out of the window."""
-        usage, limit = reply.usage, self._option("num_predict")
+        usage = reply.usage
+        limit = self._option("num_predict")
         size = (yield from self._known_size()) if self.state.model_info.allows_shift else None
         if not (reply.is_cut_off or (size and usage.total_tokens >= size)):
             if size or usage.total_tokens < _FEW_TOKENS:
@@ -82,9 +83,12 @@ class Window:
 
         It counts as the model's slip, unless a limit was near or it happens twice in a row.
         """
-        size, limit = (yield from self._size()), max(self._option("num_predict") or 0, 0)
-        room, has_grown = size - likely_tokens(payload), self.state.has_grown_for_reply
-        is_repeated, self.was_call_cut = self.was_call_cut, True
+        size = yield from self._size()
+        limit = max(self._option("num_predict") or 0, 0)
+        room = size - likely_tokens(payload)
+        has_grown = self.state.has_grown_for_reply
+        is_repeated = self.was_call_cut
+        self.was_call_cut = True
         if not is_repeated and min(room, limit or room) > _FEW_TOKENS:
             raise error
         cause = "The reply was cut off inside a call."

@@ -65,7 +65,8 @@ def mcp_tools(
     with connect([document.server(name) for name in needed]) as connections:
         listed = [Listed(server, name) for server in needed for name in connections[server].tools]
         enabled = (each for each in listed if connections[each.server].server.offers(each.name))
-        offered, tools = names.for_model(list(filter(selection.has, enabled))), []
+        offered = names.for_model(list(filter(selection.has, enabled)))
+        tools = []
         selection.check(listed, offered.values(), set(document.names) - set(needed))
         for each, name in offered.items():
             connection = connections[each.server]

@@ -109,7 +109,8 @@ class McpConfig:
 
     def server(self, name: str) -> "ConfiguredServer":
         """Return an entry with its variables filled in."""
-        server, fill = self._checked(name), self._variables.fill
+        server = self._checked(name)
+        fill = self._variables.fill
         used = self._variables.used = []
         env = self._variables.read_env_file(server.env_file) if server.env_file else {}
         for key, value in server.env.items():
@@ -269,7 +270,8 @@ class Variables:
             ) from None
 
     def _input(self, id: str) -> str:
-        declared, variable = self._inputs.get(id, {}), re.sub(r"\W", "_", id).upper()
+        declared = self._inputs.get(id, {})
+        variable = re.sub(r"\W", "_", id).upper()
         for value in (os.environ.get(variable), declared.get("default"), self._answers.get(id)):
             if value is not None:
                 return str(value)

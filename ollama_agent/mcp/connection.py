@@ -8,7 +8,14 @@ import time
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager, suppress
+from contextlib import (
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TextIO, cast
 
@@ -60,6 +67,7 @@ _STATE_LOST = (
 
 @contextmanager
 def connect(servers: list[ConfiguredServer]) -> Iterator[dict[str, "Connection"]]:
+    """Keep a connection to each server open for the length of the block."""
     # The SDK lives on a loop of its own, so that its tools serve sync and async runs alike.
     with start_blocking_portal() as portal, ExitStack() as stack:
         secrets = Secrets(source for server in servers for source in server.in_errors.sources)
@@ -109,7 +117,8 @@ class Connection:
     """One server, whose session is started again when it has ended. `tools` has what it lists."""
 
     def __init__(self, server: ConfiguredServer, portal: BlockingPortal) -> None:
-        self.server, self.credentials = server.entry, server.credentials
+        self.server = server.entry
+        self.credentials = server.credentials
         self.tools: dict[str, Json] = {}
         self._portal = portal
         self._hide = server.in_errors.hide_in_error
@@ -149,7 +158,8 @@ class Connection:
         async def call(**arguments: Any) -> Any:
             request = _Call(name, arguments, writes)
             if active := current():
-                run, reply = active.writes.trail[0], (active.run.id, active.step)
+                run = active.writes.trail[0]
+                reply = (active.run.id, active.step)
                 request = request._replace(run=run, reply=reply)
             result = await asyncio.wrap_future(self._portal.start_task_soon(self._call, request))
             output = content.output(result)
@@ -162,7 +172,8 @@ class Connection:
     async def _call(self, call: _Call, may_resend: bool = True) -> Json:
         """Return a call's raw result. It is sent again only if the server has turned it away."""
         session = self._current()
-        client, accepted = await asyncio.shield(session.client), self._accepted
+        client = await asyncio.shield(session.client)
+        accepted = self._accepted
         self._check_state(call, session)
         session.calls += 1
         try:
@@ -205,7 +216,8 @@ class Connection:
         """Return the session to send in, which is a new one if the last has ended."""
         if not (self._session.is_expired or self._session.ended.is_set()):
             return self._session
-        now, restarts = time.monotonic(), self._restarts
+        now = time.monotonic()
+        restarts = self._restarts
         if len(restarts) == MOST_RESTARTS and now - restarts[0] < RESTART_SECONDS:
             raise NotApplied(
                 f"The MCP server {self.server.name!r} keeps failing. It is started again "
@@ -216,7 +228,9 @@ class Connection:
         return self._start()
 
     def _start(self) -> _Session:
-        self._session, self._status, self._complaint = _Session(), 0, ""
+        self._session = _Session()
+        self._status = 0
+        self._complaint = ""
         self._holders[holder := asyncio.create_task(self._hold(self._session))] = self._session
         holder.add_done_callback(self._holders.pop)
         return self._session
@@ -271,7 +285,8 @@ class Connection:
             )
             await stack.enter_async_context(client)
             cursors: list[str | None] = [None]
-            with suppress(*([] if client.server_capabilities.tools else [MCPError])):
+            has_tools = client.server_capabilities.tools
+            with nullcontext() if has_tools else suppress(MCPError):
                 while (page := await client.list_tools(cursor=cursors[-1])).next_cursor:
                     if page.next_cursor in cursors:
                         break
@@ -308,7 +323,8 @@ class Connection:
             if response.request.method != "POST" and not self._is_sse:
                 return  # The stream for the server's own messages is optional.
             self._status = response.status_code
-            self._accepted += not response.is_client_error
+            if not response.is_client_error:
+                self._accepted += 1
             if self._is_sse and response.is_error:  # The SDK would send nothing more, and wait.
                 session.ended.set()
             if response.status_code in _LOST_GATEWAY:

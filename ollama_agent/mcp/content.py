@@ -23,7 +23,8 @@ class McpToolError(NotApplied):
 def output(result: Json) -> Any:
     """Return a result as text, with its structured content once. If that is all, it stays JSON."""
     parts = _parts(result)
-    texts, data = [_text(part) for part in parts], result.get("structuredContent")
+    texts = [_text(part) for part in parts]
+    data = result.get("structuredContent")
     images = {text for part, text in zip(parts, texts, strict=True) if _image(part)}
     if not texts:
         return data
@@ -40,8 +41,11 @@ def output(result: Json) -> Any:
 def with_images(output: Any, result: Json) -> Any:
     """Return a result's `output` beside its images, which `output` itself leaves out."""
     images = [Image(data) for part in _parts(result) if (data := _image(part))]
-    parts = [*[output] * (output not in ("", None)), *images]
-    return output if not images else parts if parts[1:] else images[0]
+    if not images:
+        return output
+    if output not in ("", None):
+        return [output, *images]
+    return images if len(images) > 1 else images[0]
 
 
 def _parts(result: Json) -> list[Any]:

@@ -33,6 +33,8 @@ class Listed(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The patterns that say which MCP tools are offered, and how each may run."""
+
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     read_only: tuple[str, ...]
@@ -80,13 +82,15 @@ class Selection(NamedTuple):
 
 
 def patterns(given: Collection[str]) -> tuple[str, ...]:
+    """Return one pattern, or several, as a tuple."""
     return (given,) if isinstance(given, str) else tuple(given)
 
 
 def for_model(tools: list[Listed]) -> dict[Listed, str]:
     """Name the tools for the model. Where two share a name, each gets its server's in front."""
     names = {tool: tool.name if NAME.fullmatch(tool.name) else _plain(tool.name) for tool in tools}
-    counts, as_listed = Counter(names.values()), Counter(tool.name for tool in tools)
+    counts = Counter(names.values())
+    as_listed = Counter(tool.name for tool in tools)
     clashing = [
         tool
         for tool, name in names.items()

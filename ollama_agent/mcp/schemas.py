@@ -148,7 +148,8 @@ def _required(node: Json) -> None:
     """List the properties that say for themselves that they are required, as in Swagger."""
     if isinstance(node.get("required"), bool):
         del node["required"]
-    properties, listed = fields(node.get("properties")), node.get("required", [])
+    properties = fields(node.get("properties"))
+    listed = node.get("required", [])
     flagged = [name for name, child in properties.items() if fields(child).get("required") is True]
     if isinstance(listed, list) and (listed or flagged):
         node["required"] = list(dict.fromkeys([*map(str, listed), *flagged]))

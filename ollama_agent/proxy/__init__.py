@@ -24,7 +24,8 @@ def like_ollama(app: ASGIApp, is_local: bool) -> ASGIApp:
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", ""), headers.get("origin")
+        host = headers.get("host", "")
+        origin = headers.get("origin")
         try:
             if is_local and not _is_nearby(host_name(host.lower())):
                 raise Refused(403, "This Host is not allowed.")

@@ -26,6 +26,7 @@ _MODEL = {"object": "model", "created": 0, "owned_by": "library"}
 
 
 def is_stored(path: str) -> bool:
+    """Return whether a recording keeps the answers to look-ups at this path."""
     return bool(_STORED.fullmatch(path))
 
 

@@ -40,7 +40,8 @@ class RecordingProxy:
         self._client = connect(httpx.AsyncClient, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, path = Request(scope, receive), scope["path"]
+        request = Request(scope, receive)
+        path = scope["path"]
         try:
             if request.method in ("GET", "POST") and (
                 endpoints.endpoint_of(path) or lookups.is_stored(path)
@@ -60,7 +61,8 @@ class RecordingProxy:
             log.warning(error)  # The response stays unfinished, so it breaks off as ours did.
 
     async def _record(self, request: Request, body: bytes, send: Send) -> None:
-        path, payload = request.scope["path"], None
+        path = request.scope["path"]
+        payload = None
         endpoint = endpoints.endpoint_of(path)
         with suppress(ValueError):
             payload = endpoints.decode_request(endpoint or path, body)
@@ -77,7 +79,9 @@ class RecordingProxy:
         self, request: Request, endpoint: str, body: bytes, streamed: bool, send: Send
     ) -> None:
         number = self._recorder.add_request(body, Entry(path=endpoint))
-        received, started, failure = Reply(streamed=streamed), time.monotonic(), None
+        received = Reply(streamed=streamed)
+        started = time.monotonic()
+        failure = None
         try:
             await self._pass_on(await self._forward(request, body), send, received)
         except (Refused, ConnectionError) as error:
@@ -86,12 +90,14 @@ class RecordingProxy:
         finally:
             reply = self._recorder.add_response(number, received, started, failure)
             self.recorded[endpoint] += 1
-            self.answered += not (failure or reply.fault())
+            if not (failure or reply.fault()):
+                self.answered += 1
 
     async def _record_lookup(
         self, request: Request, body: bytes, payload: Json | None, send: Send
     ) -> None:
-        received, lookup = Reply(), None
+        received = Reply()
+        lookup = None
         try:
             await self._pass_on(await self._forward(request, body), send, received)
             if received.status == 200:
@@ -113,7 +119,8 @@ class RecordingProxy:
     async def _forward(
         self, request: Request, body: bytes | AsyncIterator[bytes] | None
     ) -> httpx.Response:
-        scope, base = request.scope, httpx.URL(self._upstream.url)
+        scope = request.scope
+        base = httpx.URL(self._upstream.url)
         query = b"?" + scope["query_string"] if scope["query_string"] else b""
         url = base.copy_with(raw_path=base.raw_path.rstrip(b"/") + scope["raw_path"] + query)
         headers = httpx.Headers([(k, v) for k, v in scope["headers"] if k not in _NOT_FORWARDED])
@@ -131,7 +138,9 @@ class RecordingProxy:
         self, response: httpx.Response, send: Send, received: Reply | None = None
     ) -> None:
         """Relay a response. One that fills `received` gets no length, so it ends once recorded."""
-        dropped = {*_HOP_BY_HOP, b"date", *([b"content-length"] if received else [])}
+        dropped = {*_HOP_BY_HOP, b"date"}
+        if received:
+            dropped.add(b"content-length")
         headers = [(k, v) for k, v in response.headers.raw if k.lower() not in dropped]
         try:
             await send(

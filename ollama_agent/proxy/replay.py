@@ -21,6 +21,7 @@ from . import lookups
 
 
 def replaying(fixture: Path, ignore: Iterable[Rule]) -> ASGIApp:
+    """Return a server that answers from a fixture, in place of Ollama."""
     how_to_record = f"ollama-agent proxy --record {fixture}"
     # Loaded without the values of its secrets, which are not for whoever connects.
     player = Player(load(fixture), ignore=ignore, how_to_record=how_to_record)
@@ -36,7 +37,8 @@ class _ReplayingProxy:
         self._answers = lookups.Answers(player.fixture)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, endpoint = scope["path"], endpoints.endpoint_of(scope["path"])
+        path = scope["path"]
+        endpoint = endpoints.endpoint_of(scope["path"])
         body = await read_body(Request(scope, receive), jsonio.MAX_BYTES)
         try:
             payload = endpoints.decode_request(endpoint or path, body) if body or endpoint else {}

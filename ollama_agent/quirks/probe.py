@@ -34,7 +34,10 @@ LOOKUP_SECONDS = 10.0
 _MLX = "safetensors"
 
 # Letters and underscores only: gpt-oss rewrites any other character in a tool's name.
-_SYSTEM, _USER, _TEXT, _RESULT = "PROBE_SYSTEM", "PROBE_USER", "PROBE_TEXT", "PROBE_RESULT"
+_SYSTEM = "PROBE_SYSTEM"
+_USER = "PROBE_USER"
+_TEXT = "PROBE_TEXT"
+_RESULT = "PROBE_RESULT"
 _NAME, _CALL = "probe_tool", "probe_call"
 _QUESTION = [wire.system(_SYSTEM), wire.user(_USER)]
 
@@ -54,7 +57,8 @@ class Probe:
         if not isinstance(version, str):
             return ModelInfo(), {}
         shown = yield from self.ask("/api/show", {"model": model})
-        info, known = jsonio.fields(shown.get("model_info")), ModelInfo(version)
+        info = jsonio.fields(shown.get("model_info"))
+        known = ModelInfo(version)
         lengths = [
             value for key, value in info.items() if re.fullmatch(r"[^.]+\.context_length", key)
         ]
@@ -86,7 +90,7 @@ class Probe:
             has_parser=_has_own_parser(shown),
             has_tools="tools" in capabilities,
             has_vision="vision" in capabilities,
-            end_of_thinking=next(iter(tags), "</think>" * ("thinking" in capabilities)),
+            end_of_thinking=next(iter(tags), "</think>" if "thinking" in capabilities else ""),
             thinks_first=is_local and "thinking" in capabilities,
         ), shown
 
@@ -142,7 +146,8 @@ class Probe:
         self, path: str, payload: Json | None = None, timeout: float = LOOKUP_SECONDS
     ) -> Effects[Json]:
         """Return the server's answer, or `{"error": ...}`."""
-        body, pauses = jsonio.encode(payload) if payload else b"", [0.5, 0.1]
+        body = jsonio.encode(payload) if payload else b""
+        pauses = [0.5, 0.1]
         request = HttpRequest(body, path=path, lookup_seconds=timeout)
         while True:
             try:
@@ -180,6 +185,7 @@ def _weights(described: Json) -> list[object]:
 
 
 def configured_window(shown: Json) -> int | None:
+    """Return the `num_ctx` that a model's Modelfile sets, from the reply of `/api/show`."""
     match = re.search(r"^num_ctx\s+(\d{1,9})", str(shown.get("parameters")), re.M)
     return int(match[1]) if match else None
 
@@ -264,7 +270,8 @@ class TemplateProbe:
         if whole.endswith(rest):
             dropped = whole.removesuffix(rest)
         elif whole.startswith(rest):
-            dropped, found = whole.removeprefix(rest), replace(found, forgotten_by="user")
+            dropped = whole.removeprefix(rest)
+            found = replace(found, forgotten_by="user")
         else:
             return []
         listing = find_listing(dropped, [each["function"] for each in tool_entries(found, tools)])

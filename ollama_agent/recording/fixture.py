@@ -151,10 +151,13 @@ class Step:
     @property
     def results(self) -> list[CallRecord]:
         """The outcomes of its calls in their order, with those that came after a pause."""
-        records, paused = {record.index: record for record in self.records}, self.part
-        for part in self.part.turn.parts if self.part else ():
+        records = {record.index: record for record in self.records}
+        paused = self.part
+        parts = paused.turn.parts if paused else []
+        for part in parts:
             if part.before is paused and any(r.status == "pending" for r in records.values()):
-                records, paused = records | {r.index: r for r in part.record.calls}, part
+                records = records | {r.index: r for r in part.record.calls}
+                paused = part
         return [records[index] for index in sorted(records)]
 
     def result_sent(self, index: int) -> tuple[int, str | None] | None:
@@ -189,7 +192,9 @@ class Part:
 
     @property
     def steps_since_question(self) -> list[Step]:
-        return [*(self.before.steps_since_question if self.before else ()), *self.steps]
+        """Its steps, after those of the parts that it goes on from."""
+        earlier = self.before.steps_since_question if self.before else []
+        return [*earlier, *self.steps]
 
     @property
     def messages(self) -> list[Json]:
@@ -264,8 +269,10 @@ class Turn:
     @property
     def resumed_calls(self) -> list[CallRecord]:
         """If it begins at a pause, the outcomes of the calls that waited there."""
+        if not self.begins_at_pause:
+            return []
         calls: dict[int, CallRecord] = {}
-        for part in self.parts if self.begins_at_pause else ():
+        for part in self.parts:
             calls |= {record.index: record for record in part.record.calls}
             if part.steps:
                 break
@@ -281,8 +288,12 @@ class Fixture:
 
     def __init__(self, path: Path, manifest: Manifest, bodies: Sequence[Bodies] = ()) -> None:
         """Raise ValueError if the manifest refers to a run that it lacks."""
-        self.path, self.format, self.outcome = path, manifest.format, manifest.outcome
-        self.manifest, self.lookups, self.secrets = manifest, manifest.lookups, manifest.secrets
+        self.path = path
+        self.format = manifest.format
+        self.outcome = manifest.outcome
+        self.manifest = manifest
+        self.lookups = manifest.lookups
+        self.secrets = manifest.secrets
         self.substitutes = {each.name: each.value for each in manifest.substitutes}
         self.rules = [each.rule for each in manifest.ignore]
         self.parts = list(self._join_pauses(manifest.runs))
@@ -357,7 +368,7 @@ class Fixture:
 
     @property
     def turns(self) -> list[Turn]:
-        """Those that the program asked, and not a tool, in the order of their first steps."""
+        """The turns that the program asked, and not a tool, in the order of their first steps."""
         return list(dict.fromkeys(map(self._turn_of, self.chats)))
 
     def turn_at(self, number: int | None = None) -> Turn:
@@ -435,7 +446,8 @@ class Fixture:
         self.check_has_chat()
         if not self.chats:
             return []
-        steps, part = self.chats[-1:], self.chats[-1].part
+        steps = self.chats[-1:]
+        part = self.chats[-1].part
         part = part and part.turn.parts[-1]  # A resume may make a write, and then send nothing.
         if part is None:
             messages = messages_of(steps[0].request())
@@ -457,7 +469,8 @@ class Fixture:
 
 def _append_reply(messages: list[Message], step: Step, is_last: bool) -> None:
     read = step.reading if step.part else read_recorded(step.request(), step.reply)
-    made, calls = dict(enumerate(read.calls)), []
+    made = dict(enumerate(read.calls))
+    calls = []
     for record in step.results:
         call = made.get(record.index) or CallState(record.name, record.arguments)
         call = replace(call, writes=bool(record.writes), write=WriteProgress(key=record.key))

@@ -75,7 +75,8 @@ class Folder:
                 self.path = self.path.rename(paused)
             elif outcome == "ok" and is_same(self.target, self.path):
                 shutil.rmtree(self.path)
-                self.path, self.is_unchanged = self.target, True
+                self.path = self.target
+                self.is_unchanged = True
             elif outcome == "ok" or (outcome == "failed" and not _is_worth_keeping(self.target)):
                 self._replace_target()
         return self.path
@@ -155,7 +156,8 @@ def _lock(path: Path, timeout: float) -> AbstractContextManager[object]:
 def _contents(path: Path) -> list[str]:
     """Return the names in a folder, or raise unless all of them belong to a fixture."""
     names = [file.name for file in sorted(path.iterdir()) if file.name not in _LITTER]
-    refusal, advice = f"Will not record to {path}", "Choose a new or empty folder."
+    refusal = f"Will not record to {path}"
+    advice = "Choose a new or empty folder."
     for name in names:
         is_ours = NUMBERED.fullmatch(name) or name in (MANIFEST, JOURNAL, _PENDING_MANIFEST)
         if not (is_ours and (path / name).is_file()):
@@ -202,11 +204,13 @@ def _is_from_killed_proxy(path: Path) -> bool:
 
 
 def unfinished_writes(path: Path, secrets: Secrets | None = None) -> list[CallRecord]:
+    """Return the writes whose outcome the fixture at `path` lacks, if there is a fixture."""
     fixture = peek(path, secrets)
     return fixture.unfinished_writes if fixture else []
 
 
 def unfinished_writes_beside(path: Path, secrets: Secrets) -> list[CallRecord]:
+    """Return the unfinished writes of the other attempts to record `path`."""
     path = path.resolve()
     name = ATTEMPT.sub("", path.name)
     others = (each for each in path.parent.glob(f"{glob.escape(name)}*") if each != path)

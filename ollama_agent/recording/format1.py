@@ -20,7 +20,8 @@ def upgrade(manifest: Json) -> None:
 
     A chat that was continued has such calls in a later format too.
     """
-    runs, exchanges = manifest.get("runs", []), manifest.get("exchanges", [])
+    runs = manifest.get("runs", [])
+    exchanges = manifest.get("exchanges", [])
     for record in (*runs, *exchanges):
         for old in _RENAMED.keys() & record.keys():
             record[_RENAMED[old]] = record.pop(old)

@@ -19,6 +19,8 @@ Ending = Literal["ok", "failed", "incomplete"]
 
 
 class Record(BaseModel):
+    """A part of a manifest."""
+
     model_config = ConfigDict(defer_build=True)
 
     def as_json(self) -> Json:
@@ -27,6 +29,8 @@ class Record(BaseModel):
 
 
 class Failure(Record):
+    """The error that ended a request or a run."""
+
     type: str
     message: str
     transient: bool = False
@@ -37,6 +41,8 @@ class Failure(Record):
 
 
 class CallRecord(Record):
+    """What became of one call."""
+
     index: int
     name: str
     arguments: Json
@@ -87,6 +93,8 @@ class CallRecord(Record):
 
 
 class RemoteTool(Record):
+    """A tool whose schema came from a server, as it was listed then."""
+
     server: str
     name: str
     description: str
@@ -146,6 +154,8 @@ class RunRecord(Record):
 
 
 class ReadCall(Record):
+    """A call as the loop read it from a reply, before it was validated."""
+
     name: str
     arguments: Any
     id: str
@@ -252,6 +262,8 @@ class Ignored(Record):
 
 
 class Manifest(Record):
+    """All that a fixture holds beside the bodies of its requests and responses."""
+
     format: int = Field(strict=True, ge=1)
     outcome: Ending = "incomplete"
     runs: list[RunRecord] = []

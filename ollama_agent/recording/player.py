@@ -111,7 +111,8 @@ class Player:
         """Know these too, as a run's headers: to match them by name, and to hide them in errors."""
         with self._lock:
             if (known := self._secrets | secrets) is not self._secrets:
-                self._secrets, self._differs = known, {}
+                self._secrets = known
+                self._differs = {}
 
     def take(
         self,
@@ -140,7 +141,9 @@ class Player:
     @staticmethod
     def play(step: Step, request: bytes | None = None) -> Playback:
         """Return a step's response: whole or streamed as `request` asks, or else as recorded."""
-        entry, body, streamed = step.entry, step.playable(), step.streamed
+        entry = step.entry
+        body = step.playable()
+        streamed = step.streamed
         if request and step.is_chat and entry.status == 200:
             streamed = is_streamed(jsonio.decode(request))
             if step.streamed and not streamed:
@@ -272,7 +275,8 @@ class Player:
 
         def available(steps: Sequence[Step]) -> Iterator[Step]:
             yield from (step for step in steps if step.number in self._unused)
-            yield from reversed(steps) if reuse else ()
+            if reuse:
+                yield from reversed(steps)
 
         line = self._lines[request.caller]
         while line and line[0].number not in self._unused:
@@ -308,13 +312,15 @@ class Player:
         return None
 
     def _changes(self, step: Step, request: _Request) -> Iterator[Change]:
-        recorded, sent = step.payload(), request.payload
+        recorded = step.payload()
+        sent = request.payload
         if self.fixture.format == 1 and recorded.get("tools") != sent.get("tools"):
             recorded, sent = map(format1.with_property_types, (recorded, sent))
         return request.differ.changes(recorded, sent)
 
     def _explain(self, request: _Request, reuse: bool) -> AgentError:
-        path, count = self.fixture.path, len(self._finished)
+        path = self.fixture.path
+        count = len(self._finished)
         recorded = [step for step in self._finished if step.entry.path == request.path]
         if request.caller and not self._waiting(request.path, request.caller):
             if self.fixture.outcome == "incomplete":
@@ -341,11 +347,13 @@ class Player:
 
 
 def check_run_tools(run_tools: object) -> None:
+    """Raise unless this is a value that `run_tools` takes."""
     if run_tools not in (False, True, "reads"):
         raise DefinitionError('`run_tools` must be True, False or "reads".')
 
 
 def incomplete(path: Path, steps: int) -> FixtureError:
+    """Return the error for a replay that goes past the end of an interrupted recording."""
     return FixtureError(
         f"{path} is incomplete: its run was interrupted after {plural(steps, 'step')}. "
         "Go on with `ollama-agent fork`, or record it again."

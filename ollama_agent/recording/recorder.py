@@ -123,7 +123,8 @@ class Recorder:
         with self._lock:
             if self._is_closed:
                 return
-            self._is_closed, manifest = True, Manifest.model_validate(self._manifest)
+            self._is_closed = True
+            manifest = Manifest.model_validate(self._manifest)
             manifest.outcome = outcome or Fixture(self.path, manifest).worst_outcome
             encoded = self._encoded(manifest)
             self.path = self._folder.finish(encoded, manifest.outcome, is_same, waits)
@@ -144,7 +145,8 @@ class Recorder:
         with self._lock:
             earlier, messages = self._last_conversation
             if shared := common_ends(messages, run.history)[0]:
-                run.history_from, run.history = (earlier, shared), run.history[shared:]
+                run.history_from = (earlier, shared)
+                run.history = run.history[shared:]
             return self._add("runs", run)
 
     def end_run(self, index: int, messages: list[Any], last_request: bytes, **fields: Any) -> None:
@@ -179,7 +181,8 @@ class Recorder:
         `error` is what ended it early.
         """
         self._check_open()
-        path, streamed = self._path_of(number), received.streamed and received.status == 200
+        path = self._path_of(number)
+        streamed = received.streamed and received.status == 200
         reply = read_reply(path, received.body, received.status, streamed)
         if not (error or received.has_ended or reply.last.get("done")):
             error = Failure(type="Interrupted", message="The caller stopped reading this reply.")
@@ -267,6 +270,7 @@ def outcome_of(error: BaseException | None) -> Ending:
 
 
 def failure_of(error: BaseException) -> Failure:
+    """Return an error as a fixture stores it."""
     # Another program's message may hold anything, secrets included.
     message = (
         str(error)
@@ -286,7 +290,8 @@ def _as_slices(messages: list[Json], sent: list[Json]) -> list[tuple[int, int] |
         if found is None:
             parts.append(message)
             continue
-        last, at = parts[-1] if parts else None, found + 1
+        last = parts[-1] if parts else None
+        at = found + 1
         if isinstance(last, tuple) and last[1] == found:
             parts[-1] = last[0], at
         else:

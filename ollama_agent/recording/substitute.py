@@ -23,6 +23,7 @@ _STREAMED |= {b"reasoning", b"arguments", b"text", b"delta", b"partial_json"}
 
 
 def as_texts(substitute: Substitutes | None) -> dict[str, str]:
+    """Check the values of `substitute`, and return each as text."""
     if not isinstance(substitute or {}, Mapping):
         raise DefinitionError('`substitute` must map names to values, as {"TODAY": today} does.')
     for name, value in (substitute or {}).items():
@@ -33,7 +34,8 @@ def as_texts(substitute: Substitutes | None) -> dict[str, str]:
 
 def with_values(fixture: Fixture, substitute: Substitutes | None) -> Fixture:
     """Return the fixture as it would be, had it been recorded with these values."""
-    then, now = fixture.substitutes, as_texts(substitute)
+    then = fixture.substitutes
+    now = as_texts(substitute)
     pairs = {old: new for name, old in then.items() if (new := now.get(name, old)) != old}
     if pairs:  # A value that has stayed may hold one that has not.
         pairs = {old: old for name, old in then.items() if name in now} | pairs

@@ -58,8 +58,9 @@ def create_app(
         Route(f"{prefix}/api/prompt", workbench.prompt, methods=["POST"]),
         Route(f"{prefix}/", _page),
         *(Route(f"{prefix}/{file.name}", _page) for file in _PAGE.iterdir()),
-        *([Route(prefix, lambda request: RedirectResponse(f"{prefix}/"))] if prefix else []),
     ]
+    if prefix:
+        routes.append(Route(prefix, lambda request: RedirectResponse(f"{prefix}/")))
     handlers: Any = dict.fromkeys(
         [Refused, FixtureError, HTTPException, ClientDisconnect, Exception], _error
     )

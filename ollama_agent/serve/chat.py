@@ -72,7 +72,8 @@ class ChatRoutes:
         """Answer a message, whole or as a stream."""
         self._policy.check_rate(request)
         body = await Question.of(request)
-        agent, is_for_page = self._agent(body), body.turn is not None
+        agent = self._agent(body)
+        is_for_page = body.turn is not None
         history = body.messages()
         if is_for_page:
             history = [outcomes.with_late_outcome(each, self._find_write) for each in history]

@@ -29,6 +29,8 @@ TurnId = Annotated[str, Field(pattern=r"^[\w-]{16,64}$")]
 
 
 class RateLimit:
+    """Allows each client `count` requests in any period of `seconds`."""
+
     def __init__(self, count: int, seconds: float) -> None:
         self._count = count
         self._seconds = seconds
@@ -58,6 +60,8 @@ class RateLimit:
 
 
 class Policy(NamedTuple):
+    """Who may reach a server, and how often."""
+
     is_local: bool = True
     token: str | None = None
     origin: str | None = None
@@ -65,7 +69,8 @@ class Policy(NamedTuple):
 
     def check_place(self, headers: Headers) -> None:
         """Keep out other sites' pages, including those that point their own name at us."""
-        host, public = headers.get("host", "").lower(), (self.origin or "").rstrip("/").lower()
+        host = headers.get("host", "").lower()
+        public = (self.origin or "").rstrip("/").lower()
         if (
             self.is_local
             and not is_loopback(host_name(host))

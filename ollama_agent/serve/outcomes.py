@@ -39,7 +39,8 @@ def with_late_outcome(message: Any, find: FindWrite) -> Any:
         if (write := find(key)) is None or write.applied is None:
             continue
         told = f"{write.name} ended later, and was {'' if write.applied else 'not '}applied."
-        told += f" Its result: {write._late_result}" * bool(write._late_result)
+        if write._late_result:
+            told += f" Its result: {write._late_result}"
         if inner := message.get("unknown_writes"):
             left = [each for each in inner if each["key"] != key]
             message = message | {
@@ -53,7 +54,8 @@ def with_late_outcome(message: Any, find: FindWrite) -> Any:
 
 def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -> Result:
     """Return a run with those outcomes. Calls that were stopped at an approval say so."""
-    made, messages = [*result.calls], [with_late_outcome(each, find) for each in result.messages]
+    made = [*result.calls]
+    messages = [with_late_outcome(each, find) for each in result.messages]
     places = [at for at, message in enumerate(messages) if message["role"] == "tool"]
     for back, (call, at) in enumerate(zip(result.calls[::-1], places[::-1], strict=False), start=1):
         if was_at_approval and (call.status, call.output) == calls.NOT_STARTED[:2]:
@@ -82,7 +84,8 @@ def recovered(
 ) -> Result:
     """Rebuild a turn from what the page saw. With `is_unapproved`, its last question got no yes."""
     known: list[SeenCall] = []
-    waits_from, pending = None, dict[object, int]()
+    waits_from = None
+    pending = dict[object, int]()
     for event in events:
         at = pending.pop(place := (*event.inside, event.id), len(known))
         known[at : at + 1] = [event]

@@ -29,7 +29,8 @@ def run(fixture: Fixture) -> Json:
         call["text"] = call_text(call["name"], call.pop("arguments"), limit=None)
     earlier: dict[object, Json] = {}
     for step in steps:
-        step["settings"], sender = settings_text(step["settings"]), str(step["called_by"])
+        step["settings"] = settings_text(step["settings"])
+        sender = str(step["called_by"])
         setup = {name: step[name] for name in ("model", "settings")}
         step["new_setup"] = {k: v for k, v in setup.items() if v != earlier.get(sender, {}).get(k)}
         earlier[sender] = setup

@@ -153,7 +153,8 @@ class LiveTurn:
         self._inside = []
         while isinstance(event, Nested):
             self._inside.append(event.call_id)
-            event, inner = event.event, inner["event"]
+            event = event.event
+            inner = inner["event"]
         if isinstance(event, ToolCall | ToolResult):
             inner["shown"] = views.shown(event.call, inner.pop("images", ()))
             fields |= self._seen(event.call)

@@ -75,7 +75,8 @@ def explain(error: BaseException, model: str, with_causes: bool) -> tuple[int, s
     """Return an HTTP status and a message for an error."""
     if not isinstance(error, AgentError):
         return 500, FAILED
-    status, public = 502, str(error)
+    status = 502
+    public = str(error)
     if isinstance(error, DefinitionError):
         status = 400
     elif isinstance(error, ContextOverflow):

@@ -48,7 +48,8 @@ class Workbench:
         """Summarise each, the user's own first. Only those that changed are read again."""
         with self._lock:
             self._scan()
-            fixtures, evaluations = self._fixtures.summaries(), self._evaluations.summaries()
+            fixtures = self._fixtures.summaries()
+            evaluations = self._evaluations.summaries()
         failed = self._failed_cases(evaluations)
         fixtures = [each | failed.get(each["name"], {}) for each in fixtures]
         evaluations = [each | {"failures": None} for each in evaluations]
@@ -176,7 +177,8 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
 
 def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
     """Return the prompt that the model's template makes of an edited request."""
-    probe, request = Probe(server), endpoints.as_chat_request(old.entry.path, payload)
+    probe = Probe(server)
+    request = endpoints.as_chat_request(old.entry.path, payload)
     yield from probe.check_can_render(str(request.get("model")))
     return {"prompt": (yield from probe.render(request)), "is_converted": not old.is_chat}
 
@@ -199,7 +201,8 @@ class _Folders:
         return list(self._summaries.values())
 
     def _summary(self, name: str, path: Path) -> Json:
-        version, known = _version(path), self._summaries.get(name)
+        version = _version(path)
+        known = self._summaries.get(name)
         if known and known["version"] == version:
             return known
         try:

@@ -50,7 +50,8 @@ def load_fixture(
     player = Player(fixture, ignore=ignore, substitute=substitute)
 
     def answer(request: httpx.Request) -> httpx.Response:
-        path, sent = endpoints.endpoint_of(request.url.path) or endpoints.CHAT, request.read()
+        path = endpoints.endpoint_of(request.url.path) or endpoints.CHAT
+        sent = request.read()
         status, body, content_type, failure = player.play(player.take(sent, "proxy", path), sent)
         if failure:
             raise httpx.ReadError(failure.message, request=request)

@@ -32,7 +32,8 @@ class FixtureScope(Scope):
 
     def __init__(self, path: Path, record: str, command: str, marked: Marked) -> None:
         super().__init__()
-        self.path, self.marked = path, marked
+        self.path = path
+        self.marked = marked
         self._command = command
         self._lock = threading.Lock()
         self.has_failed = False
@@ -46,7 +47,8 @@ class FixtureScope(Scope):
         # A test whose writes run cannot be replayed first and recorded afterwards.
         if record == "changed" and marked.run_tools is True and not self._is_recording:
             self.is_updating = self._is_recording = _is_readable(path)
-        self._outer, backends.active_scope = backends.active_scope, self
+        self._outer = backends.active_scope
+        backends.active_scope = self
 
     @property
     def misses(self) -> list[AgentError]:

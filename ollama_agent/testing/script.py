@@ -139,7 +139,8 @@ def scripted(*replies: Line | Callable[[Json], Line]) -> Iterator[ScriptedModel]
     `ScriptError`. Tools and approvers run for real.
     """
     model = ScriptedModel(replies)
-    outer, backends.active_scope = backends.active_scope, backends.Scope(model.transport)
+    outer = backends.active_scope
+    backends.active_scope = backends.Scope(model.transport)
     try:
         yield model
     finally:

@@ -42,6 +42,8 @@ Path = tuple[str | int, ...]
 
 
 class Problem(NamedTuple):
+    """What is wrong with one argument."""
+
     path: Path
     text: str
     """Follows the path in a sentence."""
@@ -71,6 +73,8 @@ class ArgumentError(Exception):
 
 
 class Validated(NamedTuple):
+    """Arguments that have passed, as JSON values and as the tool gets them."""
+
     as_json: Json
     as_python: dict[str, Any]
     as_data: Callable[[], Any]
@@ -137,7 +141,8 @@ def convert(value: Any, schema: Json, path: Path = ()) -> Any:
     if isinstance(value, dict):
         return _object(value, schema, path)
     if isinstance(value, list):
-        leading, rest = schema.get("prefixItems", []), fields(schema.get("items"))
+        leading = schema.get("prefixItems", [])
+        rest = fields(schema.get("items"))
         return [
             convert(item, leading[index] if index < len(leading) else rest, (*path, index))
             for index, item in enumerate(value)
@@ -297,6 +302,7 @@ def stable(value: Any, schema: Json, given: Any = None) -> Any:
 
 
 def argument_error(error: ValidationError) -> ArgumentError:
+    """Return pydantic's error in words for the model."""
     return ArgumentError(
         Problem(each["loc"], f": {each['msg']}", bool(_NOT_PARSED.search(each["type"])))
         for each in error.errors()

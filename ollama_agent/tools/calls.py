@@ -53,10 +53,12 @@ class Outcome(NamedTuple):
 
 
 def not_run(reason: str) -> Outcome:
+    """Return the outcome of a call that never reached its tool."""
     return Outcome("denied", f"Not run: {reason}")
 
 
 def unknown(reason: str) -> Outcome:
+    """Return the outcome of a write that may or may not have been applied."""
     return Outcome("unknown", f"Outcome unknown: {reason}")
 
 
@@ -223,6 +225,7 @@ def append_round(
 
 
 def as_text(output: Any) -> str:
+    """Return a result as the model reads it: text as it is, and anything else as JSON."""
     return output if isinstance(output, str) else json.dumps(output, ensure_ascii=False)
 
 

@@ -38,6 +38,7 @@ def layers(function: Any) -> Iterator[Any]:
 
 
 def is_callable_object(function: Any) -> bool:
+    """Return whether this is an instance whose class has a `__call__` written in Python."""
     method = inspect.getattr_static(type(function), "__call__", None)
     return inspect.isfunction(method) or hasattr(method, "__wrapped__")
 
@@ -48,7 +49,8 @@ def bound_arguments(function: Any) -> dict[str, Any]:
     positional: list[Any] = []
     for layer in layers(function):
         if isinstance(layer, functools.partial):
-            bound, positional = layer.keywords | bound, [*layer.args, *positional]
+            bound = layer.keywords | bound
+            positional = [*layer.args, *positional]
         elif inspect.ismethod(layer):
             positional.insert(0, layer.__self__)
     return {str(at): value for at, value in enumerate(positional)} | bound
@@ -77,6 +79,8 @@ def return_type(function: Any) -> Any:
 
 
 class Source(Enum):
+    """What the program puts into a parameter that the model does not see."""
+
     CONTEXT = "context"
     IDEMPOTENCY_KEY = "idempotency key"
 
@@ -89,18 +93,22 @@ IdempotencyKey = Annotated[str, Source.IDEMPOTENCY_KEY]
 
 
 class Injected(NamedTuple):
+    """A parameter that the program fills in."""
+
     source: Source
     is_required: bool
 
 
 def injected_parameters(function: Callable[..., Any] | None) -> dict[str, Injected]:
+    """Return the parameters of a function that the program fills in, by their names."""
     if function is None:
         return {}
     try:
         listed = parameters(function)
     except ValueError:  # Some built-ins have no signature.
         return {}
-    scope, bound = namespace(function), bound_arguments(function)
+    scope = namespace(function)
+    bound = bound_arguments(function)
     return {
         name: Injected(source, parameter.default is parameter.empty)
         for name, parameter in listed.items()
@@ -109,10 +117,12 @@ def injected_parameters(function: Callable[..., Any] | None) -> dict[str, Inject
 
 
 def needs_context(function: Callable[..., Any] | None) -> bool:
+    """Return whether a function cannot be called without a run's context."""
     return Injected(Source.CONTEXT, True) in injected_parameters(function).values()
 
 
 def values_for(parameters: Mapping[str, Injected], context: Any, key: str = "") -> dict[str, Any]:
+    """Return the keywords that fill in injected parameters. One with no value is left out."""
     given = {Source.CONTEXT: context, Source.IDEMPOTENCY_KEY: key}
     return {name: given[p.source] for name, p in parameters.items() if given[p.source] is not None}
 

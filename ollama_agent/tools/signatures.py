@@ -28,6 +28,8 @@ _UNDERLINE = re.compile(r"\s*-{3,}")
 
 
 class Signature(NamedTuple):
+    """How a tool is described to the model, and how its arguments are checked."""
+
     description: str
     parameters: Json
     validate: Validator
@@ -36,6 +38,7 @@ class Signature(NamedTuple):
 
 
 def of_function(function: Callable[..., Any]) -> Signature:
+    """Read a signature from a function's hints and docstring."""
     listed = _parameters(function)
     description, described = parse_docstring(_docstring(function), listed)
     injected = injected_parameters(function)
@@ -54,16 +57,20 @@ def _from_model(
     fields: dict[str, Any] = {}
     defaults: dict[str, Any] = {}
     for parameter in parameters:
-        name, hint, default = parameter.name, _hint(parameter, scope), parameter.default
+        name = parameter.name
+        hint = _hint(parameter, scope)
+        default = parameter.default
         if isinstance(default, FieldInfo):
-            hint, default = Annotated[hint, default], _EMPTY
+            hint = Annotated[hint, default]
+            default = _EMPTY
         notes = (note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str))
         text = next(notes, described.get(name))
         if text and not FieldInfo.from_annotation(hint).description:
             hint = Annotated[hint, Field(description=text)]
         fields[name] = Annotated[hint, Field(validation_alias=name, serialization_alias=name)]
         if default is not _EMPTY:
-            fields[name], defaults[name] = (fields[name], default), default
+            fields[name] = (fields[name], default)
+            defaults[name] = default
     model, schema = _build(fields, keys)
     return schema, functools.partial(validate_with_model, model, keys, defaults)
 
@@ -73,8 +80,9 @@ def _build(fields: dict[str, Any], keys: dict[str, str]) -> tuple[Any, Json]:
         model = create_model("Arguments", **{keys[name]: field for name, field in fields.items()})
         return model, model.model_json_schema()
     except PydanticUserError as error:
-        for name in fields if len(fields) > 1 else ():
-            _build({name: fields[name]}, keys)  # Alone, the one at fault names itself.
+        if len(fields) > 1:
+            for name in fields:
+                _build({name: fields[name]}, keys)  # Alone, the one at fault names itself.
         cause = error.message.partition(". ")[0]
         raise ValueError(
             f"parameter {', '.join(map(repr, fields))} has no JSON form ({cause})"
@@ -129,6 +137,7 @@ def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
 
 
 def of_schema(parameters: Json, dialect: Any = None, checks_formats: bool = True) -> Signature:
+    """Return the signature of a tool with a hand-written JSON Schema."""
     check = schema_checker(parameters, dialect, checks_formats)
 
     def validate(arguments: Json) -> Validated:

@@ -116,8 +116,10 @@ class Tool(Generic[P, R]):
         self.package = str(getattr(innermost, "__module__", "")).partition(".")[0]
         """The top-level package whose errors count as the tool's own."""
         if isinstance(function, Tool) and not signature:
-            signature, self.server = function._make_signature, function.server
-            self.is_idempotent, self.secrets = function.is_idempotent, function.secrets
+            signature = function._make_signature
+            self.server = function.server
+            self.is_idempotent = function.is_idempotent
+            self.secrets = function.secrets
         self._make_signature: Callable[[], Signature] | None = signature
         try:
             unbound = function.__func__ if isinstance(function, classmethod) else function

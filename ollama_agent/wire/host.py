@@ -17,6 +17,8 @@ _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 
 
 class Host(NamedTuple):
+    """A server's address, and what is sent to it with every request."""
+
     url: str
     """Holds no credentials, so it is fit for messages."""
     headers: dict[str, str]
@@ -26,6 +28,7 @@ class Host(NamedTuple):
 
 
 def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -> Host:
+    """Read `host`, or else `OLLAMA_HOST`, as Ollama's own client does."""
     text = (host or os.environ.get("OLLAMA_HOST", "")).strip().strip("\"'").strip()
     scheme, _, rest = ("https://ollama.com" if text == "ollama.com" else text).rpartition("://")
     scheme = scheme.lower()
@@ -61,7 +64,8 @@ def resolve(host: str | None = None, headers: Mapping[str, str] | None = None) -
 
 def _split(address: str) -> tuple[str, str]:
     if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", address):
-        name, port = bracketed[1], bracketed[2] or ""
+        name = bracketed[1]
+        port = bracketed[2] or ""
     else:
         name, port = address.split(":") if address.count(":") == 1 else (address, "")
     # An address that means "every interface" to a server means "this machine" to a client.
@@ -76,6 +80,7 @@ def _is_name(name: str) -> bool:
 
 
 def is_loopback(name: str) -> bool:
+    """Return whether a host's name or address means this machine."""
     try:
         return ipaddress.ip_address(name).is_loopback
     except ValueError:

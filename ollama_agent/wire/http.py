@@ -58,7 +58,8 @@ def exchange(
     Pass a `reply` to see it fill, and to keep what came before a failure. A response that came
     whole is returned even if it is an error: `reply.fault` has that.
     """
-    reply, started = reply or Reply(), time.monotonic()
+    reply = reply or Reply()
+    started = time.monotonic()
     try:
         last_chunks = yield from sender.send(request, reply)
         yield request.relay(last_chunks)
@@ -95,14 +96,17 @@ class Server:
         return min(self._timeout, self._clock.left or self._timeout)
 
     def send(self, request: HttpRequest, reply: Reply) -> Effects[list[Json]]:
-        timeout, size = min(self.timeout, request.lookup_seconds or self._timeout), 0
+        timeout = min(self.timeout, request.lookup_seconds or self._timeout)
+        size = 0
         is_timed = self._clock.limit is not None and request.lookup_seconds is None
         try:
             if is_timed:
                 self._clock.check()
             response, read = yield self._opening(request, timeout)
-            self._response, wait = response, response.headers.get("retry-after", "")
-            reply.status, reply.streamed = response.status_code, request.streamed
+            self._response = response
+            wait = response.headers.get("retry-after", "")
+            reply.status = response.status_code
+            reply.streamed = request.streamed
             reply.retry_after = float(wait) if wait.isdecimal() else 0.0
             while data := (yield read):
                 if (size := size + len(data)) > jsonio.MAX_BYTES:
@@ -163,6 +167,7 @@ class Server:
 
 
 def connect(kind: type[HttpClient], host: Host, transport: Transport | None = None) -> HttpClient:
+    """Return a sync or async httpx client for this host."""
     if transport:
         needed = httpx.BaseTransport if kind is httpx.Client else httpx.AsyncBaseTransport
         if not isinstance(transport, needed):
@@ -181,6 +186,7 @@ def connect(kind: type[HttpClient], host: Host, transport: Transport | None = No
 
 
 def describe(error: httpx.HTTPError, host: Host, timeout: float) -> OllamaError:
+    """Turn an error of httpx into one that names the server and the next step."""
     cause = one_line(str(error) or type(error).__name__).rstrip(".")
     if isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
         return OllamaError(

@@ -75,14 +75,17 @@ _OUR_KEYS = frozenset({"status", "key", "unknown_writes", "made_writes"})
 
 
 def system(text: str) -> Message:
+    """Return a system message."""
     return {"role": "system", "content": text}
 
 
 def user(text: str) -> Message:
+    """Return a user's message."""
     return {"role": "user", "content": text}
 
 
 def assistant(text: str, thinking: str = "", calls: Iterable[WireCall] = ()) -> Message:
+    """Return a reply as it goes back to the model."""
     message: Message = {"role": "assistant", "content": text}
     if listed := list(calls):
         message["tool_calls"] = listed
@@ -92,16 +95,19 @@ def assistant(text: str, thinking: str = "", calls: Iterable[WireCall] = ()) -> 
 
 
 def call(id: str, name: str, arguments: Any) -> WireCall:
+    """Return an entry of a message's `tool_calls`."""
     # The server refuses a conversation in which arguments are not an object.
     checked = arguments if isinstance(arguments, dict) else {}
     return {"id": id, "function": {"name": name, "arguments": checked}}
 
 
 def result(id: str, name: str, text: str) -> Message:
+    """Return the `tool` message that answers the call `id`."""
     return {"role": "tool", "content": text, "tool_name": name, "tool_call_id": id}
 
 
 def with_content(message: Message, text: str) -> Message:
+    """Return a copy of a message with other text."""
     return {**message, "content": text}
 
 
@@ -150,6 +156,7 @@ def functions_of(holder: Mapping[str, Any], key: str = "tools") -> list[dict[str
 
 
 def tool_names(request: Mapping[str, Any]) -> list[str]:
+    """Return the names in a request's `tools`."""
     return [str(function.get("name")) for function in functions_of(request)]
 
 
@@ -159,10 +166,12 @@ def is_streamed(request: Any) -> bool:
 
 
 def objects(value: Any) -> list[dict[str, Any]]:
+    """Return the JSON objects in a value that should be a list of them, and may be anything."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def ignored_settings(payload: Mapping[str, Any], read: Container[str] = FIELDS) -> list[str]:
+    """Return a warning for each field or option of a payload that Ollama would ignore."""
     options = payload.get("options")
     ignored = [("field", name) for name in payload if name not in read]
     if isinstance(options, Mapping):
@@ -193,4 +202,5 @@ def misplaced_schema(tool: Mapping[str, Any]) -> str | None:
 
 
 def skipped_role(role: str) -> str:
+    """Return the warning for a message whose role Ollama does not know."""
     return f"Most chat templates skip the role {role!r}: use one of {', '.join(ROLES)}."

@@ -72,7 +72,8 @@ def refusal(status: int, message: str, model: str, has_parser: bool = False) -> 
     # From 0.30, Ollama relays llama-server's error inside its own.
     relayed = _RELAYED.match(message)
     whole = (relayed[1] or relayed[2] or "") if relayed else message
-    cause, said = one_line(whole).rstrip(".") or "no reason given", whole[:_LONGEST_READ]
+    cause = one_line(whole).rstrip(".") or "no reason given"
+    said = whole[:_LONGEST_READ]
     what = "Ollama's reply failed" if status == 200 else f"Ollama answered {status}"
 
     # A cut-off model file is a bare EOF too, but that comes before any output.

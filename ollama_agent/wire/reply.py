@@ -58,7 +58,9 @@ class Reply:
 
     def end(self) -> list[Json]:
         """Take note that no more bytes will come, and return the chunks that were still held."""
-        data, self._undecoded, self.has_ended = b"".join(self._undecoded), [], True
+        data = b"".join(self._undecoded)
+        self._undecoded = []
+        self.has_ended = True
         try:
             values = jsonio.decode_all(data) if data.strip() else []
             return [chunk for chunk in values if self._absorb(chunk)]
@@ -128,7 +130,8 @@ class Reply:
     @property
     def usage(self) -> Usage:
         """Tokens and time, as the server reports them."""
-        prompt, output = self.metric("prompt_eval_count"), self.metric("eval_count")
+        prompt = self.metric("prompt_eval_count")
+        output = self.metric("eval_count")
         return Usage(1, prompt, output, self.metric("total_duration") / 1e9)
 
     def merged(self) -> Json:

@@ -44,7 +44,8 @@ def may_have_been_applied(
     The errors that led to it count too, since a tool may try twice. `package` is the tool's own,
     and `outside` is what the program was handling when it called the agent.
     """
-    waiting, seen = [error], {id(outside)}
+    waiting = [error]
+    seen = {id(outside)}
     while waiting:
         error = waiting.pop()
         if id(error) in seen or isinstance(error, NotApplied):

@@ -93,7 +93,9 @@ class Ledger:
             write = self.shared.add(call.name, jsonio.fields(call.proposed), binding)
             self._own_shared[call] = write
         write.status = "unknown" if is_running else status_to_share(call.status, call.write.key)
-        write.output, write.id, write.is_running = call.output, call.write.key, is_running
+        write.output = call.output
+        write.id = call.write.key
+        write.is_running = is_running
 
     def note_inner_writes(self, call: CallState, inside: SharedWrites) -> None:
         """Put the writes of the agents inside a call into its message and into the run's state."""
@@ -132,7 +134,8 @@ def _writes_in_history(state: RunView, path: tuple[str, ...]) -> list[SharedWrit
         for stored in result.get("unknown_writes") or ():
             writes.append(_from_stored(stored, "unknown", path))
         if "status" in result or "key" in result:
-            name, key = function["name"], result.get("key") or ""
+            name = function["name"]
+            key = result.get("key") or ""
             status = status_to_share(_status_in(result), key)
             arguments = function.get("arguments", {})
             writes.append(SharedWrite(name, arguments, status, id=key, path=[*path, name]))

@@ -72,7 +72,9 @@ class SharedWrites:
     def add(self, name: str, arguments: Json, binding: Binding = None) -> SharedWrite:
         """Add a write of this run, and return it so that its status can be kept up to date."""
         write = SharedWrite(name, arguments, "unknown", binding=binding)
-        write.path, write.trail, write.asked = [*self.path, name], [*self.trail], self.asked
+        write.path = [*self.path, name]
+        write.trail = [*self.trail]
+        write.asked = self.asked
         self.made.append(write)
         return write
 

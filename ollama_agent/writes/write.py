@@ -107,7 +107,9 @@ class Write:
             key = other_resume.key if outcome.status == "unknown" else key
             was_applied = outcome.status == "denied" or (was_applied and outcome.status == "failed")
         elif outcome.status == "unknown":
-            key, was_applied = key if outcome is _STILL_UNKNOWN else self.key, False
+            was_applied = False
+            if outcome is not _STILL_UNKNOWN:
+                key = self.key
         return keys.to_store(key, self._ledger.caller, was_applied)
 
     @property
