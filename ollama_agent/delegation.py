@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict, Unpack
 
 from pydantic import AfterValidator
 
-from . import runs
+from . import runs, statuses
 from ._util import jsonio
 from ._util.effects import Effect, Effects, intercepted
 from .backends.live import DelegatingTool, LiveBackend
@@ -143,7 +143,7 @@ def _answer(result: Result) -> Any:
 
 def _end(call: CallState, outcome: Outcome, writes: list[SharedWrite]) -> None:
     """End a call to an agent. Unless all went well, the outer model is told of its writes."""
-    has_unknown = any(write.status == "unknown" for write in writes)
+    has_unknown = any(statuses.is_in_doubt(write.status) for write in writes)
     if has_unknown or outcome.status != "ok":
         status = "unknown" if has_unknown else outcome.status
         outcome = Outcome(status, f"{as_text(outcome.output)}{_listed(writes)}")

@@ -1,8 +1,9 @@
 """The settings for one run that shape its requests.
 
 A key that is added here is accepted by `Agent.run`, kept through a pause, recorded in a fixture,
-and given again by `replay`, `fork` and evaluations. Read it from `RunState.settings`, and add its
-effect there. Its value must be JSON, and leaving it out must mean that it has no effect.
+and given again by `replay`, `fork` and evaluations. Its value must be JSON, and leaving it out must
+mean that it has no effect. It is stored among the fields of `RunState` and `RunRecord`, so it needs
+a name that they do not use.
 """
 
 from collections.abc import Mapping

@@ -6,6 +6,12 @@ Each question names every status, so mypy lists all that a new status has to ans
 from typing import Literal, assert_never
 
 Status = Literal["pending", "ok", "invalid", "denied", "failed", "unknown"]
+"""How a call has ended, or `pending` if it has not.
+
+`invalid`: its name or arguments are wrong. `denied`: an approver, a limit or a rule held it back.
+`failed`: its tool raised, and changed nothing. `unknown`: a write may or may not have been applied.
+A new status also needs a colour in `serve/page/style.css`.
+"""
 
 
 def has_run(status: Status) -> bool:
@@ -24,6 +30,36 @@ def may_be_applied(status: Status) -> bool:
         case "ok" | "unknown":
             return True
         case "pending" | "invalid" | "denied" | "failed":
+            return False
+    assert_never(status)
+
+
+def is_in_doubt(status: Status) -> bool:
+    """Return whether nobody knows if a write with this status was applied."""
+    match status:
+        case "unknown":
+            return True
+        case "pending" | "ok" | "invalid" | "denied" | "failed":
+            return False
+    assert_never(status)
+
+
+def was_held_back(status: Status) -> bool:
+    """Return whether a valid call was kept from its tool."""
+    match status:
+        case "denied":
+            return True
+        case "pending" | "ok" | "invalid" | "failed" | "unknown":
+            return False
+    assert_never(status)
+
+
+def has_failed(status: Status) -> bool:
+    """Return whether the tool was tried and changed nothing, so that it may be tried again."""
+    match status:
+        case "failed":
+            return True
+        case "pending" | "ok" | "invalid" | "denied" | "unknown":
             return False
     assert_never(status)
 
@@ -55,7 +91,7 @@ def problem(status: Status) -> str | None:
 
 
 def color(status: Status) -> str | None:
-    """Return the terminal's colour for a status. The page's are in `serve/page/style.css`."""
+    """Return the terminal's colour for a status."""
     match status:
         case "pending":
             return None

@@ -13,6 +13,7 @@ from pydantic_core import from_json, to_json
 MAX_BYTES = 256 * 1024 * 1024
 """The most that one request, reply or file may hold. The parser allows 200 levels of nesting."""
 
+_SORTING = json.JSONEncoder(sort_keys=True)
 _NEXT_VALUE = re.compile(r"\S")
 
 
@@ -33,7 +34,7 @@ def as_lines(values: Iterable[Any]) -> bytes:
 
 def canonical(value: Any) -> str:
     """Write the same text for values that differ only in key order."""
-    return json.dumps(value, sort_keys=True)
+    return _SORTING.encode(value)
 
 
 def digest(value: Any) -> str:

@@ -97,7 +97,7 @@ def with_sender(
 def with_backend(
     live: "LiveBackend", options: Mapping[str, Any], job: "Job[Backend]"
 ) -> Effects[None]:
-    """Do an agent's `job` live, or with the fixtures that its options or a test name."""
+    """Return an agent's `job`, done live or with the fixtures that its options or a test name."""
     fixtures = _Fixtures(live.scope, options)
     backend: Backend = live
     if fixtures.replay:
@@ -112,7 +112,7 @@ def with_backend(
         from .record import recording_run
 
         job = partial(recording_run, target, live, fixtures.test.is_tearing_down, job)
-    yield from fixtures.reporting_errors(job(backend))
+    return fixtures.reporting_errors(job(backend))
 
 
 class _Fixtures:

@@ -76,7 +76,11 @@ class Executor:
         if self.clock.is_up:
             return _OUT_OF_TIME
         tool = self.ledger.toolbox[call.name]
-        key = jsonio.digest([self.ledger.state.id, call.name, call.arguments])
+        key = (
+            jsonio.digest([self.ledger.state.id, call.name, call.arguments])
+            if tool.injected
+            else ""
+        )
         function = tool.bind(call.values, self.ledger.context, key)
         return (yield from self._attempt(call, self._timed(function, tool)))
 

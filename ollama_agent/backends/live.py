@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .. import statuses
 from .._util import jsonio
 from .._util.effects import Clock, Effects, sleep
 from .._util.secrets import Secrets
@@ -100,7 +101,9 @@ class LiveBackend:
             state.add_usage_of_call(active.usages)
             call.calls = [each for calls in list(active.inner_calls.values()) for each in calls]
             self.ledger.note_inner_writes(call, active.writes)
-            has_failed = call.status in ("failed", "pending") and not call.write.approval
+            has_failed = (
+                call.is_pending or statuses.has_failed(call.status)
+            ) and not call.write.approval
             if has_failed and call.write.has_inner_writes and not tool.agent:
                 call.end(
                     unknown("it ended after an agent inside it began a write. Do not repeat it.")
@@ -146,7 +149,7 @@ class LiveBackend:
         for call in calls:
             if decisions.get(call.id, True) is not True and call.name in self.config.toolbox:
                 made = Write(self.ledger, call, calls[: call.index]).outcome_of_other_resume()
-                if made and made.status != "failed":
+                if made and not statuses.has_failed(made.status):
                     raise DefinitionError(
                         f"An earlier resume of this state has run {call.name} (`{made.status}`), "
                         "so it cannot be denied. Resume with `True` to go on from that outcome."

@@ -10,7 +10,7 @@ import itertools
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .._util import jsonio
@@ -156,7 +156,8 @@ class ActiveCall:
 
     def __post_init__(self) -> None:
         # A copy, since a tool may outlast its step.
-        self.run = replace(self.run, recorders=dict(self.run.recorders))
+        self.run = copy.copy(self.run)
+        self.run.recorders = dict(self.run.recorders)
 
     def next_run_id(self, prompt: str) -> str:
         """Return an id for a run inside this call. Two resumes of one state get the same ids."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
 
+from .. import statuses
 from .._util.effects import Effects, ready
 from .._util.text import one_line
 from ..calling.protocol import ParsedReply
@@ -161,7 +162,7 @@ class ReplayBackend(ReplaySender):
     def refused(self, call: CallState) -> None:
         record = self._recorded(call)
         ends_run = self._live.given.state.limit(self._live.config)
-        if record and record.status != "denied" and not ends_run:
+        if record and not statuses.was_held_back(record.status) and not ends_run:
             why = one_line(as_text(call.output))
             raise self._mismatch(f"{one_line(call.name)} was let pass, and is refused now ({why})")
 
@@ -175,7 +176,7 @@ class ReplayBackend(ReplaySender):
             self._player.has_run_write |= call.writes
             self._live.scope.replayed_step = self._caller_of(call).step
             yield from self._live.run(call, earlier, before_write)
-            if record and not (self._was_interrupted and record.status == "unknown"):
+            if record and not (self._was_interrupted and statuses.is_in_doubt(record.status)):
                 self._compare(record, call)
         elif record is None:
             raise self._no_result(name)
@@ -272,7 +273,9 @@ class ReplayBackend(ReplaySender):
         call.write.is_repeat = (
             call.writes and Write(self._live.ledger, call, earlier).is_visibly_done_in_run
         )
-        if call.write.is_repeat != record.repeat and (record.repeat or record.status != "denied"):
+        # A write may have been denied before anyone asked whether it was a repeat.
+        is_known = record.repeat or not statuses.was_held_back(record.status)
+        if is_known and call.write.is_repeat != record.repeat:
             was, now = ("no", "one") if call.write.is_repeat else ("a", "none")
             raise self._mismatch(f"{name} was {was} repeated write, and is {now} now")
         schema = self._live.config.toolbox[call.name].inlined
@@ -391,7 +394,7 @@ class ForkBackend(ReplayBackend):
         inner = self._inner_steps(call)
         scope.replay = None
         scope.replayed_step = self._number
-        if record and record.status == "unknown" and not inner:
+        if record and statuses.is_in_doubt(record.status) and not inner:
             self._add_unknown(call, record.key)
         elif inner or not record or record.status == "pending" or self._runs_for_real(call):
             if inner or (record and record.status != "pending"):

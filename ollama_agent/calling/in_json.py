@@ -38,6 +38,8 @@ _NEXT = """
 
 My request: {question}
 If a part of it is not done, call the next function. Otherwise reply."""
+_AROUND_RESULT = r"(?s)Result of \S+: (.*)\n\nMy request: "
+"""Finds a result between the two texts above."""
 _LONGEST_QUESTION = 500
 _MOST_GRAMMAR = 16_000
 """Before 0.30, Ollama cuts a grammar off at as little as 32 kB, and its runner then crashes."""
@@ -94,8 +96,7 @@ class JsonCalling(NativeCalling):
         return Expected(tools or (native.tools if native else {}), is_constrained=True)
 
     def result_in(self, message: Json) -> str | None:
-        before, after = (re.escape(each.partition("{")[0]) for each in (_RESULT, _NEXT))
-        found = re.match(rf"(?s){before}\S+: (.*){after}", str(message.get("content")))
+        found = re.match(_AROUND_RESULT, str(message.get("content")))
         return found[1] if found else None
 
 
@@ -154,8 +155,10 @@ def as_plain_chat(situation: Situation, listing: str) -> list[Message]:
     for message, results in wire.rounds(turns):
         text = message.get("content") or ""
         if calls := message.get("tool_calls"):
-            for at, result in sorted(wire.by_call(calls, results).items())[: len(calls)]:
-                chat += _exchange(calls[at]["function"], result, question if listing else "")
+            answered = wire.by_call(calls, results)
+            for at, call in enumerate(calls):
+                if at in answered:
+                    chat += _exchange(call["function"], answered[at], question if listing else "")
         elif message["role"] == "assistant":
             answer = text if is_typed and is_this_run else json.dumps(text, ensure_ascii=False)
             chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))

@@ -53,7 +53,8 @@ class NativeCalling:
         return _HoldingFilter(expected.tools)
 
     def read(self, reply: Reply, expected: Expected) -> ParsedReply:
-        return recovery.parse(reply, expected)
+        is_stray = not (reply.calls or expected.is_constrained)
+        return recovery.parse(reply, expected)._replace(is_stray=is_stray)
 
     def recognise(self, request: Json) -> Expected | None:
         functions = map(unpacked, wire.functions_of(request))

@@ -1,7 +1,7 @@
-"""What a way of calling tools has to do: build a request, read its reply, and stream its text.
+"""What a way of calling tools has to do: build a request, stream and read its reply, and know
+its own requests again in a recording.
 
-To add one, write a class with the methods of `Calling`, list it in `modes.MODES`, and add
-its name to `CallingName`.
+In every mode, the request after a reply that cannot be read is asked in JSON: see `modes.choose`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -35,7 +35,7 @@ class Situation(NamedTuple):
     """Where a run stands before a request. It has all that a `Calling` may build that from."""
 
     messages: list[Message]
-    """The conversation with the agent's examples. Calls and results are in their native form."""
+    """The conversation with the agent's examples. A mode rewrites its native calls as it needs."""
     question: Message
     """The one of `messages` that began this run. Later user messages are the loop's own."""
     toolbox: Toolbox
@@ -91,6 +91,8 @@ class ParsedReply(NamedTuple):
     """It has surely failed, as a call that cannot be read or a made-up result has."""
     is_doubtful: bool = False
     """It may be an answer, or may have been meant to make a call."""
+    is_stray: bool = False
+    """Its calls were not in the form that the request asked for."""
 
 
 class TextFilter(Protocol):

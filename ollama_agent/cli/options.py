@@ -24,6 +24,7 @@ class _Path(click.Path):
 SECRETS = "ollama_agent.secrets"
 """The key in a command's `meta` for the secrets of its agent, which its errors must not show."""
 PATH = _Path(path_type=Path)
+_MODES = [name for name in get_args(CallingName) if name != "auto"]
 CALLING = click.Choice(get_args(CallingName))
 
 
@@ -155,7 +156,7 @@ agent = _together(
         "--think/--no-think", "Turn thinking on or off. --think=LEVEL sets a level.", default=None
     ),
     option("--think-level LEVEL", "What --think=LEVEL stands for.", hidden=True),
-    option("--calling MODE", "native, json, or the default, auto.", type=CALLING),
+    option("--calling MODE", f"{', '.join(_MODES)}, or the default, auto.", type=CALLING),
     option("--max-steps N", "Give up after N replies.", type=int),
     option("--adapt/--no-adapt", "Work around chat-template bugs [default: on].", default=None),
 )

@@ -140,7 +140,8 @@ class _Replay:
         self._player.pass_over_stopped()
         pauses: dict[Part | None, Paused | None] = {}
         for part in parts:
-            agent, asked = repeat_of(turn := part.turn, self._agent, self._flags)
+            turn = part.turn
+            agent, asked = repeat_of(turn, self._agent, self._flags)
             # Release 0.2.0 did not record whether old turns could be dropped.
             if not turn.asked.settings and (len(turns) > 1 or turn.outcome == "ok"):
                 agent = agent.replace(drop_old_turns=True)

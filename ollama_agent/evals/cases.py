@@ -21,6 +21,7 @@ from pydantic import (
 )
 from pydantic_core import to_jsonable_python
 
+from .. import statuses
 from .._util import jsonio
 from .._util.text import one_line, spell_path
 from ..errors import DefinitionError
@@ -187,8 +188,8 @@ def _without_repeats(records: list[CallRecord]) -> Iterator[CallRecord]:
         if record.refused:
             continue
         write = record.name, jsonio.canonical(record.arguments)
-        was_held_back = write in writes and record.status in ("denied", "unknown")
-        if not (record.repeat or was_held_back):
+        has_no_result = statuses.was_held_back(record.status) or statuses.is_in_doubt(record.status)
+        if not (record.repeat or (write in writes and has_no_result)):
             yield record
         if record.writes:
             writes.add(write)

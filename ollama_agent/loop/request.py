@@ -76,6 +76,8 @@ class Requester:
     def __init__(self, config: Config, state: RunState, backend: Backend, secrets: Secrets) -> None:
         self.reply = Reply()
         """The reply that is arriving, or the last one."""
+        self.payload: Json = {}
+        """The request that it answers."""
         self.relay = TextRelay(NATIVE.text_filter(Expected({})))
         self._config = config
         self._state = state
@@ -140,6 +142,7 @@ class Requester:
             self._window.check_prompt(payload)
         body = jsonio.encode(payload)
         step = state.usage.requests + 1
+        self.payload = payload
         self.reply = reply = Reply()
         self.relay = TextRelay(text_filter)
         request = HttpRequest(

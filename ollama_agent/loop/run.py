@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .. import statuses
 from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
@@ -128,7 +129,7 @@ class Run:
         due = [call for call in resume.reply.calls if call.is_pending]
         rounds.apply_decisions(due, resume.decisions, self._config.toolbox, self._secrets)
         yield from self._run_round(resume.reply, due, announced=())
-        self._after_round(is_usable=True)
+        self._after_round(resume.reply, is_usable=True)
         return resume.reply
 
     def _ask(self) -> Effects[ParsedReply]:
@@ -211,7 +212,7 @@ class Run:
         yield from self._run_round(reply, reply.calls, announced=reply.calls)
         if limit:
             raise limit
-        self._after_round(bool(usable))
+        self._after_round(reply, is_usable=bool(usable))
 
     def _final_tool(self, reply: ParsedReply) -> Tool[..., Any] | None:
         """Return the tool of a reply's only call, if its result can be the answer."""
@@ -298,17 +299,16 @@ class Run:
         message = f"The run waits for approval of {names}. Go on with `Agent.resume`."
         return Paused(message, save(state, reply), waiting, state.pause_id(reply.calls))
 
-    def _after_round(self, is_usable: bool) -> None:
+    def _after_round(self, reply: ParsedReply, is_usable: bool) -> None:
         """Choose the next phase. `is_usable` says that at least one call of the round could run."""
         state = self._state
-        was_well_formed = self._requester.reply.calls or self._expected.is_constrained
         state.calling.was_doubtful = False
         if is_usable:
             state.corrections = 0
             state.calling.is_under_grammar = False
             state.phase = "should answer" if self._config.single_round else "may call"
         # Invalid calls that came in the expected form count only towards `max_steps`.
-        elif self._phase.allows != "any" or not was_well_formed:
+        elif self._phase.allows != "any" or reply.is_stray:
             self._spend_correction("kept making calls that cannot run")
 
     def _mistake_in(self, reply: ParsedReply) -> Mistake | None:
@@ -319,6 +319,7 @@ class Run:
                 "did not make the call that was required", f"Call a function now: {names}."
             )
         is_call_possible = self._phase.allows == "any" and not self._expected.is_constrained
+        # An empty list is a failed call only where the model could have written calls that way.
         is_list = reply.text.strip() == "[]" and not is_call_possible
         if (reply.is_malformed and not is_list) or not reply.text.strip():
             did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
@@ -340,9 +341,9 @@ class Run:
         state = self._state
         reason = f"The model {mistake.for_caller}; asking again"
         may_call = self._config.toolbox and state.offers_tools
-        had_format = self._expected.is_constrained or self._phase.demands
+        had_format = "format" in self._requester.payload
         may_think = state.model_info.thinks_first and self._config.think is not False
-        # Such a server applies the grammar only once the thinking has ended.
+        # The server applies a grammar only after the thinking, so with none it applies no grammar.
         waited_in_vain = may_think and not reply.thinking and not state.calling.skips_thinking
         if may_call and not had_format:
             state.calling.is_under_grammar = True
@@ -451,4 +452,4 @@ class Run:
 
 
 def _has_unknown_write(made: Sequence[Call]) -> bool:
-    return any(call.status == "unknown" or _has_unknown_write(call.calls) for call in made)
+    return any(statuses.is_in_doubt(call.status) or _has_unknown_write(call.calls) for call in made)

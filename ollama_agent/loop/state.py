@@ -1,5 +1,6 @@
 """All that a run has done so far, the limits on that, and how a pause saves it."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ from .config import Config
 from .phases import PhaseName
 
 STATE_FORMAT = 1
+_PARTS = ("settings", "calling", "writes")
+"""A saved state has the fields of these among its own. Each reads back the ones that it knows."""
 
 _DROPPED = "[This result was dropped to make room. Call the tool again if you need it.]"
 _DROPPED_OF_WRITE = "[This result was dropped to make room. Do not call the tool again for it.]"
@@ -43,12 +46,12 @@ class Repeats:
 
     def count(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
         """Count one reply's calls. Identical ones count once, as when six dice are rolled."""
-        keys = list(map(_identity, calls))
-        results = {key: jsonio.digest(call.output) for key, call in zip(keys, calls, strict=True)}
+        distinct = {_identity(call): call for call in calls}
+        results = {key: jsonio.digest(call.output) for key, call in distinct.items()}
         if not results.items() <= self.results.items():
             self.counts.clear()
         self.results |= results
-        for key, call in dict(zip(keys, calls, strict=True)).items():
+        for key, call in distinct.items():
             tool = toolbox.get(call.name)  # It may have been removed during a pause.
             if not (call.status == "ok" and tool and tool.repeatable):
                 self.counts[key] = self.counts.get(key, 0) + 1
@@ -160,7 +163,8 @@ class RunState:
     def drop_old_turns(self) -> int:
         """Drop a quarter of the earlier turns, so that the next ones fit and keep the cache."""
         asked = [at for at in range(self.question_at + 1) if self.messages[at]["role"] == "user"]
-        count = (len(asked) + 2) // 4
+        earlier_turns = len(asked) - 1
+        count = math.ceil(earlier_turns / 4)
         del self.messages[asked[0] : asked[count]]
         self.question_at -= asked[count] - asked[0]
         return count
@@ -238,9 +242,8 @@ class _SavedRound:
 
 def save(state: RunState, reply: ParsedReply) -> str:
     """Return `Paused.state` for a run that pauses among the calls of `reply`."""
-    run = dict(vars(state))
-    # The format has the fields of these three parts beside the others.
-    run |= run.pop("settings") | vars(run.pop("calling")) | vars(run.pop("writes"))
+    run = {name: value for name, value in vars(state).items() if name not in _PARTS}
+    run |= {**state.settings, **vars(state.calling), **vars(state.writes)}
     run["round"] = _SavedRound.of(reply)
     return jsonio.compact({"format": STATE_FORMAT, "run": run})
 
@@ -256,7 +259,7 @@ def restore(text: str | bytes) -> tuple[RunState, ParsedReply]:
                 f"{STATE_FORMAT}. Resume it with the release that paused it, or upgrade."
             )
         run = {"keys_by": "spelling"} | saved["run"] | {"messages": []}
-        parts = {"settings": settings_in(run), "calling": run, "writes": run}
+        parts = dict.fromkeys(_PARTS, run) | {"settings": settings_in(run)}
         state: RunState = history.adapter(RunState).validate_python(run | parts)
         state.messages = history.checked(saved["run"]["messages"], "state.messages")
         reply = history.adapter(_SavedRound).validate_python(saved["run"]["round"]).restored()
@@ -277,4 +280,4 @@ def _size(result: Message) -> int:
 
 
 def _identity(call: CallState) -> str:
-    return jsonio.digest([call.name, call.snapshot().arguments])
+    return jsonio.digest([call.name, jsonio.fields(call.arguments)])

@@ -15,6 +15,7 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, cast
 
+from .. import statuses
 from .._util import jsonio
 from ..calling import recovery
 from ..calling.modes import read_recorded, result_in
@@ -420,7 +421,7 @@ class Fixture:
     @property
     def unfinished_writes(self) -> list[CallRecord]:
         """The writes that may have been applied by a run that never reached its end."""
-        return [r for r in self.records if r.status == "unknown" and self.outcome != "ok"]
+        return [r for r in self.records if statuses.is_in_doubt(r.status) and self.outcome != "ok"]
 
     @property
     def worst_outcome(self) -> Ending:

@@ -104,7 +104,7 @@ class RemoteTool(Record):
 
 
 class RunRecord(Record):
-    """One call of `run` or `resume`. Its `RunSettings` are fields, also those not listed here."""
+    """One call of `run` or `resume`. A new key of `RunSettings` is kept as an extra field."""
 
     model_config = ConfigDict(extra="allow")
 

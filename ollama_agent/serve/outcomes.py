@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from .. import statuses
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import call_text
@@ -57,7 +58,10 @@ def with_late_outcomes(result: Result, find: FindWrite, was_at_approval: bool) -
     made = [*result.calls]
     messages = [with_late_outcome(each, find) for each in result.messages]
     places = [at for at, message in enumerate(messages) if message["role"] == "tool"]
-    for back, (call, at) in enumerate(zip(result.calls[::-1], places[::-1], strict=False), start=1):
+    # The run's calls have the last results. Those before them are the history's.
+    for back in range(1, min(len(made), len(places)) + 1):
+        call = made[-back]
+        at = places[-back]
         if was_at_approval and (call.status, call.output) == calls.NOT_STARTED[:2]:
             messages[at] = wire.with_content(messages[at], _STOPPED.output)
         if (message := messages[at]) != result.messages[at]:
@@ -87,8 +91,13 @@ def recovered(
     waits_from = None
     pending = dict[object, int]()
     for event in events:
-        at = pending.pop(place := (*event.inside, event.id), len(known))
-        known[at : at + 1] = [event]
+        place = (*event.inside, event.id)
+        if place in pending:
+            at = pending.pop(place)
+            known[at] = event
+        else:
+            at = len(known)
+            known.append(event)
         if event.status == "pending":
             pending[place] = at
         waits_from = at if event.is_asked and is_unapproved else None
@@ -113,7 +122,7 @@ def recovered(
         state.write.unknown_inside = [
             {"name": each.name, "arguments": each.arguments, "key": ""}
             for each, status in inner
-            if status == "unknown"
+            if statuses.is_in_doubt(status)
         ]
         state.write.made_inside = [
             {"name": each.name, "arguments": each.arguments, "key": ""}

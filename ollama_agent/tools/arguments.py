@@ -2,7 +2,6 @@
 
 import ast
 import math
-import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from datetime import datetime
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ValidationError
 from pydantic_core import to_jsonable_python
 
-from .._util import jsonio
+from .._util import jsonio, patterns
 from .._util.jsonio import fields
 from .._util.text import one_line, spell_path
 from ..results import Json
@@ -28,8 +27,8 @@ _TYPES: dict[str, tuple[str, tuple[type, ...]]] = {
     "object": ("an object", (dict,)),
     "null": ("null", (type(None),)),
 }
-_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
-_NOT_PARSED = re.compile(r"_parsing$|^ip_")
+_NUMBER = patterns.pattern(r"[-+]?(0|[1-9][0-9]{0,100})(\.[0-9]+)?([eE][-+]?[0-9]{1,3})?")
+_NOT_PARSED = patterns.pattern(r"_parsing$|^ip_")
 """pydantic's codes for a string that is no value of its type."""
 _TIMES = ("date", "date-time", "time", "duration")
 EXACT_INTEGERS = 2**53

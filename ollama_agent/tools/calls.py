@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .. import statuses
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import one_line
@@ -209,7 +210,7 @@ def append_round(
     for call, result in zip(calls, results, strict=True):
         message = wire.result(call.id, call.name, result)
         is_marked_write = marks_writes and (call.writes or call.write.has_inner_writes)
-        if is_marked_write or call.status == "unknown":
+        if is_marked_write or statuses.is_in_doubt(call.status):
             has_status = True
         if has_status:
             message["status"] = call.status

@@ -14,11 +14,13 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, TypeVar
 
+from .._util import patterns
+
 T = TypeVar("T")
 
 _MAX_DEPTH = 6
 """An alias may refer to itself."""
-_STRING = re.compile(r"""(['"])(?:\\.|(?!\1).)*\1""")
+_STRING = patterns.pattern(r"""(['"])(?:\\.|(?!\1).)*\1""")
 
 
 def layers(function: Any) -> Iterator[Any]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from .._util import jsonio
+from .._util import jsonio, patterns
 from ..errors import DefinitionError
 from ..images import Image
 from ..results import Json
@@ -18,7 +18,7 @@ from .calls import CallState
 from .functions import return_type
 from .tool import Tool
 
-_FENCED = re.compile(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
+_FENCED = patterns.pattern(r"\s*```[ \t]*\w*\s(.*)```\s*", re.S)
 
 
 class OutputSchema(NamedTuple):

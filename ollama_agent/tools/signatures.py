@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, PydanticUserError, create_model
 from pydantic.fields import FieldInfo
 
+from .._util import patterns
 from ..results import Json
 from . import functions
 from .arguments import Validated, Validator, schema_checker, validate_with_model
@@ -20,11 +21,17 @@ _EMPTY = inspect.Parameter.empty
 
 _PARAMETERS = r"(?:keyword |other )?(?:args|arguments|parameters|params)"
 _UNSENT = r"returns?|yields?|raises"
-_SECTION = re.compile(rf"(?:(?P<parameters>{_PARAMETERS})|{_UNSENT})(?::\s*(?P<rest>.*))?", re.I)
-_SPHINX = re.compile(r":(?P<field>\w+)(?:\s+(?:[^:]*\s)?(?P<name>[\w*]+))?\s*:\s*(?P<text>.*)")
-_GOOGLE = re.compile(r"(?:- )?`?(?P<name>[\w*]+)`?\s*(?:\(.*?\))?\s*(?::|\s-\s)\s*(?P<text>.*)")
-_NUMPY = re.compile(r"(?P<names>[\w*]+(?:,\s*[\w*]+)*)\s*(?::.*)?")
-_UNDERLINE = re.compile(r"\s*-{3,}")
+_SECTION = patterns.pattern(
+    rf"(?:(?P<parameters>{_PARAMETERS})|{_UNSENT})(?::\s*(?P<rest>.*))?", re.I
+)
+_SPHINX = patterns.pattern(
+    r":(?P<field>\w+)(?:\s+(?:[^:]*\s)?(?P<name>[\w*]+))?\s*:\s*(?P<text>.*)"
+)
+_GOOGLE = patterns.pattern(
+    r"(?:- )?`?(?P<name>[\w*]+)`?\s*(?:\(.*?\))?\s*(?::|\s-\s)\s*(?P<text>.*)"
+)
+_NUMPY = patterns.pattern(r"(?P<names>[\w*]+(?:,\s*[\w*]+)*)\s*(?::.*)?")
+_UNDERLINE = patterns.pattern(r"\s*-{3,}")
 
 
 class Signature(NamedTuple):

@@ -7,6 +7,7 @@ run it again. A person is told what is known, and their yes runs it and settles 
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
+from .. import statuses
 from .._util import jsonio, log
 from .._util.effects import Effects
 from ..tools.calls import CallState, Outcome, as_text, not_run, unknown
@@ -104,9 +105,12 @@ class Write:
         elif outcome is _ANOTHERS.refusal and not self._own:
             return keys.NO_KEY
         elif other_resume and outcome is other_resume.outcome and outcome.status != "ok":
-            key = other_resume.key if outcome.status == "unknown" else key
-            was_applied = outcome.status == "denied" or (was_applied and outcome.status == "failed")
-        elif outcome.status == "unknown":
+            if statuses.is_in_doubt(outcome.status):
+                key = other_resume.key
+            if not statuses.has_failed(outcome.status):
+                # What another resume shares was held back only if it was found to be applied.
+                was_applied = statuses.was_held_back(outcome.status)
+        elif statuses.is_in_doubt(outcome.status):
             was_applied = False
             if outcome is not _STILL_UNKNOWN:
                 key = self.key
@@ -179,7 +183,7 @@ class Write:
             return None
         if attempt.outcome is None:
             return _TAKEN
-        is_final = attempt.outcome.status in ("ok", "denied")
+        is_final = attempt.outcome.status == "ok" or statuses.was_held_back(attempt.outcome.status)
         return attempt.outcome if is_final or attempt.number >= self._tries else None
 
     def announce(self) -> Outcome | None:
@@ -207,7 +211,11 @@ class Write:
         """Note how the write that has begun ended. An unknown one is returned, to be settled."""
         with memory.lock:
             self._note_for_resumes(outcome)
-            return self.remember(self.key, is_running=True) if outcome.status == "unknown" else None
+            return (
+                self.remember(self.key, is_running=True)
+                if statuses.is_in_doubt(outcome.status)
+                else None
+            )
 
     def remember(
         self, key: str, is_running: bool = False, is_from_history: bool = False
@@ -350,7 +358,7 @@ def _unknown_key(attempts: Sequence[CallState]) -> str | None:
     """Return the key of an attempt that no retry has cleared up: empty if lost, None if none is."""
     key = None
     for call in attempts:
-        if call.status == "unknown":
+        if statuses.is_in_doubt(call.status):
             key = keys.key_in(call.write.key)
         elif key in ("", keys.key_in(call.write.key)):
             key = None
