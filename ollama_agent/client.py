@@ -1,10 +1,9 @@
 """Post a hand-built payload as it is."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from . import backends
+from . import backends, findings
 from ._util import jsonio
 from ._util.effects import Effects
 from ._util.text import plural
@@ -14,7 +13,7 @@ from .errors import AgentError, DefinitionError, IncompleteReply
 from .results import Json, Result
 from .streams import AsyncStream, Stream, Work
 from .wire.http import SILENCE_SECONDS, HttpRequest, Sender, Server, Transport, exchange
-from .wire.messages import EMBED_FIELDS, FIELDS, ignored_settings, is_streamed
+from .wire.messages import is_streamed
 from .wire.reply import Reply
 
 Payload = Mapping[str, Any] | bytes
@@ -87,10 +86,13 @@ class Client:
         request = HttpRequest(body, str(fields.get("model")), is_streamed(fields), relay=list)
         if is_embed:
             request = request._replace(streamed=False, path="/api/embed")
-        for message in ignored_settings(fields, EMBED_FIELDS if is_embed else FIELDS):
-            warnings.warn(message, stacklevel=3)
+        mistakes = findings.of_request(findings.Exchange(request.path, fields))
+        findings.warn_of(mistakes, stacklevel=3)
         server = Server(
-            self._host, self._headers, self._timeout, backends.transport(self._transport)
+            backends.host(self._host),
+            self._headers,
+            self._timeout,
+            backends.transport(self._transport),
         )
         reply = Reply(streamed=request.streamed)
         scope = RunScope.of_request(server.host.secrets)
@@ -100,7 +102,11 @@ class Client:
                 yield from exchange(sender, request, scope.secrets, reply)
                 fault = _embed_fault(fields, reply) if is_embed else reply.fault(request.model)
                 if fault:
+                    causes = [each.text for each in mistakes if each.is_refused]
+                    fault.args = ("\n".join([str(fault), *causes]), *fault.args[1:])
                     raise fault
+                answered = findings.Exchange(request.path, fields, reply)
+                findings.warn_of(findings.of_reply(answered), stacklevel=1)
             except AgentError as error:
                 error.result = Result(reply.text, reply.thinking, usage=reply.usage)
                 raise

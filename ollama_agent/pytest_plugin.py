@@ -1,4 +1,4 @@
-"""`@pytest.mark.ollama`: every agent and client in the test replays from its fixture.
+"""`@pytest.mark.ollama` and `ollama_host`: all that a test sends is replayed from its fixture.
 
 pytest loads this for every suite, so it imports nothing of weight until a marked test runs, and
 uses nothing that an old pytest lacks until it knows that it has a newer one.
@@ -21,11 +21,19 @@ import pytest
 
 if TYPE_CHECKING:
     from .results import RunTools
+    from .testing.host import LoopbackServer
     from .testing.scope import FixtureScope
 
 T = TypeVar("T")
 
 _SHARED = "setup."
+_MARKER_KEYS = {"path", "ignore", "substitute", "run_tools"}
+_NO_EXCHANGE = (
+    "This test sent nothing through its `ollama` fixture, so any request that it made went live. "
+    "The marker covers only `Agent` and `Client`. For any other client, take the pytest fixture "
+    "`ollama_host`, and give that URL to the client: one that was made at import has already read "
+    "OLLAMA_HOST. If the test needs no model, remove the marker."
+)
 _RUN_TOOLS: dict[str, RunTools] = {"false": False, "true": True, "reads": "reads"}
 _HAS_WRAPPERS = "wrapper" in inspect.signature(pytest.hookimpl).parameters
 _wrapper = pytest.hookimpl(wrapper=True) if _HAS_WRAPPERS else pytest.hookimpl()
@@ -55,6 +63,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # A suite that declares a marker of this name means something else by it, such as "is slow".
+    owns_marker = not any(re.match(r"ollama\b", line) for line in config.getini("markers"))
     config.addinivalue_line(
         "markers",
         "ollama(path=None, ignore=(), substitute=None, run_tools=False): "
@@ -66,7 +76,9 @@ def pytest_configure(config: pytest.Config) -> None:
             f"ollama_run_tools must be true, false or reads, not {run_tools!r}."
         )
     if _HAS_WRAPPERS:
-        config.pluginmanager.register(_Replaying(config, _RUN_TOOLS[run_tools.lower()]))
+        config.pluginmanager.register(
+            _Replaying(config, _RUN_TOOLS[run_tools.lower()], owns_marker)
+        )
     if config.getoption("ollama_unused"):
         config.option.collectonly = True
         config.option.verbose = -2
@@ -161,10 +173,12 @@ def _forget_run(item: Any) -> None:
         item._obj = None
 
 
-def _checked(scope: FixtureScope) -> Generator[None, T, T]:
+def _checked(scope: FixtureScope, must_be_used: bool = False) -> Generator[None, T, T]:
     """Fail on a miss even if the code under test caught it, with the diff and no stack of ours."""
     try:
         outcome = yield
+        if must_be_used and not scope.is_used:
+            scope.fail(_NO_EXCHANGE)
         scope.check()
         if not scope.misses:
             return outcome
@@ -177,13 +191,17 @@ def _checked(scope: FixtureScope) -> Generator[None, T, T]:
 class _Replaying:
     """Opens a scope for each marked test, and for each pytest fixture that such tests share."""
 
-    def __init__(self, config: pytest.Config, run_tools: RunTools) -> None:
+    def __init__(self, config: pytest.Config, run_tools: RunTools, owns_marker: bool) -> None:
+        self._owns_marker = owns_marker
+        self._server: LoopbackServer | None = None
         self._record = config.getoption("ollama_record")
         self._run_tools = run_tools
         self._current: tuple[pytest.Item, FixtureScope] | None = None
         self._scopes: list[FixtureScope] = []
         """Those that the current test has opened."""
         self._shared: list[FixtureScope] = []
+        self._senders: set[str] = set()
+        """The names of the shared pytest fixtures that have sent a request."""
         self._is_due: dict[Path, bool] = {}
         """The fixtures whose replays have differed, and whether each is yet to be recorded."""
 
@@ -210,6 +228,44 @@ class _Replaying:
     def ollama_substitute(self) -> dict[str, object]:
         """The values that differ between runs of an `ollama` test. Add yours before any request."""
         return self._current[1].marked.substitute if self._current else {}
+
+    @pytest.fixture
+    def ollama_host(
+        self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
+    ) -> Generator[str, None, None]:
+        """The URL of a server that replays or records this test's fixture. It sets OLLAMA_HOST."""
+        if self._current is None:
+            pytest.fail("Mark this test with `@pytest.mark.ollama`.", pytrace=False)
+        scope = self._current[1]
+        server = self._loopback_server(request.config)
+        real_host = os.environ.get("OLLAMA_HOST") or "127.0.0.1"
+        scope.real_hosts[server.url] = real_host
+        monkeypatch.setenv("OLLAMA_HOST", server.url)
+        for name in ("NO_PROXY", "no_proxy"):  # Many clients send even loopback to HTTP_PROXY.
+            listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+            monkeypatch.setenv(
+                name, listed if listed == "*" else f"{listed or 'localhost'},127.0.0.1"
+            )
+        with server.serving(scope, real_host):
+            yield server.url
+
+    def _loopback_server(self, config: pytest.Config) -> LoopbackServer:
+        if self._server is None:
+            from ._util import extras
+
+            extras.require("serve")
+            from .testing.host import LoopbackServer
+
+            self._server = LoopbackServer()
+            config.add_cleanup(self._server.close)
+        return self._server
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if "ollama_host" in getattr(item, "fixturenames", ()) and not item.get_closest_marker(
+            "ollama"
+        ):
+            item.add_marker("ollama")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: Any, nextitem: pytest.Item | None) -> bool | None:
@@ -269,15 +325,31 @@ class _Replaying:
             path = _shared_path(current[0], fixturedef, request)
             with closing(self._open(current[0], path)) as scope:
                 self._shared.append(scope)
-                return (yield from _checked(scope))
+                shared: Any = yield from _checked(scope)
+                if scope.is_used:
+                    self._senders.add(fixturedef.argname)
+                return shared
         value = yield
         if current and fixturedef.argname == "tmp_path":
             current[1].marked.substitute["TMP_PATH"] = value
         return value
 
     @_wrapper
-    def pytest_runtest_call(self) -> Generator[None, None, None]:
-        return (yield from _checked(self._current[1])) if self._current else (yield)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if self._current:
+            yield from _checked(self._current[1], self._expects_exchange(item))
+        else:
+            yield
+
+    def _expects_exchange(self, item: Any) -> bool:
+        """Whether a test itself asks for a fixture. A module's marker may cover any test."""
+        if not self._senders.isdisjoint(getattr(item, "fixturenames", ())):
+            return False
+        function = getattr(item, "function", None)
+        if function and "ollama_host" in inspect.signature(function).parameters:
+            return True
+        own = (each for each in getattr(function, "pytestmark", ()) if each.name == "ollama")
+        return self._owns_marker and any(marker.kwargs.keys() <= _MARKER_KEYS for marker in own)
 
     @_wrapper
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:

@@ -102,7 +102,7 @@ def prepare_warming(config: Config, context: Any) -> Work[None]:
 def server_of(config: Config, clock: Clock | None = None) -> Server:
     """Return an agent's server, with a connection of its own that opens when it is first used."""
     transport = backends.transport(config.transport)
-    return Server(config.host, config.headers, config.timeout, transport, clock)
+    return Server(backends.host(config.host), config.headers, config.timeout, transport, clock)
 
 
 def secrets_of(config: Config) -> Secrets:

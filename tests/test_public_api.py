@@ -99,4 +99,6 @@ def test_the_client_loads_nothing_of_the_agent():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     packages = {name.split(".")[1] for name in loaded.split() if name.startswith("ollama_agent.")}
     base = {"_util", "errors", "events", "results", "statuses", "writes"}
-    assert packages == base | {"backends", "client", "streams", "wire"}
+    for_findings = {"findings", "formats", "images", "tools"}
+    assert "pydantic" not in loaded.split()
+    assert packages == base | {"backends", "client", "streams", "wire"} | for_findings

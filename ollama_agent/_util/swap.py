@@ -124,6 +124,11 @@ def _is_json(text: str) -> bool:
 
 def _whole(text: str) -> str:
     """Match `text` unless more of its number or word adjoins it. An escape such as \\n is none."""
+    if text.isdecimal():  # It is no part of 12.50, 12,500, 10:12, 2027-12-01 or AB12C.
+        before = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?<!\d[.:-])"
+        if len(text) == 3:
+            before += r"(?<!\d,)"
+        return rf"{before}{text}(?![A-Za-z0-9]|[.:-]\d|,\d{{3}}(?!\d))"
     first, *_, last = re.split(r"[^A-Za-z0-9]", f"{text} {text}")
     before = r"(?<!\d)" if first.isdigit() else r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
     after = ""

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 
 from .._util.effects import Effects
 from ..errors import DefinitionError, FixtureError, ReplayMismatch
+from ..wire.host import resolve
 from ..wire.http import Sender, Transport
 from .nesting import Replay, RunScope
 
@@ -51,6 +52,8 @@ class Scope:
         """The test is over, so a replay need not repeat what is sent now."""
         self.is_updating = False
         """It replays and records at once, and goes live where the replay differs."""
+        self.real_hosts: dict[str, str] = {}
+        """By the URL of the test's own proxy, the server that this stands for."""
 
     def recorder(self) -> "Recorder | None":
         """Return the recording that the test makes, if it makes one."""
@@ -68,6 +71,13 @@ def transport(own: Transport | None) -> Transport | None:
     """Return the transport that a test has put in place, or else `own`."""
     if active_scope and active_scope.transport:
         return active_scope.transport
+    return own
+
+
+def host(own: str | None) -> str | None:
+    """Return `own`, unless it leads to a test's proxy, which would record a request once more."""
+    if active_scope and active_scope.real_hosts:
+        return active_scope.real_hosts.get(resolve(own).url, own)
     return own
 
 

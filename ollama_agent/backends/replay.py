@@ -27,7 +27,7 @@ from ..quirks.model import ModelInfo
 from ..recording.fixture import Caller, Fixture, Part, Step
 from ..recording.folder import check_is_latest, unfinished_writes_beside
 from ..recording.manifest import CallRecord
-from ..recording.player import THREAD_ADVICE, Player, incomplete
+from ..recording.player import RESULT_ADVICE, THREAD_ADVICE, Player, incomplete
 from ..recording.store import Location
 from ..results import Call, Json, RunTools
 from ..tools.arguments import stable
@@ -284,10 +284,10 @@ class ReplayBackend(ReplaySender):
         changes = self._player.changes(("arguments",), recorded, given_now)
         self._check_same(f"{name} gets other arguments", changes)
 
-    def _check_same(self, difference: str, changes: list[Change]) -> None:
+    def _check_same(self, difference: str, changes: list[Change], *advice: str) -> None:
         if changes:
             lines = [line for change in changes for line in change.lines()]
-            raise self._mismatch(f"{difference} (- recorded, + now)", *lines)
+            raise self._mismatch(f"{difference} (- recorded, + now)", *lines, *advice)
 
     def _result_sent(self, call: CallState) -> tuple[int, Any] | None:
         """Return where the next recorded request has this call's result, and its content."""
@@ -310,7 +310,7 @@ class ReplayBackend(ReplaySender):
         path = "messages", at, "content"
         changes = self._player.changes(path, record.content, now, Place.of_result(name))
         if sent != record.content:
-            self._check_same(f"{name} gives another result", changes)
+            self._check_same(f"{name} gives another result", changes, RESULT_ADVICE)
         if not changes:
             self._keep_cut(call, record)
 

@@ -47,6 +47,12 @@ def recognise(request: Json) -> tuple[Calling, Expected]:
     return next((mode, expected) for mode, expected in guesses if expected is not None)
 
 
+def mode_name(request: Json) -> CallingName:
+    """Return the name of the mode that a recorded request took."""
+    taken, _ = recognise(request)
+    return next(name for name, mode in MODES.items() if mode is taken)
+
+
 def offered_tools(request: Json) -> dict[str, Json]:
     """Return the parameters of each tool that a recorded request offers, by its name."""
     _, expected = recognise(request)

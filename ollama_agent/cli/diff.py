@@ -11,7 +11,7 @@ import click
 from .._util.text import call_text, fenced, one_line, plural
 from ..diffing import diff as diffs
 from ..diffing.align import common_ends
-from ..diffing.compare import verdict
+from ..diffing.compare import Section, Side, verdict
 from ..diffing.diff import Diff, Shared
 from ..diffing.standalone import outline
 from ..formats.payloads import Payload
@@ -23,6 +23,10 @@ from .terminal import note, out, out_json
 
 _ENTRIES = 10
 _NAMES = 3
+_FINDINGS: dict[Side, str] = {
+    "old": "Findings that only the first (-) has",
+    "new": "Findings that only the second (+) has",
+}
 _COLORS = {"-": "red", "+": "green"}
 
 
@@ -102,11 +106,19 @@ def report_of(found: Diff, show_all: bool = False) -> Report:
         return _of_tree(found, show_all)
     blocks: dict[str, list[Row]] = {}
     for section in found.sections:
-        title = "" if section.part == "file" else f"step {section.step} {section.part}"
-        title += section.under
         entries = [Row(change.label, change.rows()) for change in section.changes]
-        blocks.setdefault(title, []).extend(entries)
+        blocks.setdefault(_title(section), []).extend(entries)
+    for side, finding in found.findings:
+        blocks.setdefault(_FINDINGS[side], []).append(Row(finding.text))
     return Report(verdict(found.sections), blocks)
+
+
+def _title(section: Section) -> str:
+    if section.part in ("file", "calling"):
+        return ""
+    # Each side numbers its own steps, so a number alone could name two.
+    side = " of the first" if section.pair[0] and not section.pair[1] else ""
+    return f"step {section.step}{side} {section.part}{section.under}"
 
 
 def _of_tree(tree: Diff, show_all: bool) -> Report:
@@ -125,6 +137,10 @@ def _of_tree(tree: Diff, show_all: bool) -> Report:
         where = f"{plural(count, 'fixture')} ({names(shared.fixtures)})"
         return Row(f"{where if count > 1 else names(shared.fixtures)}{what}", lines)
 
+    def findings(side: Side) -> list[Row]:
+        found = tree.findings.items()
+        return [Row(f"{names(where)}: {each.text}") for (own, each), where in found if own == side]
+
     calls = [
         entry(each, "", _calls_text(each.change.old, each.change.new))
         for each in tree.shared_calls()
@@ -136,6 +152,7 @@ def _of_tree(tree: Diff, show_all: bool) -> Report:
     blocks = {
         f"The model's calls changed in {plural(len(tree.calls), 'fixture')}": limited(calls),
         "Changes, the commonest first": limited(changes),
+        **{title: limited(findings(side)) for side, title in _FINDINGS.items()},
         "Added": limited([Row(one_line(name)) for name in tree.added], _NAMES + 2),
         "Removed": limited([Row(one_line(name)) for name in tree.removed], _NAMES + 2),
         "Unreadable": limited([Row(one_line(cause, 600)) for cause in tree.unreadable.values()]),

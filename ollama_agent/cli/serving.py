@@ -134,6 +134,9 @@ def _record(folder: Path, flags: ServerFlags, bind: str, listener: socket) -> No
     if total := app.recorded.total():
         note(f"Recorded {plural(total, 'exchange')} in {recorder.path}: {_counts(app.recorded)}.")
         _note_failures(total - app.answered)
+        if app.reporter.count:
+            note(f"{plural(app.reporter.count, 'finding')}: `show` lists them again.", "yellow")
+        note("To check the prompt that the model got, give the folder and a --step to `explain`.")
     else:
         note("Recorded no exchange: no request that runs a model came.", "yellow")
     if app.unrecorded:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from .. import statuses
+from .. import findings, statuses
 from .._util.jsonio import compact
 from .._util.text import call_text, one_line, plural
 from ..diffing import standalone
@@ -70,11 +70,19 @@ def show(
         (out_json if as_json else print_request)(request_timeline(fixture))
     else:
         shown = timeline(fixture)
-        shown["steps"] = [shown["steps"][each.number - 1] for each in chosen]
+        if step is not None:
+            _narrow(shown, chosen[0])
         if as_json:
             out_json(shown)
         else:
             print_timeline(shown, full=full)
+
+
+def _narrow(shown: Json, step: Step) -> None:
+    """Keep one step of a timeline, with all its findings, also those that came up earlier."""
+    found = findings.of_exchange(step.exchange())
+    shown["findings"] = [{"step": step.number, **each.as_json()} for each in found]
+    shown["steps"] = [shown["steps"][step.number - 1] | {"findings": shown["findings"]}]
 
 
 def _print_body(title: str, body: bytes) -> None:
@@ -124,13 +132,12 @@ def print_request(timeline: Json) -> None:
     rows = _Rows(out, True, {})
     (step,) = timeline["steps"]
     out(" · ".join([timeline["path"], *timeline["models"], f"a request to {step['endpoint']}"]))
-    for remark in step["notes"]:
-        rows.add("note", remark, "yellow")
     rows.add("settings", settings_text(step["settings"]))
     for tool in step["tool_definitions"]:
         rows.add("tool", compact(tool.get("function", tool)))
     for message in step["said"]:
         rows.message(message)
+    rows.findings(step)
 
 
 class _Rows:
@@ -145,10 +152,11 @@ class _Rows:
         for step in (step for step in steps if self._unprinted.pop(step["step"], None)):
             seconds = step["load_seconds"]
             loading = f" ({seconds:.1f} s loading)" if seconds >= 0.5 else ""
-            nested = " · sent by a tool" * step["nested"]
+            nested = " · sent by a tool" if step["nested"] else ""
             self._write(f"\nstep {step['step']} · {_usage(step['usage'])}{loading}{nested}", "blue")
             self.request(step, earlier)
             self.reply(step, answers)
+            self.findings(step)
             earlier = step
 
     def add(self, label: str, text: str, color: str | None = None, whole: bool = False) -> None:
@@ -174,6 +182,10 @@ class _Rows:
         for message in step["said"] + step["added"]:
             self.message(message)
 
+    def findings(self, step: Json) -> None:
+        for finding in step["findings"]:
+            self.add("finding", finding["text"], "yellow", whole=True)
+
     def message(self, message: Json) -> None:
         if message["thinking"]:
             self.add("thinking", message["thinking"])
@@ -197,7 +209,8 @@ class _Rows:
             self.add("run ended", step["run_error"], "red", whole=True)
 
     def call(self, call: Json) -> None:
-        self.add("call", _call_text(call) + " (recovered)" * call["recovered"], "cyan")
+        recovered = " (recovered)" if call["recovered"] else ""
+        self.add("call", _call_text(call) + recovered, "cyan")
         if inner := [self._unprinted[each] for each in call["steps"] if each in self._unprinted]:
             _Rows(self._indented, self._full, self._unprinted).steps(inner, "", answers=True)
             self._write("", None)
@@ -207,7 +220,13 @@ class _Rows:
         if call["result"] is not None and call["status"] != "pending":
             label = "result" if call["status"] == "ok" else call["status"]
             color = statuses.color(call["status"])
-            self.add("answer" if call["is_answer"] else label, call["result"], color)
+            self.add(
+                "answer" if call["is_answer"] else label,
+                call["cut_result"] or call["result"],
+                color,
+            )
+            if call["cut_result"] and self._full:
+                self.add("uncut", call["result"])
 
     def _indented(self, text: str, color: str | None) -> None:
         self._write(textwrap.indent(text, " " * 6), color)

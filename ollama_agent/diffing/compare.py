@@ -1,13 +1,16 @@
 """Say where two runs first differ, and whose doing that was."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
+from .. import findings
 from .._util.text import one_line
+from ..calling.modes import mode_name, offered_tools
 from ..calling.protocol import ParsedReply
 from ..calling.text_calls import as_object
+from ..findings import Exchange, Finding
 from ..formats import endpoints
 from ..formats.endpoints import CHAT, merge_body, parse_body
 from ..recording.fixture import Fixture, Step
@@ -20,8 +23,9 @@ from ..wire.messages import messages_of
 from .change import ABSENT, Change
 from .jsondiff import TOKEN_COUNTS, Differ, Place
 
-Cause = Literal["sent", "tool", "model", "loop", "ending", "file"]
+Cause = Literal["mode", "sent", "tool", "model", "loop", "ending", "file"]
 VERDICTS: dict[Cause, str] = {
+    "mode": "the tools are called in another mode",
     "sent": "the request changed",
     "tool": "a tool's result changed",
     "model": "the model answered differently",
@@ -37,7 +41,7 @@ class Section(NamedTuple):
     """The changes in one part of a step."""
 
     step: int
-    part: Literal["request", "response", "calls", "results", "ending", "file"]
+    part: Literal["calling", "request", "response", "calls", "results", "ending", "file"]
     cause: Cause
     changes: list[Change]
     under: str = ""
@@ -46,6 +50,7 @@ class Section(NamedTuple):
 
 
 StepPair = tuple[Step | None, Step | None]
+Side = Literal["old", "new"]
 
 
 class Request(NamedTuple):
@@ -58,7 +63,12 @@ class Request(NamedTuple):
         """Return what Ollama reads of it, in the shape of `/api/chat`."""
         chat = endpoints.as_chat_request(*self)
         ignored = endpoints.ignored_fields(*self) if chat is self.payload else {}
-        return _with_misplaced({name: v for name, v in chat.items() if name not in ignored})
+        read = {name: value for name, value in chat.items() if name not in ignored}
+        if isinstance(messages := read.get("messages"), list):
+            read["messages"] = list(map(_with_content, messages))
+        if read.get("tools") == []:
+            del read["tools"]
+        return _with_misplaced(read)
 
 
 def compare(a: Fixture, b: Fixture, exact: bool = False, ignore: Rules = ()) -> list[Section]:
@@ -111,6 +121,15 @@ def verdict(sections: list[Section]) -> str:
     first = sections[0]
     if first.cause == "file":
         return "The files differ."
+    if first.cause == "mode":
+        mode, *others = first.changes
+        differing = {change.path[0] for change in others}
+        calls = "differ" if "calls" in differing else "are the same"
+        answer = "differs" if "answer" in differing else "is the same"
+        return (
+            f"The calling modes differ: {mode.old} and {mode.new}. "
+            f"The calls {calls}, and the answer {answer}."
+        )
     return f"First difference at step {first.step}{first.under}: {VERDICTS[first.cause]}."
 
 
@@ -169,10 +188,15 @@ def raw_changes(old: Any, new: Any, differ: Differ) -> Iterator[Change]:
             yield change
 
 
+def _with_content(message: Any) -> Any:
+    """Return a copy of a message, with the empty `content` that Ollama takes an absent one for."""
+    if not isinstance(message, dict):
+        return message
+    return message | {"content": ""} if message.get("content") is None else message.copy()
+
+
 def _with_misplaced(request: Json) -> Json:
     """Mark each result whose id names another call than its position does. Ids are ignored."""
-    if isinstance(messages := request.get("messages"), list):
-        request["messages"] = [each.copy() if isinstance(each, dict) else each for each in messages]
     for message, results in wire.rounds(messages_of(request)):
         paired = wire.by_call(wire.objects(message.get("tool_calls")), results)
         for position, (at, result) in enumerate(paired.items()):
@@ -207,12 +231,18 @@ def _differs(old: Step | None, new: Step | None) -> bool:
     return bool(_without_counts(replies)) or any(_PLAIN.changes(old.request(), new.request()))
 
 
-def step_pairs(old: list[Step], new: list[Step]) -> Iterator[StepPair]:
-    """Yield the steps that stand for each other, each followed by those that its calls sent."""
+def step_pairs(old: list[Step], new: list[Step]) -> Iterator[tuple[StepPair, bool]]:
+    """Yield the steps that stand for each other, each followed by those that its calls sent.
+
+    A pair with such steps comes again after them, with True, since its results come from them.
+    """
     for pair in zip_longest(old, new):
-        yield pair
-        for _, *inner in _sent_by_calls(*pair):
+        yield pair, False
+        sent = list(_sent_by_calls(*pair))
+        for _, *inner in sent:
             yield from step_pairs(*inner)
+        if sent:
+            yield pair, True
 
 
 def outer_steps(fixture: Fixture) -> list[Step]:
@@ -227,6 +257,8 @@ def _sent_by_calls(*steps: Step | None) -> Iterator[tuple[int, list[Step], list[
 
 
 def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[Section]:
+    if not exact:
+        yield Section(1, "calling", "mode", _mode_changes(a, b, differ))
     yield Section(1, "calls", "loop", _call_changes(a.resumed_calls, b.resumed_calls, differ))
     resumed = _result_changes(a.resumed_calls, b.resumed_calls, True, differ)
     yield Section(1, "results", "tool", resumed)
@@ -238,6 +270,39 @@ def _sections(a: Fixture, b: Fixture, differ: Differ, exact: bool) -> Iterator[S
             endings += differ.changes(then.type, now.type, ("error",))
         pair = (old[-1], new[-1]) if new else (None, None)
         yield Section(new[-1].number if new else 1, "ending", "ending", endings, pair=pair)
+
+
+def _mode_changes(a: Fixture, b: Fixture, differ: Differ) -> list[Change]:
+    """If two runs call tools in different modes, return that, and how their outcomes differ."""
+    if not (a.chats and b.chats):
+        return []
+    requests = [each.chats[0].request() for each in (a, b)]
+    old, new = map(mode_name, requests)
+    if old == new or not all(map(offered_tools, requests)):
+        return []
+    then, now = ({"calls": _calls_made(each), "answer": _answer(each)} for each in (a, b))
+    return [Change(("calling",), old, new), *differ.changes(then, now)]
+
+
+def _calls_made(fixture: Fixture) -> list[Json]:
+    made = (record for step in fixture.chats for record in step.results)
+    return [{"name": record.name, "arguments": record.arguments} for record in made]
+
+
+def _answer(fixture: Fixture) -> str:
+    last = fixture.chats[-1]
+    return "".join(record.content for record in last.results) or last.reading.text
+
+
+def one_sided(a: Sequence[Exchange], b: Sequence[Exchange]) -> list[tuple[Side, Finding]]:
+    """Return the findings that only one of two recordings has, each with its side."""
+    old: list[tuple[Side, Finding]] = [("old", finding) for finding in findings.only_in(a, b)]
+    return old + [("new", finding) for finding in findings.only_in(b, a)]
+
+
+def exchanges_of(fixture: Fixture) -> list[Exchange]:
+    """Return a fixture's steps as the rules for findings read them."""
+    return [step.exchange() for step in fixture.steps]
 
 
 def _step_sections(

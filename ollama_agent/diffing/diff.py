@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .._util import jsonio
 from ..errors import AgentError, FixtureError
+from ..findings import Exchange, Finding
 from ..formats import endpoints
 from ..formats.endpoints import CHAT
 from ..formats.payloads import STDIN, Payload, load_payload, unwrapped
@@ -15,7 +16,7 @@ from ..recording.store import fixtures_in, has_steps, load
 from ..results import Json
 from . import compare, git, standalone
 from .change import Change
-from .compare import Request, Section
+from .compare import Section, Side
 from .jsondiff import Differ
 
 
@@ -41,7 +42,14 @@ class Diff:
     unreadable: dict[str, str] = field(default_factory=dict)
     unchanged: int = 0
     notes: list[str] = field(default_factory=list)
-    """How the inputs were read, and what Ollama ignores in them."""
+    """How the inputs were read."""
+    findings: dict[tuple[Side, Finding], list[str]] = field(default_factory=dict)
+    """Those that only one side has, each with the fixtures in which that is so."""
+
+    def add_findings(self, name: str, old: Sequence[Exchange], new: Sequence[Exchange]) -> None:
+        """Add the findings that only one version of a fixture has."""
+        for found in compare.one_sided(old, new):
+            self.findings.setdefault(found, []).append(name)
 
     @property
     def is_same(self) -> bool:
@@ -71,6 +79,10 @@ class Diff:
             change = {"part": shared.part, **shared.change.as_json()}
             return change | {"count": len(shared.fixtures), "fixtures": shared.fixtures}
 
+        findings = [
+            {"side": side, **finding.as_json(), "fixtures": list(filter(None, names))}
+            for (side, finding), names in self.findings.items()
+        ]
         if not self.is_tree:
             changes = [
                 {"step": each.step, "part": each.part, "cause": each.cause} | change.as_json()
@@ -78,7 +90,12 @@ class Diff:
                 for change in each.changes
             ]
             verdict = compare.verdict(self.sections)
-            return {"same": self.is_same, "verdict": verdict, "changes": changes}
+            return {
+                "same": self.is_same,
+                "verdict": verdict,
+                "changes": changes,
+                "findings": findings,
+            }
         return {
             "same": self.is_same,
             "changed": sorted(self.changed, key=lambda name: name not in self.calls),
@@ -88,6 +105,7 @@ class Diff:
             "unchanged": self.unchanged,
             "calls": list(map(described, self.shared_calls())),
             "changes": list(map(described, self.shared_changes())),
+            "findings": findings,
         }
 
 
@@ -108,9 +126,9 @@ def diff(a: Path, b: Path, exact: bool = False, ignore: Sequence[Rule] = ()) -> 
         return _of_trees(a, b, exact, ignore)
     old, new = load(a), load(b)
     sections = compare.compare(old, new, exact, ignore)
-    steps = (step for each in (old, new) for step in each.steps)
-    notes = dict.fromkeys(r for s in steps for r in endpoints.remarks(s.entry.path, s.payload()))
-    return Diff(changed={"": sections} if sections else {}, notes=list(notes))
+    found = Diff(changed={"": sections} if sections else {})
+    found.add_findings("", compare.exchanges_of(old), compare.exchanges_of(new))
+    return found
 
 
 def diff_revision(revision: str, path: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
@@ -146,13 +164,14 @@ def _of_payloads(a: Path, b: Path, exact: bool, ignore: Sequence[Rule]) -> Diff:
         changes += [change._replace(path=("response", *change.path)) for change in replies]
     found = Diff(changed={"": [Section(0, "file", "file", changes)]} if changes else {})
     for at, each in enumerate((old, new)):
-        path, payload = requests[at] if requests else Request(standalone.endpoint(each), {})
+        path = requests[at].path if requests else standalone.endpoint(each)
         if each.form:
             what = "request and response are" if has_replies else "JSON is"
             found.notes.append(f"Reading {each.name} as {each.form}: only its {what} compared.")
         if not exact and path != CHAT:
             found.notes.append(f"Reading {each.name} as {path}. --exact compares it as it is.")
-        found.notes += [f"{each.name}: {remark}" for remark in endpoints.remarks(path, payload)]
+    if requests:
+        found.add_findings("", [Exchange(*requests[0])], [Exchange(*requests[1])])
     return found
 
 
@@ -172,7 +191,8 @@ def _of_trees(
     a: Path, b: Path, exact: bool, ignore: Sequence[Rule], untouched: Collection[str] = ()
 ) -> Diff:
     """Compare the fixtures that have the same path under `a` and `b`, less the `untouched`."""
-    old, new = fixtures_in(a), {k: v for k, v in fixtures_in(b).items() if k not in untouched}
+    old = fixtures_in(a)
+    new = {name: path for name, path in fixtures_in(b).items() if name not in untouched}
     if not (old or new or untouched):
         raise FixtureError(f"There is no fixture in {a} or in {b}. Check the path.")
     tree = Diff(is_tree=True, added=sorted(new.keys() - old), removed=sorted(old.keys() - new))
@@ -188,6 +208,7 @@ def _of_trees(
             tree.unchanged += 1
             continue
         tree.changed[name] = sections
+        tree.add_findings(name, compare.exchanges_of(before), compare.exchanges_of(after))
         if calls := compare.changed_calls(before, after, ignore):
             tree.calls[name] = calls
     return tree

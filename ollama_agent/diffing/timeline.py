@@ -5,11 +5,10 @@ from dataclasses import asdict
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from .. import images
+from .. import findings, images
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
 from ..calling.modes import offered_tools, result_in
-from ..formats import endpoints
 from ..recording.fixture import Fixture, Step
 from ..recording.manifest import CallRecord
 from ..results import Json, Usage
@@ -20,6 +19,7 @@ from .align import common_ends
 from .change import Change
 from .jsondiff import CALL_IDS, Differ
 
+_INHERITED = "The reply is that of an earlier recording."
 _NOT_SETTINGS = ("model", "messages", "tools")
 
 _RELOAD_SECONDS = 1.0
@@ -41,17 +41,17 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
     steps = list[Json]()
     delays = Delays()
     latest = dict[object, list[Json]]()
-    remarked: set[str] = set()
+    seen = findings.Seen()
     for step in fixture.steps:
-        request = endpoints.as_chat_request(step.entry.path, payload := step.payload())
+        exchange = step.exchange()
+        request = exchange.request
         messages = messages_of(request)
         shown = _step(step, request, picture)
         sender = step.entry.nested, step.caller, step.entry.path
         earlier = latest.get(sender, [])
         latest[sender] = messages
-        remarks = endpoints.remarks(step.entry.path, payload)
-        shown["notes"] += [remark for remark in remarks if remark not in remarked]
-        remarked.update(remarks)
+        found = seen.new(findings.of_exchange(exchange))
+        shown["findings"] = [{"step": step.number, **each.as_json()} for each in found]
         shown["delay"] = delays.of(step.number, request, step.reply)
         if step.part and earlier and step is not step.part.steps_since_question[0]:
             shown["added"] = [_message(m, picture) for m in _added_messages(earlier, messages)]
@@ -63,7 +63,9 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
     runs = fixture.outer_parts
     before = fixture.calls_with_steps(0)
     failure = runs[-1].record.error if runs else None
-    error = failure and failure.message if runs else steps and steps[-1]["error"]
+    error = failure.message if failure else None
+    if steps and not runs:
+        error = steps[-1]["error"]
     return {
         "path": str(fixture.path),
         "outcome": "failed" if error and fixture.outcome == "ok" else fixture.outcome,
@@ -77,6 +79,7 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
             _call(record, before.get(record.index, []), True, picture)
             for record in fixture.resumed_calls
         ],
+        "findings": [finding for step in steps for finding in step["findings"]],
         "steps": steps,
     }
 
@@ -164,7 +167,7 @@ def _step(step: Step, request: Json, picture: Callable[[Any], str]) -> Json:
     is_last = part is None or bool(ended and ended.outcome == "ok")
     # A run that ends well with a call has taken its result for the answer.
     if part and calls and step is part.turn.steps[-1] and part.turn.has_answer:
-        calls[0]["is_answer"] = True
+        calls[0] |= {"is_answer": True, "cut_result": None}
     # The error of the last run is the whole timeline's.
     run_error = ended.error if ended and [part] != step.fixture.outer_parts[-1:] else None
     return {
@@ -177,7 +180,7 @@ def _step(step: Step, request: Json, picture: Callable[[Any], str]) -> Json:
         "tools": list(offered_tools(request)),
         "said": [],
         "added": [],
-        "notes": entry.notes + ["The reply is that of an earlier recording."] * entry.inherited,
+        "notes": [*entry.notes, _INHERITED] if entry.inherited else [*entry.notes],
         "thinking": read.thinking,
         "text": read.text,
         "is_answer": is_last and bool(read.text) and not (calls or error),
@@ -212,6 +215,9 @@ def _call(
         "recovered": call.recovered,
         "status": call.status,
         "result": call.content if isinstance(call, CallRecord) else None,
+        "cut_result": call.sent
+        if isinstance(call, CallRecord) and call.sent != call.content
+        else None,
         "pictures": list(map(picture, call.images)),
         "paused": paused,
         "is_answer": False,

@@ -4,7 +4,7 @@ The conversion is for reading and comparing. What is stored, matched and served 
 A request field with no counterpart keeps its name. One that Ollama does not read is left out.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from ..wire.messages import (
     EMBED_FIELDS,
     FIELDS,
     functions_of,
-    ignored_settings,
     messages_of,
     objects,
 )
@@ -60,12 +59,17 @@ _READ = {
     "reasoning reasoning_effort top_logprobs",
     "/v1/completions": f"{_SAMPLING} prompt suffix stream_options",
     "/v1/embeddings": "input dimensions encoding_format",
-    "/v1/responses": "input instructions tools max_output_tokens temperature top_p text "
-    "reasoning truncation",
+    "/v1/responses": "input instructions tools max_output_tokens temperature top_p text reasoning",
     "/v1/messages": "messages system tools max_tokens temperature top_p top_k stop_sequences "
     "thinking output_config",
 }
 """The fields that Ollama acts on, besides `model` and `stream`. It drops any other in silence."""
+SAMPLING_DEFAULTS = {
+    "/v1/chat/completions": ("temperature", "top_p"),
+    "/v1/completions": ("temperature", "top_p"),
+    "/v1/responses": ("temperature",),
+}
+"""The settings that are 1.0 where a request leaves them out. Elsewhere the model's own apply."""
 
 
 def endpoint_of(url_path: str) -> str | None:
@@ -81,16 +85,14 @@ def endpoint_in(url: str) -> str | None:
 
 def ignored_fields(path: str, payload: Json) -> Json:
     """Return the fields of a request that Ollama does not act on at this endpoint."""
-    read = {"model", "stream", "_debug_render_only", *_READ.get(path, "").split()}
-    return {name: v for name, v in payload.items() if path in _READ and name not in read}
-
-
-def remarks(path: str, payload: Json) -> list[str]:
-    """Say what Ollama ignores in a request."""
-    if path == CHAT:
-        return ignored_settings(payload)
-    ignored = (name for name, v in ignored_fields(path, payload).items() if not is_unset(name, v))
-    return [f"Ollama ignores the field {name!r} on {path}." for name in ignored]
+    if path not in _READ:
+        return {}
+    read = {"model", "stream", "_debug_render_only", *_READ[path].split()}
+    match path, payload.get("text"):
+        case "/v1/responses", {"format": {"type": "json_object"}}:
+            read.remove("text")
+    # Go reads a struct's keys in any case.
+    return {name: value for name, value in payload.items() if name.lower() not in read}
 
 
 def is_unset(name: object, value: Any) -> bool:
@@ -219,8 +221,18 @@ def _by_request(request: Json) -> str:
 
 def has_text_arguments(request: Json) -> bool:
     """Whether a call's arguments are JSON text, which `/v1` needs and `/api/chat` refuses."""
-    calls = (call for each in messages_of(request) for call in functions_of(each, "tool_calls"))
-    return any(isinstance(call.get("arguments"), str) for call in calls)
+    return any(isinstance(arguments, str) for arguments in _arguments_in(request))
+
+
+def has_object_arguments(request: Json) -> bool:
+    """Whether a call's arguments are an object, which `/api/chat` needs and `/v1` refuses."""
+    return any(isinstance(arguments, dict) for arguments in _arguments_in(request))
+
+
+def _arguments_in(request: Json) -> Iterator[Any]:
+    for message in messages_of(request):
+        if "tool_calls" in message:
+            yield from (call.get("arguments") for call in functions_of(message, "tool_calls"))
 
 
 def _chunks(body: bytes) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
@@ -18,7 +17,7 @@ from ..tools.calls import MAX_RESULT, Toolbox
 from ..tools.functions import Injected, Source, needs_context
 from ..tools.tool import Tool
 from ..wire.http import SILENCE_SECONDS, Transport
-from ..wire.messages import Message, ignored_settings
+from ..wire.messages import Message
 from ..writes.approval import ApprovalChain, Approver
 from ..writes.memory import UnknownWrite
 from ..writes.policy import WritePolicy
@@ -123,8 +122,11 @@ class Config:
             raise DefinitionError(
                 f"The agent's settings must be UTF-8 JSON values: {error}."
             ) from None
-        for message in ignored_settings({"options": self.options}):
-            warnings.warn(message, stacklevel=5)
+        if self.options:
+            from .. import findings  # Most agents have no options, and start faster without.
+
+            request = findings.Exchange("/api/chat", {"options": dict(self.options)})
+            findings.warn_of(findings.of_request(request), stacklevel=5)
 
     def _context_user(self, toolbox: Toolbox) -> str | None:
         if needs_context(ApprovalChain.of(self.approve).approve):

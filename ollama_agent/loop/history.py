@@ -13,7 +13,7 @@ from ..errors import DefinitionError
 from ..tools.arguments import ArgumentError
 from ..tools.calls import Toolbox
 from ..wire import messages as wire
-from ..wire.messages import ROLES, Message, skipped_role
+from ..wire.messages import ROLES, Message
 
 History = Iterable[Mapping[str, Any]]
 Example = str | os.PathLike[str] | Sequence[Mapping[str, Any]]
@@ -38,7 +38,10 @@ def checked(history: History, name: str = "history") -> list[Message]:
                 f"{name}[{at}] is not a message ({where}: {problem}). Pass a result's `messages`."
             ) from None
         if role.lower() not in ROLES:
-            raise DefinitionError(f"{name}[{at}] would be lost. {skipped_role(role)}")
+            raise DefinitionError(
+                f"{name}[{at}] would be lost. Most chat templates skip the role {role!r}: "
+                f"use one of {', '.join(ROLES)}."
+            )
     return cast(list[Message], messages)
 
 

@@ -13,6 +13,7 @@ from ..tools.functions import injected_parameters, values_for
 from ..tools.invoke import Invocation
 from ..tools.output import OutputSchema, schema_of
 from ..wire import messages as wire
+from ..wire.messages import Message
 from ..writes.approval import Decision, Defer, Deny
 from .config import Config
 from .history import checked
@@ -31,6 +32,8 @@ def prompt_input(config: Config, prompt: str, output: Any, options: Mapping[str,
     if images:
         question["images"] = [Image(image).encoded for image in images]
     earlier = checked(history) if history else []
+    if earlier:
+        _warn_of_mistakes(earlier, question)
 
     choice = options.get("tool_choice") or "auto"
     names = list(config.toolbox)
@@ -47,6 +50,17 @@ def prompt_input(config: Config, prompt: str, output: Any, options: Mapping[str,
         state.phase = "must call"
         state.required = names if choice == "required" else [choice]
     return RunInput(state, schema, options.get("context"), earlier, question)
+
+
+def _warn_of_mistakes(history: list[Message], question: Message) -> None:
+    from .. import findings  # A run with no history starts faster without.
+
+    request = findings.Exchange("/api/chat", {"messages": [*history, question]})
+    found = [
+        each._replace(problem=f"In `history`: {each.problem}")
+        for each in findings.of_request(request)
+    ]
+    findings.warn_of(found, stacklevel=5)
 
 
 def resume_input(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 import httpx
@@ -12,24 +12,40 @@ from starlette.types import Receive, Scope, Send
 from .._util import jsonio
 from .._util.asgi import Refused, log, read_body, while_connected
 from .._util.text import one_line
-from ..errors import FixtureError
+from ..errors import AgentError, FixtureError
+from ..findings import Exchange
 from ..formats import endpoints
 from ..recording.manifest import Entry, Failure
+from ..recording.player import Player
 from ..recording.recorder import Recorder
 from ..results import Json
 from ..wire.host import Host
 from ..wire.http import CONNECT_SECONDS, connect, describe
 from ..wire.reply import Reply
 from . import lookups
+from .report import Reporter
 
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"transfer-encoding", b"upgrade"}
 _NOT_FORWARDED = {*_HOP_BY_HOP, b"host", b"accept-encoding"}
 
 
 class RecordingProxy:
-    """An ASGI app. It counts what it stored by endpoint, and what it did not by request line."""
+    """An ASGI app. It counts what it stored by endpoint, and what it did not by request line.
 
-    def __init__(self, recorder: Recorder, upstream: Host, timeout: float) -> None:
+    Args:
+        entry: Returns what the manifest says of a request to an endpoint.
+        earlier: Answers in place of the server, until a request differs from its own.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        upstream: Host,
+        timeout: float,
+        entry: Callable[[str], Entry] = lambda endpoint: Entry(path=endpoint),
+        earlier: Player | None = None,
+    ) -> None:
+        self.reporter = Reporter()
         self.recorded: Counter[str] = Counter()
         self.unrecorded: Counter[str] = Counter()
         self.answered = 0
@@ -37,6 +53,8 @@ class RecordingProxy:
         self._recorder = recorder
         self._upstream = upstream
         self._timeout = timeout
+        self._entry = entry
+        self._earlier = earlier
         self._client = connect(httpx.AsyncClient, upstream)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -60,6 +78,10 @@ class RecordingProxy:
         except ConnectionError as error:
             log.warning(error)  # The response stays unfinished, so it breaks off as ours did.
 
+    async def aclose(self) -> None:
+        """Close the connections to the server."""
+        await self._client.aclose()
+
     async def _record(self, request: Request, body: bytes, send: Send) -> None:
         path = request.scope["path"]
         payload = None
@@ -70,20 +92,21 @@ class RecordingProxy:
             self._report(request, "its body cannot be read")
             await self._pass_on(await self._forward(request, body), send)
         elif endpoint and payload is not None and not lookups.is_render(payload):
-            streamed = endpoints.is_streamed(endpoint, payload)
-            await self._record_exchange(request, endpoint, body, streamed, send)
+            await self._record_exchange(request, endpoint, body, payload, send)
         else:
             await self._record_lookup(request, body, payload, send)
 
     async def _record_exchange(
-        self, request: Request, endpoint: str, body: bytes, streamed: bool, send: Send
+        self, request: Request, endpoint: str, body: bytes, payload: Json, send: Send
     ) -> None:
-        number = self._recorder.add_request(body, Entry(path=endpoint))
-        received = Reply(streamed=streamed)
+        number = self._recorder.add_request(body, self._entry(endpoint))
+        received = Reply(streamed=endpoints.is_streamed(endpoint, payload))
         started = time.monotonic()
         failure = None
         try:
-            await self._pass_on(await self._forward(request, body), send, received)
+            response = self._played(endpoint, body)
+            received.is_replayed = response is not None
+            await self._pass_on(response or await self._forward(request, body), send, received)
         except (Refused, ConnectionError) as error:
             failure = Failure(type="OllamaError", message=str(error))
             raise
@@ -92,6 +115,22 @@ class RecordingProxy:
             self.recorded[endpoint] += 1
             if not (failure or reply.fault()):
                 self.answered += 1
+            has_reply = not failure and (received.has_ended or reply.last.get("done"))
+            exchange = Exchange(endpoint, payload, reply if has_reply else None)
+            self.reporter.report(f"Step {number}", exchange)
+
+    def _played(self, endpoint: str, body: bytes) -> httpx.Response | None:
+        """Return the earlier recording's response, for as long as that recording matches."""
+        player = self._earlier
+        if player is None or player.misses:
+            return None
+        try:
+            status, content, kind, _ = player.play(player.take(body, "proxy", endpoint), body)
+        except AgentError:
+            return None
+        return httpx.Response(
+            status or 502, headers={"content-type": kind}, stream=httpx.ByteStream(content)
+        )
 
     async def _record_lookup(
         self, request: Request, body: bytes, payload: Json | None, send: Send

@@ -12,12 +12,14 @@ from .._util import jsonio
 from .._util.asgi import Refused, log, read_body
 from .._util.text import one_line
 from ..errors import AgentError
+from ..findings import Exchange
 from ..formats import endpoints
 from ..recording.player import Player
 from ..recording.rules import Rule
 from ..recording.store import load
 from ..results import Json
 from . import lookups
+from .report import Reporter
 
 
 def replaying(fixture: Path, ignore: Iterable[Rule]) -> ASGIApp:
@@ -27,13 +29,20 @@ def replaying(fixture: Path, ignore: Iterable[Rule]) -> ASGIApp:
     player = Player(load(fixture), ignore=ignore, how_to_record=how_to_record)
     # The guard in front has already refused foreign origins.
     return CORSMiddleware(
-        _ReplayingProxy(player), allow_origins=["*"], allow_methods=["*"], allow_headers=["*"]
+        ReplayingProxy(player, reuse=True),
+        allow_origins=["*"],
+        allow_methods=["*"],
+        allow_headers=["*"],
     )
 
 
-class _ReplayingProxy:
-    def __init__(self, player: Player) -> None:
+class ReplayingProxy:
+    """An ASGI app that answers from a player. With `reuse`, a step may be served many times."""
+
+    def __init__(self, player: Player, reuse: bool) -> None:
         self._player = player
+        self._reuse = reuse
+        self._reporter = Reporter()
         self._answers = lookups.Answers(player.fixture)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -45,16 +54,18 @@ class _ReplayingProxy:
         except ValueError as error:
             raise Refused(400, f"Cannot read the request: {error}.") from None
         if endpoint and not lookups.is_render(payload):
-            await self._play(endpoint, body)(scope, receive, send)
+            await self._play(endpoint, body, payload)(scope, receive, send)
         else:
             await self._look_up(path, payload)(scope, receive, send)
 
-    def _play(self, endpoint: str, sent: bytes) -> Response:
+    def _play(self, endpoint: str, sent: bytes, payload: Json) -> Response:
         try:
-            step = self._player.take(sent, "proxy", endpoint, reuse=True)
+            step = self._player.take(sent, "proxy", endpoint, reuse=self._reuse)
         except AgentError as error:
             log.warning(error)
+            self._reporter.report("That request", Exchange(endpoint, payload))
             raise Refused(400, str(error)) from None
+        self._reporter.report(f"Step {step.number}", step.exchange())
         if step.entry.error and not step.response_body:
             raise Refused(502, step.entry.error.message)
         status, body, content_type, failure = self._player.play(step, sent)

@@ -120,8 +120,8 @@ class Probe:
             found = Template(lost=() if _SYSTEM in prompt else ("system text",))
         return replace(info, template=found, loses_calling=bool(found.lost))
 
-    def check_can_render(self, model: str) -> Effects[None]:
-        """Raise `OllamaError` unless the server can show the prompts of this model."""
+    def check_can_render(self, model: str) -> Effects[ModelInfo]:
+        """Return a model's basics, or raise `OllamaError` if the server cannot show its prompts."""
         if error := (yield from self.ask("/api/version")).get("error"):
             raise OllamaError(error)
         info, shown = yield from self.basics(model)
@@ -131,6 +131,7 @@ class Probe:
             raise OllamaError(
                 f"Ollama {info.version} cannot show prompts. Upgrade to 0.11.5 or later."
             )
+        return info
 
     def render(self, payload: Json) -> Effects[str]:
         """Return the prompt for `payload`. A server that cannot render would answer it instead."""

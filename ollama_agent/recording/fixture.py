@@ -22,6 +22,7 @@ from ..calling.modes import read_recorded, result_in
 from ..calling.protocol import Expected, ParsedReply
 from ..calling.text_calls import as_object
 from ..errors import FixtureError
+from ..findings.exchange import CutResult, Exchange
 from ..formats import endpoints
 from ..results import Json
 from ..tools.calls import CallState, append_round, identify
@@ -95,6 +96,19 @@ class Step:
     def request(self) -> Json:
         """Return the request in the shape of `/api/chat`, whichever endpoint it went to."""
         return endpoints.as_chat_request(self.entry.path, self.payload())
+
+    def exchange(self) -> Exchange:
+        """Return the step as the rules for findings read it."""
+        has_reply = self.is_finished and not self.entry.error
+        # A final tool's result is the answer, which no model reads.
+        is_read = self.part and not (self.part.turn.has_answer and self is self.part.turn.steps[-1])
+        cut = [
+            CutResult(record.name, len(record.content), record.limit)
+            for record in (self.results if is_read else [])
+            if record.sent != record.content
+        ]
+        reply = self.reply if has_reply else None
+        return Exchange(self.entry.path, self.payload(), reply, self.part is not None, cut)
 
     def playable(self) -> bytes:
         """Return the response as a server would send it: a reindented stream is lines again."""
@@ -568,5 +582,10 @@ def _match(earlier: _Exchange, later: _Exchange) -> _Match | None:
 def _paired_record(index: int, call: CallState, result: Json) -> CallRecord:
     content = str(result.get("content") or "")
     return CallRecord.model_construct(
-        index=index, name=call.name, arguments=call.arguments, status="ok", content=content
+        index=index,
+        name=call.name,
+        arguments=call.arguments,
+        status="ok",
+        content=content,
+        limit=len(content),  # Another client sent all that we see of it.
     )

@@ -12,13 +12,14 @@ from typing import NamedTuple
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import plural
+from ..calling.modes import result_in
 from ..diffing.change import Change, JsonPath
 from ..diffing.jsondiff import NOWHERE, Differ, Place, Profile
 from ..errors import AgentError, DefinitionError, FixtureError, ReplayMismatch
 from ..formats.endpoints import CHAT, decode_request, response_suffix
 from ..quirks.model import ModelInfo
 from ..results import Json, RunTools
-from ..wire.messages import is_streamed
+from ..wire.messages import is_streamed, messages_of
 from . import format1
 from .fixture import Caller, Fixture, Part, Step
 from .manifest import FORMAT, Failure
@@ -30,6 +31,10 @@ from .substitute import Substitutes, with_values
 THREAD_ADVICE = (
     "If a tool sends it from a thread of its own, start that thread's work through "
     "`contextvars.copy_context().run`, and record again."
+)
+RESULT_ADVICE = (
+    "If that part of the result differs on every run, as a time does, recording again cannot "
+    "help: give `ignore` a pattern for it."
 )
 _CHANGES_SHOWN = 3
 _CONTENT_TYPES = {
@@ -343,6 +348,9 @@ class Player:
         changes, number = min(compared, key=lambda pair: len(pair[0]))
         # A first request holds none of our own text.
         lines = _describe(path, number, list(map(self._without_secrets, changes)))
+        messages = messages_of(request.payload)
+        if any(_is_in_result(change, messages) for change in changes):
+            lines.append(RESULT_ADVICE)
         return self.mismatch(*lines, may_be_upgrade=number > 1)
 
 
@@ -358,6 +366,13 @@ def incomplete(path: Path, steps: int) -> FixtureError:
         f"{path} is incomplete: its run was interrupted after {plural(steps, 'step')}. "
         "Go on with `ollama-agent fork`, or record it again."
     )
+
+
+def _is_in_result(change: Change, messages: list[Json]) -> bool:
+    match change.path:
+        case ("messages", int(at), "content", *_) if at < len(messages):
+            return result_in(messages[at]) is not None
+    return False
 
 
 def _describe(path: Path, number: int, changes: list[Change]) -> list[str]:

@@ -2,15 +2,17 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from .._util import jsonio
-from .._util.secrets import unescaped_name
+from .._util.secrets import Secrets, unescaped_name
 from .._util.swap import Swap
+from ..calling.in_json import quoted
 from ..errors import DefinitionError
+from ..wire import messages as wire
 from .fixture import Bodies, Fixture
 from .manifest import Manifest
 
@@ -88,12 +90,16 @@ def _swapped(fixture: Fixture, pairs: dict[str, str]) -> Fixture:
         return fixture
     swap = Swap(pairs, is_whole=True)
     manifest = _swapped_manifest(fixture.manifest, swap, repr(min(pairs)), swap)
-    # With a value of another length, a long result is cut elsewhere.
-    results = {}
-    for old, new in zip(fixture.records, Fixture(fixture.path, manifest).records, strict=True):
+    # With a value of another length, a long result or a repeated question is cut elsewhere.
+    swapped = Fixture(fixture.path, manifest)
+    cuts = {}
+    for old, new in zip(fixture.records, swapped.records, strict=True):
         if old.content != new.content and swap.text(old.sent) != new.sent:
-            results[old.sent] = new.sent
-    in_requests = Swap(pairs | results, is_whole=True)
+            cuts[old.sent] = new.sent
+    for then, now in zip(_quoted_questions(fixture), _quoted_questions(swapped), strict=True):
+        if swap.text(then) != now:
+            cuts[then] = now
+    in_requests = Swap(pairs | cuts, is_whole=True)
     bodies = [
         Bodies(
             in_requests.body(step.request_body, joined=()),
@@ -103,6 +109,14 @@ def _swapped(fixture: Fixture, pairs: dict[str, str]) -> Fixture:
         for step in fixture.steps
     ]
     return Fixture(fixture.path, manifest, bodies)
+
+
+def _quoted_questions(fixture: Fixture) -> Iterator[str]:
+    """Yield each question of a fixture's runs, as the loop repeats it to the model."""
+    for part in fixture.parts:
+        for message in (*part.record.history, part.record.question):
+            if message.get("role") == "user" and isinstance(message.get("content"), str):
+                yield quoted(wire.user(message["content"]), Secrets())
 
 
 def _swapped_manifest(manifest: Manifest, swap: Swap, what: str, in_json: Swap) -> Manifest:

@@ -87,19 +87,30 @@ def edited(before: Fixture, after: Fixture) -> Json:
 def comparison(a: Fixture, b: Fixture) -> Json:
     """Return both runs, and the changes between them."""
     sections = compare.compare(a, b)
-    pairs = [*compare.step_pairs(*map(compare.outer_steps, (a, b)))]
-    changes: dict[compare.StepPair, list[Json]] = {pair: [] for pair in [(None, None), *pairs]}
+    places = list(compare.step_pairs(compare.outer_steps(a), compare.outer_steps(b)))
+    whole = (None, None), False
+    changes: dict[tuple[compare.StepPair, bool], list[Json]] = {
+        each: [] for each in [whole, *places]
+    }
     for section in sections:
+        comes_later = section.part in ("results", "ending") and (section.pair, True) in changes
         for change in section.changes:
             hunks = [hunk._asdict() for hunk in change.hunks()]
             described = {"part": section.part, "path": printable(change.where), "hunks": hunks}
-            changes[section.pair].append(described)
+            changes[section.pair, comes_later].append(described)
+    one_sided = compare.one_sided(compare.exchanges_of(a), compare.exchanges_of(b))
     return {
         "verdict": compare.verdict(sections),
-        "changes": changes[None, None],
+        "findings": [{"side": side, **finding.as_json()} for side, finding in one_sided],
+        "changes": changes[whole],
         "pairs": [
-            {"steps": [step and step.number for step in pair], "changes": changes[pair]}
-            for pair in pairs
+            {
+                "steps": [step and step.number for step in pair],
+                "changes": changes[pair, is_after_inner],
+                "is_after_inner": is_after_inner,
+            }
+            for pair, is_after_inner in places
+            if changes[pair, is_after_inner] or not is_after_inner
         ],
         "runs": [run(a), run(b)],
     }
@@ -160,6 +171,7 @@ def _problems(view: Json) -> list[Json]:
             problem = statuses.problem(call["status"])
             if problem and call["result"] is not None:
                 texts.append(f"{one_line(call['name'])} {problem}. {one_line(call['result'])}")
+        texts += [finding["text"] for finding in step["findings"]]
         found += [{"step": step["step"], "text": text} for text in texts]
     if view["error"]:
         last = {"step": len(view["steps"]), "text": view["error"]}

@@ -10,7 +10,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 
-from .. import examples
+from .. import examples, findings
 from .._util import jsonio
 from .._util.asgi import JsonResponse, Refused, while_connected
 from .._util.effects import Effects, acomplete
@@ -18,6 +18,7 @@ from ..agent import Agent
 from ..diffing import standalone
 from ..errors import AgentError, FixtureError
 from ..evals.report import EVALUATION, load_evaluation
+from ..findings.prompt import of_prompt
 from ..formats import endpoints
 from ..quirks.probe import Probe
 from ..recording.fixture import Bodies, Fixture, Step
@@ -169,18 +170,19 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
     after = standalone.of_step(
         Entry(path=path, status=reply.status), Bodies(body, reply.body, streamed)
     )
-    return reports.edited(before, after) | {
-        "response": reply.body.decode(errors="replace"),
-        "warnings": endpoints.remarks(path, payload),
-    }
+    return reports.edited(before, after) | {"response": reply.body.decode(errors="replace")}
 
 
 def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
-    """Return the prompt that the model's template makes of an edited request."""
-    probe = Probe(server)
-    request = endpoints.as_chat_request(old.entry.path, payload)
-    yield from probe.check_can_render(str(request.get("model")))
-    return {"prompt": (yield from probe.render(request)), "is_converted": not old.is_chat}
+    """Return the prompt that the model's template makes of an edited request, and its findings."""
+    edited = findings.Exchange(old.entry.path, payload, is_ours=old.part is not None)
+    prompt, in_prompt = yield from of_prompt(Probe(server), edited)
+    found = findings.Seen().new([*findings.of_request(edited), *in_prompt])
+    return {
+        "prompt": prompt,
+        "is_converted": not old.is_chat,
+        "findings": [finding.as_json() for finding in found],
+    }
 
 
 class _Folders:

@@ -57,6 +57,11 @@ class FixtureScope(Scope):
         return mismatches + self._failures
 
     @property
+    def is_used(self) -> bool:
+        """Whether anything has asked for the fixture, to play it or to record it."""
+        return self._named is not None
+
+    @property
     def differs(self) -> bool:
         return any(isinstance(miss, ReplayMismatch) for miss in self.misses)
 
@@ -101,10 +106,14 @@ class FixtureScope(Scope):
                 self._recorder = Recorder(self.path, ignore=ignore, substitute=substitute)
             return self._recorder
 
+    def fail(self, message: str) -> None:
+        """Fail the test with this message, and keep its older fixture."""
+        self._failures.append(FixtureError(message))
+
     def check(self) -> None:
         """Check that a test whose own code has passed did all that was recorded, and no more."""
-        is_used = self._player or _is_readable(self.path)
-        if not self.misses and is_used and (player := self.player()):
+        has_fixture = self._player or _is_readable(self.path)
+        if not self.misses and has_fixture and (player := self.player()):
             try:
                 player.check_all_used()
             except ReplayMismatch as error:

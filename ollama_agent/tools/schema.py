@@ -1,6 +1,6 @@
 """Rewrite a JSON Schema so that its meaning survives Ollama's fixed structs, and its grammar."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
@@ -24,7 +24,7 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
-_WORDING = {
+WORDING = {
     "default": "default {}",
     "minimum": "at least {}",
     "maximum": "at most {}",
@@ -131,7 +131,7 @@ def _describe_properties(schema: Json) -> Json:
 def _describe(schema: Json, is_required: bool) -> Json:
     plain = _without_null(schema)
     notes = ["may be null"] if is_required and plain != schema else []
-    for keyword, wording in _WORDING.items():
+    for keyword, wording in WORDING.items():
         value = plain.get(keyword)
         is_idle = value is None or (keyword != "default" and value is False) or value == {}
         if not is_idle and not (keyword == "additionalProperties" and value is True):
@@ -166,21 +166,6 @@ def as_served(schema: Json) -> Json:
     """Return what is left of a schema once Ollama has decoded it. `items` passes unfiltered."""
     kept = {key: schema[key] for key in KEPT if key in schema and key != "items"}
     return map_children(kept, as_served) | {k: v for k, v in schema.items() if k == "items"}
-
-
-def dropped_keywords(schema: Any, path: str) -> Iterator[tuple[str, str, bool]]:
-    """Yield each keyword that Ollama drops: where, which, and whether words restate it."""
-    if not isinstance(schema, dict):
-        return
-    for keyword, value in schema.items():
-        is_idle = value is None or (keyword == "additionalProperties" and isinstance(value, bool))
-        if keyword not in (*KEPT, *_NOISE) and not is_idle:
-            wording = (_WORDING.get(keyword) or str(keyword)).partition(" {}")[0]
-            yield path, keyword, wording in str(schema.get("description", ""))
-    for name, child in fields(schema.get("properties")).items():
-        yield from dropped_keywords(child, f"{path}.{name}")
-    for option in schema.get("anyOf") or ():
-        yield from dropped_keywords(option, path)
 
 
 def with_types(schema: Json) -> Json:

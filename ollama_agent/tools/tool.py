@@ -152,7 +152,7 @@ class Tool(Generic[P, R]):
     ) -> "Tool[..., R]":
         """Make a tool with a hand-written schema. `handler` gets the arguments by keyword."""
         if problem := misplaced_schema(definition):
-            raise DefinitionError(f"Cannot use this tool definition. {problem}")
+            raise DefinitionError(f"Cannot use this tool definition. {' '.join(problem)}")
         described = copy.deepcopy(definition.get("function", definition))
         parameters = described.get("parameters") or {"type": "object", "properties": {}}
         options.setdefault("description", described.get("description", ""))

@@ -1,6 +1,6 @@
-"""The shape of `/api/chat` requests: how to build them, read anyone's, and see what is ignored."""
+"""The shape of `/api/chat` requests: how to build them, and how to read anyone's."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, TypeVar, cast
 
 from typing_extensions import TypedDict
@@ -13,18 +13,6 @@ FIELDS = {
     *("truncate", "shift", "logprobs", "top_logprobs", "_debug_render_only"),
 }
 EMBED_FIELDS = {"model", "input", "dimensions", "truncate", "options", "keep_alive"}
-_OPTIONS = {
-    *("seed", "temperature", "top_k", "top_p", "min_p", "typical_p", "stop", "num_predict"),
-    *("repeat_last_n", "repeat_penalty", "presence_penalty", "frequency_penalty", "num_keep"),
-    *("num_ctx", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),
-    "draft_num_predict",
-}
-_INSTEAD = {
-    "max_tokens": "use the option `num_predict`",
-    "tool_choice": "`Agent.run(tool_choice=...)` enforces it",
-    **dict.fromkeys(_OPTIONS, "put it inside `options`"),
-    **dict.fromkeys(FIELDS, "put it outside `options`"),
-}
 
 
 class Function(TypedDict):
@@ -71,7 +59,7 @@ class Message(TypedDict):
     """The writes that the agents inside the call made, if the result has a `status`."""
 
 
-_OUR_KEYS = frozenset({"status", "key", "unknown_writes", "made_writes"})
+OUR_KEYS = frozenset({"status", "key", "unknown_writes", "made_writes"})
 
 
 def system(text: str) -> Message:
@@ -113,9 +101,9 @@ def with_content(message: Message, text: str) -> Message:
 
 def as_sent(message: Message) -> Message:
     """Return a message without the keys that are ours."""
-    if _OUR_KEYS.isdisjoint(message):
+    if OUR_KEYS.isdisjoint(message):
         return message
-    return cast(Message, {key: value for key, value in message.items() if key not in _OUR_KEYS})
+    return cast(Message, {key: value for key, value in message.items() if key not in OUR_KEYS})
 
 
 def answered_calls(messages: Iterable[Message]) -> Iterator[tuple[Function, Message]]:
@@ -170,37 +158,15 @@ def objects(value: Any) -> list[dict[str, Any]]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def ignored_settings(payload: Mapping[str, Any], read: Container[str] = FIELDS) -> list[str]:
-    """Return a warning for each field or option of a payload that Ollama would ignore."""
-    options = payload.get("options")
-    ignored = [("field", name) for name in payload if name not in read]
-    if isinstance(options, Mapping):
-        ignored += [("option", name) for name in options if name not in _OPTIONS]
-    misplaced = [
-        found for tool in objects(payload.get("tools")) if (found := misplaced_schema(tool))
-    ]
-    roles = {str(message.get("role")).lower() for message in messages_of(payload)}
-    instead = _INSTEAD if read is FIELDS else {}
-    return [*misplaced, *map(skipped_role, sorted(roles - set(ROLES)))] + [
-        f"Ollama ignores the {kind} {name!r}: {instead.get(name, 'check its spelling')}."
-        for kind, name in ignored
-    ]
-
-
-def misplaced_schema(tool: Mapping[str, Any]) -> str | None:
-    """Say why the model would get this tool without its description or parameters, if it would."""
+def misplaced_schema(tool: Mapping[str, Any]) -> tuple[str, str] | None:
+    """Say why the model would get a tool without its description or parameters, and the fix."""
     function = tool.get("function", tool)
     if not isinstance(function, Mapping):
-        return "A tool's `function` must be an object."
+        return "`function` is not an object.", "Give one, with `name` and `parameters`."
     for key in ("parameters", "description", "required"):
         if key in tool and function is not tool and key not in function:
-            return f"Ollama ignores `{key}` beside `function`: move it inside."
+            return f"Ollama ignores `{key}` beside `function`.", "Move it inside."
     for key in ("input_schema", "inputSchema", "properties", "arguments", "params"):
         if key in function and "parameters" not in function:
-            return f"Ollama ignores a tool's `{key}`: give its JSON Schema as `parameters`."
+            return f"Ollama ignores a tool's `{key}`.", "Give its JSON Schema as `parameters`."
     return None
-
-
-def skipped_role(role: str) -> str:
-    """Return the warning for a message whose role Ollama does not know."""
-    return f"Most chat templates skip the role {role!r}: use one of {', '.join(ROLES)}."

@@ -32,12 +32,16 @@ def test_explain_names_each_loss(server, make, cli, tmp_path):
     first = cli("explain", tmp_path, "--host", server.url).stdout
     assert "{plus Add. {object <nil> <nil>}}" in first
     assert "The tools are garbled" in first
-    assert "drops `default` from bounded.count; its description restates it" in first
+    assert "`default`" not in first  # Its description restates it.
     second = json.loads(
         cli("explain", tmp_path, "--step", 2, "--host", server.url, "--json").stdout
     )
-    assert "The tool plus is missing: the template does not show it here." in second["lost"]
-    assert "The call to plus is hidden: the template does not show it." in second["lost"]
+    assert [each["rule"] for each in second["findings"]] == [
+        "missing-tool",
+        "missing-tool",
+        "hidden-call",
+    ]
+    assert "The tool 'plus' is missing" in second["lost"][0]
     assert len(server.requests) == 2
 
 
@@ -124,10 +128,9 @@ def test_explain_sees_through_a_renamed_tool_to_what_is_really_lost(server, expl
     messages = [{"role": "user", "content": "Hi"}, {"role": "ipython", "content": "3"}]
     tools = [tool(resolve, name="resolve-id").schema]
     shown = explain({"model": "m", "messages": messages, "tools": tools})
-    assert json.loads(shown.stdout)["lost"] == [
-        "Most chat templates skip the role 'ipython': use one of system, user, assistant, tool.",
-        "The choices of resolve-id.kind are not in the prompt.",
-        "The text of messages[1] (ipython) is not in the prompt.",
+    assert [each["problem"] for each in json.loads(shown.stdout)["findings"]] == [
+        "Most chat templates skip messages[1], whose role is 'ipython'.",
+        "The choices of 'resolve-id.kind' are not in the prompt.",
     ]
 
 

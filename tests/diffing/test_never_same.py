@@ -259,7 +259,7 @@ def test_a_setting_that_an_endpoint_drops_is_pointed_out(diff, cli, tmp_path, se
 def test_a_setting_in_the_wrong_place_is_pointed_out(diff):
     found = diff(CHAT | {"options": {"temperature": 0}}, CHAT | {"temperature": 0})
     assert "temperature (Ollama ignores it on /api/chat)" in found.stdout
-    assert "put it inside `options`" in found.stderr
+    assert "put it inside `options`" in found.stdout
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,13 @@ def test_a_value_that_is_none_is_refused_before_anything_is_written(tmp_path, va
 @pytest.mark.parametrize(
     ("old", "text", "new"),
     [
-        ("79", "79 179 790 A79 79th", "_ 179 790 A_ _th"),
+        ("79", "79 179 790 A79 79th", "_ 179 790 A79 79th"),
+        (
+            "12",
+            "12.50 3.12 AB12C 12,500 10:12 2027-12-01",
+            "12.50 3.12 AB12C 12,500 10:12 2027-12-01",
+        ),
+        ("12", "#12, ORD-12 order_12 /12/ [12, 13] 12.", "#_, ORD-_ order__ /_/ [_, 13] _."),
         ("/app", "/app/a /srv/app /apple file:///app \\n/app", "_/a /srv/app /apple file://_ \\n_"),
         ("2020-01-01", "2020-01-01T10:00 今天2020-01-01", "_T10:00 今天_"),
     ],

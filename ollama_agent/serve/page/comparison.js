@@ -48,21 +48,25 @@ function spans(pairs, differs) {
 const numberOf = ({ steps }) => steps[1] ?? steps[0];
 
 export async function comparisonView({ name, with: other, step: wanted }, canSend) {
-  const { verdict, changes, pairs, runs } = await get("diff", { a: name, b: other });
+  const { verdict, findings, changes, pairs, runs } = await get("diff", { a: name, b: other });
   const names = [name, other];
   const labels = shortNames(names);
 
+  const isTaken = (pair) => pair.steps[1] === null && pairs.some(({ steps }) => steps[1] === pair.steps[0]);
   const pairRow = (pair) => {
     const [number, steps] = [numberOf(pair), runs.map((run, side) => run.steps[pair.steps[side] - 1])];
+    if (pair.is_after_inner) return el("section", "compared", el("h3", "", `Results of step ${number}`), changeList(pair.changes));
     const caller = (steps[1] ?? steps[0]).called_by;
     const cards = steps.map((step, side) => {
       if (step) return fixtureCard(labels[side], names[side], step, canSend);
       return el("p", "absent note", `${labels[side]} has no ${caller ? "such step" : `step ${number}`}.`);
     });
     const inside = caller && el("span", "muted", `, inside a call of step ${caller.step}`);
-    const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}`), inside);
+    // Each side numbers its own steps, so a number alone could name two.
+    const side = steps[1] ? "" : ` of ${labels[0]}`;
+    const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}${side}`), inside);
     const node = el("section", caller ? "compared inner" : "compared", title, changeList(pair.changes), el("div", "pair", cards));
-    return set(node, { id: `step-${number}`, tabIndex: -1 });
+    return set(node, { id: isTaken(pair) ? `step-${number}-first` : `step-${number}`, tabIndex: -1 });
   };
   const differs = (pair) => pair.changes.length > 0 || pair.steps.includes(null) || numberOf(pair) === Number(wanted);
   let hasDiffered = changes.length > 0;
@@ -78,6 +82,7 @@ export async function comparisonView({ name, with: other, step: wanted }, canSen
   return [
     heading(set(el("span", "", verdict), { id: "verdict" }), comparePicker(name, other)),
     el("div", "pair", runs.map((run, side) => outcome(names[side], labels[side], run))),
+    findings.map(({ side, text }) => el("p", "note warn", `Only in ${labels[side === "old" ? 0 : 1]}: ${text}`)),
     changeList(changes),
     rows,
   ];

@@ -5,12 +5,12 @@ import { changeList } from "./comparison.js";
 import { button, code, el, errorBox, indented, link, set, settle } from "./dom.js";
 import { href } from "./route.js";
 import { heading } from "./run.js";
-import { recordedCard } from "./step.js";
+import { findingRow, recordedCard } from "./step.js";
 
 // Edits outlast a visit to another view.
 const drafts = new Map();
 
-function replies({ verdict, runs, pairs: [{ changes }], warnings, response }, recorded) {
+function replies({ verdict, runs, pairs: [{ changes }], response }, recorded) {
   const cards = [["Recorded", recorded], ["New", response]].map(([title, body], side) => {
     const { card, addJson } = recordedCard(title, { ...runs[side].steps[0], said: [] });
     addJson("Response JSON", () => body);
@@ -18,15 +18,14 @@ function replies({ verdict, runs, pairs: [{ changes }], warnings, response }, re
   });
   return [
     el("h3", "", verdict),
-    warnings.map((warning) => el("p", "note warn", warning)),
     el("div", "pair", cards),
     changeList(changes),
   ];
 }
 
-function renderedPrompt({ prompt, is_converted }) {
+function renderedPrompt({ prompt, is_converted, findings }) {
   const note = is_converted && el("p", "note", "This is the prompt of the /api/chat request that says the same.");
-  return [el("h3", "", "Rendered prompt"), note, code(prompt)];
+  return [el("h3", "", "Rendered prompt"), note, findings.map(findingRow), code(prompt)];
 }
 
 export async function editorView({ name, edit }, leaving) {

@@ -14,9 +14,13 @@ export const callRow = ({ text, recovered }) => row(recovered ? "recovered" : "c
 
 const pictureRow = (src) => row("image", set(el("img"), { src, alt: "An image in the conversation" }), "picture");
 
-export function resultRows({ status, result, pictures = [], is_answer }) {
+export const findingRow = ({ text }) => row("finding", text, "pending");
+
+// A result that was cut is shown as the model got it.
+export function resultRows({ status, result, cut_result, pictures = [], is_answer }) {
   const label = is_answer ? "answer" : status === "ok" ? "result" : status;
-  return [row(label, result, `result ${status}`), ...pictures.map(pictureRow)];
+  const uncut = cut_result ? [fold("The result before it was cut", "", () => el("div", "content", result))] : [];
+  return [row(label, cut_result ?? result, `result ${status}`), ...uncut, ...pictures.map(pictureRow)];
 }
 
 export function stepCard(title) {
@@ -56,6 +60,7 @@ export function recordedCard(title, step, cardOf) {
     ...step.calls.flatMap((call) => recordedCallRows(call, cardOf)),
     step.error && row("error", step.error, "failed"),
     step.run_error && step.run_error !== step.error && row("run ended", step.run_error, "failed"),
+    ...step.findings.map(findingRow),
   ];
   parts.body.append(...rows.filter(Boolean));
   return parts;
