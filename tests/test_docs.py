@@ -55,6 +55,19 @@ def test_offline_commands(cli, server, monkeypatch):
     assert cli(*shlex.split(command)[2:]).stdout.startswith(output)
 
 
+def test_the_findings_of_the_faulty_payload(cli):
+    Path("request.json").write_text(blocks("findings", "json")[0])
+    command, _, output = blocks("findings", "console")[0].partition("\n")
+    assert cli(*shlex.split(command)[2:]).stdout.endswith(output)
+
+
+def test_every_rule_is_listed():
+    source = "".join(file.read_text() for file in ROOT.glob("ollama_agent/findings/*.py"))
+    rules = set(re.findall(r'Finding\(\s*"([a-z-]+)"', source))
+    table = PAGES["findings"].read_text().partition("## The rules")[2]
+    assert set(re.findall(r"`([a-z]+(?:-[a-z]+)+)`", table)) == rules
+
+
 @pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -103,7 +103,7 @@ def _kind_of(value: Any) -> str:
 
 def format_beside_tools(exchange: Exchange) -> Iterator[Finding]:
     """Find a grammar that leaves no room for a call. Our agents send both only to end the calls."""
-    has_both = exchange.request.get("format") and exchange.tools
+    has_both = exchange.request.get("format") and exchange.request.get("tools")
     if has_both and not (exchange.is_ours or asks_for_call_as_text(exchange)):
         field = "The response format" if exchange.is_openai else "`format`"
         yield Finding(

@@ -20,6 +20,8 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
 }
+_WITH_SOME_TOOL = {"tools": [{"function": {"name": "some_tool"}}]}
+"""The parser takes a text for a call only if the request has offered a tool."""
 _ASK_AGAIN = "Ask again at a low temperature, or use an `Agent`, which recovers from this."
 _VALIDATE = "Check each call before it runs, and send what is wrong back as its result."
 
@@ -62,7 +64,9 @@ def _loss_by_cut(exchange: Exchange, reply: Reply) -> str | None:
 def lost_call(exchange: Exchange) -> Iterator[Finding]:
     """Find a call that the server swallowed, returned as text, or read as another."""
     reply = _whole_reply(exchange)
-    if reply is None or not exchange.tools or asks_for_call_as_text(exchange):
+    # A response on its own has an empty request, which may have offered any tool.
+    may_call = exchange.request.get("tools") or not exchange.payload
+    if reply is None or not may_call or asks_for_call_as_text(exchange):
         return
     tokens = reply.usage.output_tokens
     if not (reply.calls or reply.text.strip()):
@@ -84,7 +88,7 @@ def _misread(exchange: Exchange, reply: Reply) -> Iterator[Finding]:
     # Imported here, since a `Client` seldom needs the parser, and starts faster without it.
     from ..calling.modes import read_recorded
 
-    read = read_recorded(exchange.request, reply)
+    read = read_recorded(exchange.request if exchange.tools else _WITH_SOME_TOOL, reply)
     served = [call["function"]["name"] for call in reply.calls]
     if not read.is_malformed and [call.name for call in read.calls] == served:
         return
