@@ -230,23 +230,23 @@ class _Replaying:
         return self._current[1].marked.substitute if self._current else {}
 
     @pytest.fixture
-    def ollama_host(
-        self, request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch
-    ) -> Generator[str, None, None]:
+    def ollama_host(self, request: pytest.FixtureRequest) -> Generator[str, None, None]:
         """The URL of a server that replays or records this test's fixture. It sets OLLAMA_HOST."""
         if self._current is None:
             pytest.fail("Mark this test with `@pytest.mark.ollama`.", pytrace=False)
         scope = self._current[1]
         server = self._loopback_server(request.config)
         real_host = os.environ.get("OLLAMA_HOST") or "127.0.0.1"
-        scope.real_hosts[server.url] = real_host
-        monkeypatch.setenv("OLLAMA_HOST", server.url)
-        for name in ("NO_PROXY", "no_proxy"):  # Many clients send even loopback to HTTP_PROXY.
-            listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-            monkeypatch.setenv(
-                name, listed if listed == "*" else f"{listed or 'localhost'},127.0.0.1"
-            )
-        with server.serving(scope, real_host):
+        for url in (server.url, server.url.replace("127.0.0.1", "localhost")):
+            scope.real_hosts[url] = real_host
+        # Many clients send even loopback requests to HTTP_PROXY.
+        unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+        # Not the test's own `monkeypatch`, whose `undo` would send the rest of the test live.
+        with pytest.MonkeyPatch.context() as environment, server.serving(scope, real_host):
+            environment.setenv("OLLAMA_HOST", server.url)
+            if unproxied != "*":
+                environment.setenv("NO_PROXY", f"{unproxied},127.0.0.1")
+                environment.setenv("no_proxy", f"{unproxied},127.0.0.1")
             yield server.url
 
     def _loopback_server(self, config: pytest.Config) -> LoopbackServer:
@@ -306,7 +306,12 @@ class _Replaying:
             self._current = item, self._open(item, fixture_path(item))
             # It must have its name before another pytest fixture sends a request.
             getattr(item, "fixturenames", []).sort(key=lambda name: name != "tmp_path")
-        return (yield)
+        try:
+            return (yield)
+        except Exception:
+            if not (self._current and self._current[1].misses):
+                raise
+        pytest.fail(str(self._current[1].misses[0]), pytrace=False)
 
     @_wrapper
     def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
@@ -343,11 +348,11 @@ class _Replaying:
 
     def _expects_exchange(self, item: Any) -> bool:
         """Whether a test itself asks for a fixture. A module's marker may cover any test."""
-        if not self._senders.isdisjoint(getattr(item, "fixturenames", ())):
-            return False
         function = getattr(item, "function", None)
         if function and "ollama_host" in inspect.signature(function).parameters:
             return True
+        if not self._senders.isdisjoint(getattr(item, "fixturenames", ())):
+            return False
         own = (each for each in getattr(function, "pytestmark", ()) if each.name == "ollama")
         return self._owns_marker and any(marker.kwargs.keys() <= _MARKER_KEYS for marker in own)
 

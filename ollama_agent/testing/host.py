@@ -84,7 +84,13 @@ class _TestProxy:
             raise asgi.Refused(400, str(error)) from None
 
         async def answer() -> None:
-            await app(scope, receive, send)
+            try:
+                await app(scope, receive, send)
+            except asgi.Refused as refused:
+                # A server that is down must not be recorded in place of a good fixture.
+                if isinstance(app, RecordingProxy) and refused.response.status_code == 502:
+                    self._scope.fail(str(refused))
+                raise
 
         request = asyncio.create_task(answer())
         self._requests.add(request)

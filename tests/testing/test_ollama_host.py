@@ -479,3 +479,32 @@ def test_it(ollama_host):
 """)
     suite.record_and_replay()
     assert suite.prompts() == ["Hi"] * 3
+
+
+def test_a_server_that_is_down_does_not_replace_a_good_fixture(suite):
+    suite.write(SWALLOWS)
+    suite.run(MISSING)
+    before = suite.files()
+    suite.fail(ALL, OLLAMA_HOST=f"127.0.0.1:{free_port()}")
+    assert "Cannot reach Ollama" in suite.output
+    assert suite.files() == before
+
+
+def test_undoing_the_tests_own_patches_does_not_send_it_live(suite):
+    suite.write("def test_it(ollama_host, monkeypatch): ask('one'); monkeypatch.undo(); ask('two')")
+    suite.record_and_replay()
+
+
+def test_an_agent_that_spells_the_host_as_localhost_is_recorded_once(suite):
+    host = "ollama_host.replace('127.0.0.1', 'localhost')"
+    suite.write(f"def test_it(ollama_host): Agent('m', host={host}).run('one')")
+    suite.record_and_replay()
+    assert suite.prompts() == ["one"]
+
+
+def test_a_miss_during_setup_says_how_to_record(suite):
+    suite.write("@pytest.fixture\ndef asked(ollama_host): ask('one')\ndef test_it(asked): pass")
+    result = suite.pytester.runpytest()
+    result.assert_outcomes(errors=1)
+    assert "KeyError" not in result.stdout.str()
+    assert MISSING in result.stdout.str()
