@@ -9,7 +9,7 @@ from anyio.from_thread import start_blocking_portal
 from starlette.types import ASGIApp, Receive, Send
 from starlette.types import Scope as HttpScope
 
-from .._util import asgi
+from .._util.asgi import Refused, bound, url
 from ..errors import FixtureError
 from ..formats.endpoints import CHAT
 from ..proxy import like_ollama
@@ -30,8 +30,8 @@ class LoopbackServer:
     def __init__(self) -> None:
         self._test: _TestProxy | None = None
         self._stack = ExitStack()
-        listener = self._stack.enter_context(asgi.bound("127.0.0.1", 0))
-        self.url = asgi.url(listener)
+        listener = self._stack.enter_context(bound("127.0.0.1", 0))
+        self.url = url(listener)
         app = like_ollama(self._serve, is_local=True)
         # With no `log_config`, uvicorn leaves the suite's logging alone.
         config = uvicorn.Config(
@@ -64,7 +64,7 @@ class LoopbackServer:
 
     async def _serve(self, scope: HttpScope, receive: Receive, send: Send) -> None:
         if self._test is None:
-            raise asgi.Refused(400, "No test that uses `ollama_host` is running. Ask for it.")
+            raise Refused(400, "No test that uses `ollama_host` is running. Ask for it.")
         await self._test(scope, receive, send)
 
 
@@ -81,12 +81,12 @@ class _TestProxy:
         try:
             app = self._app = self._app or self._open()
         except FixtureError as error:
-            raise asgi.Refused(400, str(error)) from None
+            raise Refused(400, str(error)) from None
 
         async def answer() -> None:
             try:
                 await app(scope, receive, send)
-            except asgi.Refused as refused:
+            except Refused as refused:
                 # A server that is down must not be recorded in place of a good fixture.
                 if isinstance(app, RecordingProxy) and refused.response.status_code == 502:
                     self._scope.fail(str(refused))

@@ -345,7 +345,8 @@ def test_a_test_may_rely_on_a_shared_fixtures_exchange(suite):
 def greeting():
     return Agent("m").run("hello").text
 
-def test_first(ollama_host, greeting):
+@pytest.mark.ollama
+def test_first(greeting):
     assert greeting == "hello"
 
 @pytest.mark.ollama
