@@ -64,9 +64,10 @@ export async function comparisonView({ name, with: other, step: wanted }, canSen
     const inside = caller && el("span", "muted", `, inside a call of step ${caller.step}`);
     // Each side numbers its own steps, so a number alone could name two.
     const side = steps[1] ? "" : ` of ${labels[0]}`;
-    const title = el("h3", "", link(href({ name, with: other, step: number }), "", `Step ${number}${side}`), inside);
+    const anchor = isTaken(pair) ? `${number}-first` : number;
+    const title = el("h3", "", link(href({ name, with: other, step: anchor }), "", `Step ${number}${side}`), inside);
     const node = el("section", caller ? "compared inner" : "compared", title, changeList(pair.changes), el("div", "pair", cards));
-    return set(node, { id: isTaken(pair) ? `step-${number}-first` : `step-${number}`, tabIndex: -1 });
+    return set(node, { id: `step-${anchor}`, tabIndex: -1 });
   };
   const differs = (pair) => pair.changes.length > 0 || pair.steps.includes(null) || numberOf(pair) === Number(wanted);
   let hasDiffered = changes.length > 0;
@@ -77,7 +78,7 @@ export async function comparisonView({ name, with: other, step: wanted }, canSen
     const title = pairs.length > 1 ? `Steps ${first} to ${last}` : `Step ${first}`;
     return fold(`${title}: ${hasDiffered ? "no new differences" : "the same"}`, "same", () => el("div", "stack", pairs.map(pairRow)));
   });
-  rows.find((row) => row.id)?.querySelector(".change")?.classList.add("opens-here");
+  rows.find((row) => row.matches(".compared"))?.querySelector(".change")?.classList.add("opens-here");
 
   return [
     heading(set(el("span", "", verdict), { id: "verdict" }), comparePicker(name, other)),
