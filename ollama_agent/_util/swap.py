@@ -9,6 +9,7 @@ from contextlib import suppress
 _STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[-\d][\w.+-]*')
 _JSON_START = re.compile(rb"\s*(?:[{\[]|data:|event:)")
+_STARTS_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
 
 _Span = tuple[int, int]
 
@@ -75,9 +76,8 @@ class Swap:
         if not present:
             return pieces
         is_json = self._is_whole and _is_json(whole)
-        matches = re.finditer(
-            "|".join(map(_whole if self._is_whole else re.escape, present)), whole
-        )
+        patterns = map(_whole if self._is_whole else re.escape, present)
+        matches = re.finditer("|".join(patterns), _with_numbers_apart(whole) if is_json else whole)
         match = next(matches, None)
         position = 0
         swapped = []
@@ -122,15 +122,18 @@ def _is_json(text: str) -> bool:
     return False
 
 
+def _with_numbers_apart(json_text: str) -> str:
+    """Put a space in place of each comma between two numbers, which is no decimal comma."""
+    string_or_comma = r'("(?:[^"\\]++|\\.)*+")|(?<=\d),(?=\d)'
+    return re.sub(string_or_comma, lambda found: found[1] or " ", json_text)
+
+
 def _whole(text: str) -> str:
     """Match `text` unless more of its number or word adjoins it. An escape such as \\n is none."""
-    if text.isdecimal():  # It is no part of 12.50, 12,500, 10:12, 2027-12-01 or AB12C.
-        before = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))(?<!\d[.:-])"
-        if len(text) == 3:
-            before += r"(?<!\d,)"
-        return rf"{before}{text}(?![A-Za-z0-9]|[.:-]\d|,\d{{3}}(?!\d))"
+    if text.isdecimal():  # 12 is no part of AB12C, 12.50, 10:12 or 2027-12-01, nor of 12,50.
+        return rf"{_STARTS_WORD}(?<!\d[.,:/-]){text}(?![A-Za-z0-9]|[.,:/-]\d)"
     first, *_, last = re.split(r"[^A-Za-z0-9]", f"{text} {text}")
-    before = r"(?<!\d)" if first.isdigit() else r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+    before = r"(?<!\d)" if first.isdigit() else _STARTS_WORD
     after = ""
     if last:
         after = r"(?!\d)" if last.isdigit() else r"(?![A-Za-z0-9])"

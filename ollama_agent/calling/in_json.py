@@ -34,11 +34,13 @@ To call a function, write {"function": NAME, "parameters": {...}}
 When you have the results, or no function fits, write {"reply": %s}
 Never guess an id: look it up first."""
 _RESULT = "Result of {name}: "
-_NEXT = """
+BEFORE_QUESTION = "My request: "
+"""Stands before the user's question wherever the loop repeats it."""
+_NEXT = f"""
 
-My request: {question}
+{BEFORE_QUESTION}{{question}}
 If a part of it is not done, call the next function. Otherwise reply."""
-_AROUND_RESULT = r"(?s)Result of \S+: (.*)\n\nMy request: "
+_AROUND_RESULT = rf"(?s)Result of \S+: (.*)\n\n{BEFORE_QUESTION}"
 """Finds a result between the two texts above."""
 _LONGEST_QUESTION = 500
 _MOST_GRAMMAR = 16_000

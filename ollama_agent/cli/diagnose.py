@@ -33,6 +33,7 @@ from ..quirks.model import (
     as_shown,
 )
 from ..quirks.probe import Probe, configured_window
+from ..recording.fixture import Step
 from ..recording.store import load
 from ..wire.http import Server
 from ..wire.messages import messages_of
@@ -261,10 +262,19 @@ def _exchange(agent: Agent, subject: str | None, step: int | None, flags: AgentF
         return Exchange(endpoints.CHAT, request, is_ours=True)
     if not subject:
         raise DefinitionError("Give a fixture, a file with a request, or an agent and a prompt.")
-    given = load(subject).step(step or 1).exchange() if is_fixture else _lone_request(subject)
+    given = _recorded(load(subject).step(step or 1)) if is_fixture else _lone_request(subject)
     if flags["model"]:  # The recorded reply is another model's.
         return Exchange(given.path, given.payload | {"model": agent.model}, is_ours=given.is_ours)
     return given
+
+
+def _recorded(step: Step) -> Exchange:
+    """Return a step with the cut results that its prompt has, in place of those that it led to."""
+    exchange = step.exchange()
+    steps = step.part.steps_since_question if step.part else []
+    earlier = (each for each in steps if each.number < step.number)
+    exchange.cut_results = [cut for each in earlier for cut in each.cut_results]
+    return exchange
 
 
 def _lone_request(source: str) -> Exchange:
@@ -273,4 +283,6 @@ def _lone_request(source: str) -> Exchange:
     if not path.startswith("/v1/"):
         return Exchange(endpoints.CHAT, payload.request())
     note(f"Read as a request to {path}.")
+    if doubt := standalone.doubt_about_endpoint(payload):
+        note(doubt, "yellow")
     return Exchange(path, payload.request())

@@ -117,8 +117,8 @@ def _title(section: Section) -> str:
     if section.part in ("file", "calling"):
         return ""
     # Each side numbers its own steps, so a number alone could name two.
-    side = " of the first" if section.pair[0] and not section.pair[1] else ""
-    return f"step {section.step}{side} {section.part}{section.under}"
+    side = ", only in the first (-)" if section.pair[0] and not section.pair[1] else ""
+    return f"step {section.step} {section.part}{section.under}{side}"
 
 
 def _of_tree(tree: Diff, show_all: bool) -> Report:

@@ -53,7 +53,13 @@ def show(
     if curl and (raw or as_json):
         raise click.UsageError("--curl goes with neither --raw nor --json.")
     is_lone = source == STDIN or (source.exists() and not source.is_dir())
-    fixture = standalone.as_fixture(load_payload(source)) if is_lone else load(source)
+    if is_lone:
+        payload = load_payload(source)
+        fixture = standalone.as_fixture(payload)
+        if doubt := standalone.doubt_about_endpoint(payload):
+            note(doubt, "yellow")
+    else:
+        fixture = load(source)
     is_request = is_lone and not fixture.steps[0].is_finished
     chosen = fixture.steps if step is None else [fixture.step(step)]
     if curl:

@@ -204,11 +204,14 @@ def _of_trees(
         except FixtureError as error:
             tree.unreadable[name] = str(error)
             continue
-        if not (sections := compare.compare(before, after, exact, ignore)):
+        sections = compare.compare(before, after, exact, ignore)
+        paths = [[step.entry.path for step in each.steps] for each in (before, after)]
+        if sections or paths[0] != paths[1]:  # Otherwise both have the same findings.
+            tree.add_findings(name, compare.exchanges_of(before), compare.exchanges_of(after))
+        if not sections:
             tree.unchanged += 1
             continue
         tree.changed[name] = sections
-        tree.add_findings(name, compare.exchanges_of(before), compare.exchanges_of(after))
         if calls := compare.changed_calls(before, after, ignore):
             tree.calls[name] = calls
     return tree

@@ -41,6 +41,19 @@ def endpoint(payload: Payload) -> str:
     )
 
 
+def doubt_about_endpoint(payload: Payload) -> str | None:
+    """Say what `/api/chat` would make of a request that is only guessed to go elsewhere."""
+    value = parse_body(payload.body)
+    if named_endpoint(payload) or endpoint(payload) == CHAT or not is_request(value):
+        return None
+    if not endpoints.has_text_arguments(value):
+        return None
+    return (
+        "Its calls have OpenAI's form, so this is read as a request to /v1. If it goes to "
+        "/api/chat, Ollama answers 400: give `arguments` as an object there, and not as a string."
+    )
+
+
 def as_requests(old: Payload, new: Payload) -> list[Request] | None:
     """Return two requests with their endpoints. None unless both are requests.
 

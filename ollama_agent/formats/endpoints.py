@@ -214,9 +214,16 @@ def _by_request(request: Json) -> str:
         part.get("type") in ("tool_use", "tool_result") for part in parts
     ):
         return "/v1/messages"
-    if parts or has_text_arguments(request) or "stream_options" in request:
+    if "stream_options" in request:
         return "/v1/chat/completions"
-    return "/api/chat"
+    if request.keys() & {"options", "format", "think", "keep_alive"}:
+        return CHAT
+    # Arguments as text are also a common mistake, so only calls that are all OpenAI's count.
+    calls = [call for message in messages for call in objects(message.get("tool_calls"))]
+    has_their_calls = all(call.keys() >= {"id", "type"} for call in calls)
+    if parts or (has_text_arguments(request) and has_their_calls):
+        return "/v1/chat/completions"
+    return CHAT
 
 
 def has_text_arguments(request: Json) -> bool:

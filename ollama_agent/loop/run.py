@@ -10,7 +10,7 @@ from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from .._util.text import plural
 from ..calling import modes
-from ..calling.in_json import quoted
+from ..calling.in_json import BEFORE_QUESTION, quoted
 from ..calling.native import ASK_FOR_ANSWER
 from ..calling.protocol import Calling, Expected, ParsedReply, Phase, Situation
 from ..errors import (
@@ -40,7 +40,9 @@ from .state import RunInput, save
 
 MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
-ASK_ONCE_MORE = "My request: {}\nIf you need a function for it, call it now. Otherwise answer it."
+ASK_ONCE_MORE = (
+    BEFORE_QUESTION + "{}\nIf you need a function for it, call it now. Otherwise answer it."
+)
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
 

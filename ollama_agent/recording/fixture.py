@@ -100,15 +100,19 @@ class Step:
     def exchange(self) -> Exchange:
         """Return the step as the rules for findings read it."""
         has_reply = self.is_finished and not self.entry.error
-        # A final tool's result is the answer, which no model reads.
-        is_read = self.part and not (self.part.turn.has_answer and self is self.part.turn.steps[-1])
-        cut = [
-            CutResult(record.name, len(record.content), record.limit)
-            for record in (self.results if is_read else [])
-            if record.sent != record.content
-        ]
         reply = self.reply if has_reply else None
-        return Exchange(self.entry.path, self.payload(), reply, self.part is not None, cut)
+        is_ours = self.part is not None
+        return Exchange(self.entry.path, self.payload(), reply, is_ours, self.cut_results)
+
+    @property
+    def cut_results(self) -> list[CutResult]:
+        """The results of its calls of which the model got only a part."""
+        turn = self.part.turn if self.part else None
+        # A final tool's result is the answer, which no model reads.
+        if turn is None or (turn.has_answer and self is turn.steps[-1]):
+            return []
+        cut = (record for record in self.results if record.sent != record.content)
+        return [CutResult(record.name, len(record.content), record.limit) for record in cut]
 
     def playable(self) -> bytes:
         """Return the response as a server would send it: a reindented stream is lines again."""

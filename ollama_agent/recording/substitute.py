@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from .._util import jsonio
 from .._util.secrets import Secrets, unescaped_name
 from .._util.swap import Swap
-from ..calling.in_json import quoted
+from ..calling.in_json import BEFORE_QUESTION, quoted
 from ..errors import DefinitionError
 from ..wire import messages as wire
 from .fixture import Bodies, Fixture
@@ -116,7 +116,7 @@ def _quoted_questions(fixture: Fixture) -> Iterator[str]:
     for part in fixture.parts:
         for message in (*part.record.history, part.record.question):
             if message.get("role") == "user" and isinstance(message.get("content"), str):
-                yield quoted(wire.user(message["content"]), Secrets())
+                yield BEFORE_QUESTION + quoted(wire.user(message["content"]), Secrets())
 
 
 def _swapped_manifest(manifest: Manifest, swap: Swap, what: str, in_json: Swap) -> Manifest:

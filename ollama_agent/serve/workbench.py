@@ -16,7 +16,7 @@ from .._util.asgi import JsonResponse, Refused, while_connected
 from .._util.effects import Effects, acomplete
 from ..agent import Agent
 from ..diffing import standalone
-from ..errors import AgentError, FixtureError
+from ..errors import AgentError, FixtureError, OllamaError
 from ..evals.report import EVALUATION, load_evaluation
 from ..findings.prompt import of_prompt
 from ..formats import endpoints
@@ -176,7 +176,11 @@ def _send_edited(server: Server, old: Step, body: bytes, payload: Json) -> Effec
 def _render_edited(server: Server, old: Step, payload: Json) -> Effects[Json]:
     """Return the prompt that the model's template makes of an edited request, and its findings."""
     edited = findings.Exchange(old.entry.path, payload, is_ours=old.part is not None)
-    prompt, in_prompt = yield from of_prompt(Probe(server), edited)
+    try:
+        prompt, in_prompt = yield from of_prompt(Probe(server), edited)
+    except OllamaError as error:
+        causes = (finding.text for finding in findings.of_request(edited))
+        raise OllamaError("\n".join([str(error), *causes])) from None
     found = findings.Seen().new([*findings.of_request(edited), *in_prompt])
     return {
         "prompt": prompt,

@@ -36,7 +36,7 @@ def test_a_lone_request_is_shown_whole(cli):
 
 
 def test_v1_payloads_read_as_a_conversation(cli):
-    call = {"function": {"name": "get", "arguments": '{"a": 1}'}}
+    call = {"id": "1", "type": "function", "function": {"name": "get", "arguments": '{"a": 1}'}}
     request = {"model": "m", "messages": [{"role": "assistant", "tool_calls": [call]}]}
     chunk = {"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]}
     for text in (json.dumps(request), f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"):

@@ -148,7 +148,7 @@ def test_diff_of_routers_begins_inside_the_agent(cli, routers):
 
 
 def test_diff_of_routers_says_whose_step_only_one_has(cli, routers):
-    assert "step 4 of the first" in cli("diff", *routers).stdout
+    assert ", only in the first (-)" in cli("diff", *routers).stdout
 
 
 # A result that differs on every run
@@ -202,6 +202,9 @@ def test_a_mismatch_in_the_prompt_does_not_name_ignore(timed):
         ("3.12", "3.12"),
         ("AB12C", "AB12C"),
         ("12:30", "12:30"),
+        ("12,50 EUR", "12,50 EUR"),
+        ("12/05/2027", "12/05/2027"),
+        ([12, 345], [47, 345]),
         ("2027-12-01", "2027-12-01"),
     ],
 )
@@ -210,7 +213,7 @@ def test_a_write_gets_only_the_whole_value_mapped(
 ):
     written = []
 
-    def refund(order: int, detail: int | float | str) -> str:
+    def refund(order: int, detail: int | float | str | list[int]) -> str:
         """Refund an order."""
         written.append((order, detail))
         return "Refunded."
@@ -226,13 +229,13 @@ def test_a_write_gets_only_the_whole_value_mapped(
     assert written == [(12, recorded), (47, replayed)]
 
 
-@pytest.mark.parametrize("place", [0, 300, 600])
+@pytest.mark.parametrize(("place", "length"), [(0, 600), (300, 600), (600, 600), (0, 480)])
 @pytest.mark.parametrize(("then", "now"), [("a", "b" * 40), ("a" * 40, "b")])
 def test_a_long_prompt_in_json_replays_with_a_path_of_another_length(
-    server, make, tmp_path, place, then, now
+    server, make, tmp_path, place, length, then, now
 ):
     def prompt(folder):
-        words = "word " * 120
+        words = "w" * (length - len(str(tmp_path)))
         return f"{words[:place]} {folder} {words[place:]}"
 
     agent = make(plus, calling="json")

@@ -325,3 +325,21 @@ def test_an_agent_is_silent_on_a_history_of_its_own(server, make):
     server.script(call("plus", x=1, y=2), "Three", "Bye")
     earlier = make(plus).run("Add").messages
     assert make(plus).run("Thanks", history=earlier).text == "Bye"
+
+
+def test_a_file_with_arguments_as_text_is_read_as_a_mistake(cli, saved):
+    file = saved("request", Case(request(messages=after_call(arguments="{}"))))
+    assert listed(cli("show", file, "--json"), "rule") == [("arguments-as-text",)]
+
+
+def test_a_file_with_openais_calls_gets_a_note_and_no_finding(cli, saved):
+    messages = after_call(arguments="{}")
+    messages[1]["tool_calls"][0] |= {"id": "1", "type": "function"}
+    shown = cli("show", saved("request", Case(request(messages=messages))), "--json")
+    assert listed(shown, "rule") == []
+    assert "If it goes to /api/chat, Ollama answers 400" in shown.stderr
+
+
+def test_explain_names_a_cut_result_where_the_prompt_has_it(explain, cut_run):
+    assert listed(explain(cut_run, "--step", 1, "--json"), "rule") == []
+    assert listed(explain(cut_run, "--step", 2, "--json"), "rule") == [("cut-result",)]

@@ -47,7 +47,9 @@ def retries(page):
 def test_a_payment_outlasts_a_cut(server, serve, make, link, paid, bank, then, restarts):
     link.cut()
     expect(paid.locator(".fate")).to_contain_text("does not know how this turn ended")
-    send(paid, "Did it work?")
+    # The page asks the service first. That must have failed before the link is back.
+    with paid.expect_event("requestfailed", lambda asked: asked.url.endswith(("/stop", "/turn"))):
+        send(paid, "Did it work?")
     expect(paid.get_by_label("Message")).to_have_value("Did it work?")
     assert (retries(paid), paid.locator(".turn").count()) == (0, 1)
     link.target, link.is_cut = serve(make(bank.tool)) if restarts else link.target, False
