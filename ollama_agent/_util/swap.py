@@ -76,7 +76,7 @@ class Swap:
         if not present:
             return pieces
         is_json = self._is_whole and _is_json(whole)
-        patterns = map(_whole if self._is_whole else re.escape, present)
+        patterns = (_whole(old) if self._is_whole else re.escape(old) for old in present)
         matches = re.finditer("|".join(patterns), _with_numbers_apart(whole) if is_json else whole)
         match = next(matches, None)
         position = 0

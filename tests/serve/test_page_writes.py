@@ -30,6 +30,8 @@ def paid(server, link, visit):
     """A page whose payment has been made, and whose next step waits."""
     server.script(PAY, Raw([until_hang_up(server)]))
     page = visit(link.url)
+    # A draft that waits in the box would warm the model, and use up a scripted reply.
+    page.route("**/api/warm", lambda route: route.abort())
     send(page, "Pay")
     press(page, "Approve")
     expect(page.locator(".step")).to_have_count(2)
