@@ -30,7 +30,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict ollama_agent
 
 # Needs chromium, nginx, curl and npm on PATH.
-test-system: $(VENV)/.dev $(PEERS)/langchain/.done $(PEERS)/openai/.done $(MCP_SERVERS)/.$(MCP_VERSION)
+test-system: $(VENV)/.dev $(PEERS)/ollama/.done $(PEERS)/langchain/.done $(PEERS)/openai/.done $(MCP_SERVERS)/.$(MCP_VERSION)
 	$(BIN)/pytest -q -n 2 -m system
 
 # Needs chromium and nginx too.
@@ -61,7 +61,7 @@ $(VENV)/.dev: $(VENV)/.base
 
 $(OLDEST)/.done: pyproject.toml scripts/oldest.py
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e . hypothesis pytest-httpx pytest-xdist $$($(PYTHON) scripts/oldest.py)
+	$(@D)/bin/pip install -q -e . hypothesis pytest-httpx pytest-xdist requests $$($(PYTHON) scripts/oldest.py)
 	@touch $@
 
 $(PEERS)/%/.done: benchmarks/peers/%.txt
