@@ -1,6 +1,7 @@
 """Against a real Ollama with the test models: `make test-live`."""
 
 import json
+from typing import Any
 
 import httpx
 import pytest
@@ -8,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, Client, ContextOverflow, IncompleteReply, examples, tool
 from ollama_agent.calling.modes import read_recorded
-from ollama_agent.events import Text
+from ollama_agent.events import Text, ToolResult
 from ollama_agent.examples import shop
 from ollama_agent.wire.host import resolve
 from tests.support.helpers import files_of
@@ -150,3 +151,30 @@ def test_an_examples_own_question_is_looked_up_again(monkeypatch):
     result = agent.run(QUESTION)
     assert [call.output for call in result.calls] == ["850 rupees"]
     assert ("850" in result.text, "799" in result.text) == (True, False)
+
+
+def test_a_long_id_is_whole_under_the_grammar_or_makes_no_call():
+    looked_up = []
+
+    def find_order(order_id: int) -> str:
+        """Find an order by its id."""
+        looked_up.append(order_id)
+        return "shipped"
+
+    agent = Agent("granite-tools", [find_order], calling="json", options={"temperature": 0})
+    events = agent.events("Find the order 1234567890123456789.", tool_choice="find_order")
+    with events:
+        first = next(event.call for event in events if isinstance(event, ToolResult))
+    assert first.arguments == {"order_id": 1234567890123456}
+    assert first.status == "invalid"
+    assert looked_up == []
+
+
+def test_a_typed_answer_may_have_any_value():
+    class Numbers(BaseModel):
+        numbers: list
+        first: Any
+
+    agent = Agent(MODEL, options={"temperature": 0, "num_predict": 60})
+    result = agent.run("The numbers are 1, 2 and 3, and the first is 1.", output=Numbers)
+    assert result.output == Numbers(numbers=[1, 2, 3], first=1)

@@ -33,6 +33,8 @@ You know nothing about the user's data. You have these functions to look it up o
 To call a function, write {"function": NAME, "parameters": {...}}
 When you have the results, or no function fits, write {"reply": %s}
 Never guess an id: look it up first."""
+_PLACEHOLDER = "ANSWER"
+"""Stands for the answer in the text above. A weak model copies it."""
 _RESULT = "Result of {name}: "
 BEFORE_QUESTION = "My request: "
 """Stands before the user's question wherever the loop repeats it."""
@@ -83,12 +85,20 @@ class JsonCalling(NativeCalling):
 
     def read(self, reply: Reply, expected: Expected) -> ParsedReply:
         leaked, text = split_reasoning(reply.text, expected.end_of_thinking)
+        if reply.calls or not expected.is_constrained:
+            return super().read(reply, expected)
+        # A server that ignores `format` lets the model put words before its reply.
+        words = re.match(r'[^{]*(?=\{\s*"reply")', text)
+        answer, calls = read(text[words.end() :] if words else text, expected.is_typed)
+        thinking = all_thinking(reply, leaked)
+        if calls or answer not in (None, _PLACEHOLDER):
+            return ParsedReply(answer or "", thinking, calls)
+        # It also lets the model write calls in other ways, which the native reading knows.
+        native = super().read(reply, expected)
         has_begun = re.match(_OPENING % "(?:function|reply)", text)
-        if reply.calls or not (expected.is_constrained and has_begun):
-            return super().read(reply, expected)  # The server may have ignored `format`.
-        answer, calls = read(text, expected.is_typed)
-        is_malformed = answer is None and not calls
-        return ParsedReply(answer or "", all_thinking(reply, leaked), calls, is_malformed)
+        if native.calls or not (has_begun or answer):
+            return native
+        return ParsedReply("", thinking, is_malformed=True)
 
     def recognise(self, request: Json) -> Expected | None:
         tools = _tools_in(jsonio.fields(request.get("format")))
@@ -120,7 +130,7 @@ def instructions(tools: Iterable[Tool[..., Any]], answer: Json | None) -> str:
     """Return the text that lists the tools, and shows how to call and how to give `answer`."""
     listed = (f"{t.name}({_fields(t.definition['parameters'])}): {t.description}" for t in tools)
     typed = answer and for_model({"properties": {"reply": answer}})["properties"]["reply"]
-    return _FORMS % ("\n".join(listed), _described(typed) if typed else "ANSWER")
+    return _FORMS % ("\n".join(listed), _described(typed) if typed else _PLACEHOLDER)
 
 
 def _fields(schema: Json) -> str:
@@ -256,6 +266,8 @@ def read(text: str, is_typed: bool) -> tuple[str | None, list[CallState]]:
             # A typed answer keeps the model's own spelling, since a float would round it.
             answer = value if isinstance(value, str) and not is_typed else found[1]
             return answer, []
+        if not re.match(_OPENING % "function", text):  # Among words, a call may be only quoted.
+            return None, []
         match jsonio.decode(text[text.index("{") : text.rindex("}") + 1]):
             case {"function": str(name), **rest} if rest.keys() <= {"parameters"}:
                 return None, [CallState(name, rest.get("parameters", {}))]

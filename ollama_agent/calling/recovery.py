@@ -85,8 +85,12 @@ def _parse(reply: Reply, text: str, expected: Expected) -> ParsedReply:
 
 def _read_text(text: str, tools: Tools) -> ParsedReply:
     """Sort a reply's text by its structure, as calls, a failure, a doubtful reply or an answer."""
-    if calls := text_calls.only_calls(text, tools):
+    if calls := text_calls.only_calls(text, tools) or text_calls.calls_after_stray_word(
+        text, tools
+    ):
         return ParsedReply("", calls=list(map(_recovered, calls)))
+    if "Action:" in text and text_calls.is_acted_out(text, tools):
+        return ParsedReply(text, is_malformed=True)
     if not re.search(r"[<\[{(]|```", text):
         return ParsedReply(text, is_doubtful=text_calls.may_lack_its_call(text, tools))
     found = scan(text, tools, is_prose=True)

@@ -17,6 +17,7 @@ from ..quirks.reasoning import CODE
 from ..results import Json
 from ..tools.arguments import literal
 from ..tools.calls import CallState
+from ..tools.tool import NAME as TOOL_NAME
 
 Tools = Mapping[str, Json]
 """Each tool's name, with the schema of its parameters."""
@@ -86,6 +87,8 @@ _RESULT = pattern(
     re.I | re.M,
 )
 """A tool's turn: its tag on a new line or around something, or its role's name before data."""
+_STRAY_WORD = pattern(r"""\s*[^\s{`'":<]{1,20}\s*(?=\{)""")
+_REACT_ACTION = pattern(r"^Action: *([\w.:/-]{1,128})", re.M)
 # Each failure may have cost a pass over the rest of the text.
 _MOST_FAILURES = 20
 _MOST_OBJECTS = 1000
@@ -187,7 +190,8 @@ def _as_call(value: Any, tools: Tools, is_marked: bool) -> CallState | None:
     else:  # Nothing but its exact shape says that this is a call and not an answer.
         is_exact = name_key == "name" and fields.keys() <= {"arguments", "parameters"}
         is_function = value.get("type", "function") == "function"
-        is_call = is_exact and is_function and is_object and fields[key] is not None
+        has_arguments = is_object and fields[key] is not None
+        is_call = is_exact and is_function and has_arguments and bool(TOOL_NAME.fullmatch(name))
     return CallState(name, arguments) if is_call or is_marked else None
 
 
@@ -389,9 +393,31 @@ def is_failed_call(text: str, tools: Tools) -> bool:
     if found.calls or found.has_prose:
         return not found.calls and _last_call_at(text.strip(), tools) == 0
     if found.objects:
-        lone = (next(iter(each.items())) if len(each) == 1 else ("", "") for each in found.objects)
-        return all((key, type(value)) in _NAMELESS for key, value in lone)
+        return all(map(_is_nameless_call, found.objects))
     return found.is_marked or "".join(text.split()) == "[]"
+
+
+def _is_nameless_call(value: Json) -> bool:
+    """Whether an object has nothing but a call's keys, and no name among them."""
+    if not value.keys() <= {"name", "arguments", "parameters", "tool_calls"}:
+        return False
+    given = [(key, type(item)) for key, item in value.items() if item]
+    is_blank = not given and value.keys() != {"name"}
+    return is_blank or (len(given) == 1 and given[0] in _NAMELESS)
+
+
+def calls_after_stray_word(text: str, tools: Tools) -> list[CallState]:
+    """Return the calls of a reply that has a stray word in place of their opening tag."""
+    stray = _STRAY_WORD.match(text)
+    if stray and text.rstrip().endswith("</tool_call>"):
+        return only_calls(text[stray.end() :], tools)
+    return []
+
+
+def is_acted_out(text: str, tools: Tools) -> bool:
+    """Whether the model has written a call in the ReAct style, and made up its result."""
+    before_result, _, _ = _CODE.sub("`", text).rpartition("\nObservation:")
+    return any(name in tools for name in _REACT_ACTION.findall(before_result))
 
 
 def _begins_as_call(text: str, tools: Tools, at: int = 0) -> bool:

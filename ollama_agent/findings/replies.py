@@ -93,6 +93,8 @@ def _misread(exchange: Exchange, reply: Reply) -> Iterator[Finding]:
     if not read.is_malformed and [call.name for call in read.calls] == served:
         return
     was_only_in_tokens = reply.logprobs and read.text.strip() == reply.text.strip() and read.calls
+    if exchange.request.get("format") and not (served or read.calls):
+        return  # The grammar may have made it write that.
     if served or was_only_in_tokens:
         problem = "The model's tokens show other calls than Ollama's parser has returned."
         yield Finding("misread-call", problem, _ASK_AGAIN)

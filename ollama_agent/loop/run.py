@@ -9,7 +9,7 @@ from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from .._util.text import plural
-from ..calling import modes
+from ..calling import grammar, modes
 from ..calling.in_json import BEFORE_QUESTION, quoted
 from ..calling.native import ASK_FOR_ANSWER
 from ..calling.protocol import Calling, Expected, ParsedReply, Phase, Situation
@@ -25,7 +25,7 @@ from ..events import Adjusted, Retry, Text, ToolCall
 from ..quirks.model import ModelInfo
 from ..results import Call, Result
 from ..tools import calls, output
-from ..tools.arguments import ArgumentError
+from ..tools.arguments import ArgumentError, literal
 from ..tools.calls import CallState, Outcome, not_run
 from ..tools.tool import Tool
 from ..wire import messages as wire
@@ -161,9 +161,16 @@ class Run:
                 yield from requester.retry(reason, keeps_tools=False)
                 continue
             self._parsed = calling.read(reply, expected)
+            for call in self._parsed.calls:
+                if self._has_cut_number(call.arguments):
+                    call.flaw = grammar.CUT_NUMBER
             calls.identify(self._parsed.calls, len(state.messages))
             self._backend.note(reply, self._parsed)
             return self._parsed
+
+    def _has_cut_number(self, value: Any) -> bool:
+        had_format = "format" in self._requester.payload
+        return had_format and grammar.has_cut_number(value, self._state.messages)
 
     def _is_forced_repeat(self, reply: ParsedReply) -> bool:
         """Whether a reply under a grammar only repeats a call that no write has outdated."""
@@ -321,13 +328,15 @@ class Run:
                 "did not make the call that was required", f"Call a function now: {names}."
             )
         is_call_possible = self._phase.allows == "any" and not self._expected.is_constrained
-        # An empty list is a failed call only where the model could have written calls that way.
-        is_list = reply.text.strip() == "[]" and not is_call_possible
-        if (reply.is_malformed and not is_list) or not reply.text.strip():
+        # Empty JSON is a failed call only where the model could have written a call that way.
+        is_empty_json = reply.text.strip() in ("[]", "{}") and not is_call_possible
+        if (reply.is_malformed and not is_empty_json) or not reply.text.strip():
             did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
             return Mistake(did, "Your reply held no answer. Answer my request now.")
         if self._expected.is_typed and self._given.schema:
             try:
+                if self._has_cut_number(literal(reply.text)):
+                    raise ArgumentError([grammar.CUT_NUMBER])
                 self._output = self._given.schema.parse(reply.text)
             except ArgumentError as error:
                 return Mistake(

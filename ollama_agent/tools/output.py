@@ -32,7 +32,7 @@ class OutputSchema(NamedTuple):
     @property
     def format(self) -> Json | str:
         """The part of `source` that is safe to send."""
-        return schema.grammar_safe(self.inlined or {}) or "json"
+        return "json" if self.inlined is None else schema.for_grammar(self.inlined)
 
     @property
     def instruction(self) -> str:
