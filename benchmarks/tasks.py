@@ -4,118 +4,155 @@ Each outcome is appended to a file as it comes, so the command resumes where it 
 """
 
 import argparse
+import functools
+import inspect
+import itertools
 import json
 import re
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from domains import SETS, Domain, Task, effects
 from harness import print_table
+from worlds import HELD_OUT, TUNING
+from worlds.world import NOT_FOUND, Task, World, plain_value
 
 from ollama_agent import Agent, Client, Tool
-from ollama_agent.wire.host import resolve
 
 MAX_STEPS = 10
 MAX_TOKENS = 300
+MAX_TOKENS_WITH_THINKING = 2000
 MODELS = ("smollm2-tools", "granite-tools", "smollm3-tools")
-OPTIONS: dict[str, Any] = {"temperature": 0, "num_predict": MAX_TOKENS}
+WORLDS = TUNING | HELD_OUT
+
+Settings = dict[str, Any]
+"""The `model`, `think` and `options` of every request."""
 
 
-def plain(model: str, domain: Domain, prompt: str) -> str:
+def plain(settings: Settings, world: World, prompts: Sequence[str]) -> str:
+    tools = {tool.name: tool for tool in map(Tool, [*world.reads, *world.writes])}
+    messages = [{"role": "system", "content": world.system}]
+    for prompt in prompts:
+        messages.append({"role": "user", "content": prompt})
+        plain_turn(settings, tools, messages)
+    return messages[-1]["content"]
+
+
+def plain_turn(settings: Settings, tools: dict[str, Tool], messages: list[Any]) -> None:
     """The usual loop: run what the server returns, until it returns no call."""
-    tools = {tool.name: tool for tool in map(Tool, [*domain.reads, *domain.writes])}
-    messages = [{"role": "system", "content": domain.system}, {"role": "user", "content": prompt}]
-    request = {"model": model, "tools": [tool.schema for tool in tools.values()], "stream": False}
+    request = settings | {"tools": [tool.schema for tool in tools.values()], "stream": False}
     for _ in range(MAX_STEPS):
-        fields = {"messages": messages, "options": OPTIONS, "think": False}
-        messages.append(reply := Client().chat(request | fields)["message"])
+        messages.append(reply := Client().chat(request | {"messages": messages})["message"])
         if not reply.get("tool_calls"):
-            return reply["content"]
+            return
         for function in (call["function"] for call in reply["tool_calls"]):
             try:
                 result = json.dumps(tools[function["name"]](**function["arguments"]))
-            except TypeError as error:
+            except Exception as error:
                 result = f"Error: {error}"
             messages.append({"role": "tool", "content": result, "tool_name": function["name"]})
     raise RuntimeError(f"no answer after {MAX_STEPS} steps")
 
 
-def pydantic_ai(model: str, domain: Domain, prompt: str) -> str:
-    import pydantic_ai
-    from pydantic_ai.models.ollama import OllamaModel
-    from pydantic_ai.providers.ollama import OllamaProvider
-
-    # Ollama reads `max_tokens`, and not the newer field that pydantic-ai sends.
-    body = {"reasoning_effort": "none", "max_tokens": MAX_TOKENS}
-    agent = pydantic_ai.Agent(
-        OllamaModel(model, provider=OllamaProvider(base_url=f"{resolve().url}/v1")),
-        instructions=domain.system,
-        tools=[*domain.reads, *domain.writes],
-        model_settings={"temperature": 0, "extra_body": body},
-    )
-    limits = pydantic_ai.UsageLimits(request_limit=MAX_STEPS)
-    return agent.run_sync(prompt, usage_limits=limits).output
+def ours(settings: Settings, world: World, prompts: Sequence[str], calling: str) -> str:
+    tools = [*world.reads, *(Tool(each, writes=True) for each in world.writes)]
+    agent = Agent(tools=tools, system=world.system, calling=calling, **settings)
+    history = []
+    for prompt in prompts:
+        result = agent.run(prompt, history=history, approve=lambda call: True)
+        history = result.messages
+    return result.text
 
 
-def ours(model: str, domain: Domain, prompt: str, **settings: Any) -> str:
-    tools = [*domain.reads, *(Tool(each, writes=True) for each in domain.writes)]
-    agent = Agent(model, tools, system=domain.system, options=OPTIONS, think=False, **settings)
-    return agent.run(prompt, approve=lambda call: True).text
-
-
-CLIENTS: dict[str, Callable[[str, Domain, str], str]] = {
+CLIENTS: dict[str, Callable[[Settings, World, Sequence[str]], str]] = {
     "plain": plain,
-    "pydantic-ai": pydantic_ai,
-    "default": ours,
-    "native": partial(ours, calling="native"),
-    "json": partial(ours, calling="json"),
+    "default": functools.partial(ours, calling="auto"),
+    "json": functools.partial(ours, calling="json"),
 }
 
 
-def attempt(client: str, model: str, domain: Domain, task: Task) -> dict[str, Any]:
-    effects.clear()
+def watched(write: Callable[..., Any], made: list[tuple[Any, ...]]) -> Callable[..., Any]:
+    """Return the write, so changed that it appends each call that takes effect to `made`."""
+
+    @functools.wraps(write)
+    def watching(**arguments: Any) -> Any:
+        result = write(**arguments)
+        if result is not NOT_FOUND:
+            values = inspect.signature(write).bind(**arguments).args
+            made.append((write.__name__, *map(plain_value, values)))
+        return result
+
+    return watching
+
+
+def attempt(client: str, settings: Settings, world: World, task: Task) -> dict[str, Any]:
+    made: list[tuple[Any, ...]] = []
+    world = world._replace(writes=[watched(each, made) for each in world.writes])
     answer, error, started = "", "", time.monotonic()
     try:
-        answer = CLIENTS[client](model, domain, task.prompt)
+        answer = CLIENTS[client](settings, world, [*task.after, task.prompt])
     except Exception as raised:
         error = f"{type(raised).__name__}: {raised}"
     has_facts = all(re.search(rf"(?<![\w.])({each})(?!\w)", answer, re.I) for each in task.says)
-    is_done = has_facts and bool(answer.strip()) and effects == list(task.changes)
-    outcome = {"is_done": is_done, "answer": answer, "error": error, "effects": list(effects)}
-    return outcome | {"seconds": round(time.monotonic() - started, 1)}
+    writes, due = Counter(map(repr, made)), Counter(map(repr, task.changes))
+    return {
+        "kind": task.kind,
+        "is_done": has_facts and bool(answer.strip()) and writes == due,
+        "wrong_writes": (writes - due).total(),
+        "answer": answer,
+        "error": error,
+        "writes": made,
+        "seconds": round(time.monotonic() - started, 1),
+    }
+
+
+def summary(outcomes: list[dict[str, Any]]) -> list[Any]:
+    tasks = [each["is_done"] for each in outcomes if each["kind"] != "recall"]
+    recalls = [each["is_done"] for each in outcomes if each["kind"] == "recall"]
+    return [
+        f"{sum(tasks)}/{len(tasks)}",
+        f"{sum(recalls)}/{len(recalls)}",
+        sum(each["wrong_writes"] for each in outcomes),
+        sum(bool(each["error"]) for each in outcomes),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--set", choices=SETS, default="held-out")
+    parser.add_argument("--world", action="append", choices=WORLDS, help="default: the held-out")
     parser.add_argument("--model", action="append")
     parser.add_argument("--client", action="append", choices=CLIENTS)
+    parser.add_argument("--think", action="store_true", help="leave thinking to the model")
+    parser.add_argument("--threads", type=int, help="the server's threads for the model")
     parser.add_argument("--outcomes", type=Path, default=Path(".cache/tasks.jsonl"))
     args = parser.parse_args()
     args.outcomes.parent.mkdir(exist_ok=True)
     args.outcomes.touch()
-    known = {tuple(each["of"]): each for each in map(json.loads, args.outcomes.open())}
+    lines = args.outcomes.read_text().splitlines()
+    known = {tuple(each["of"]): each for each in map(json.loads, lines)}
+    worlds = [WORLDS[name] for name in args.world or HELD_OUT]
+    tasks = [(world, task) for world in worlds for task in world.tasks]
+    longest = MAX_TOKENS_WITH_THINKING if args.think else MAX_TOKENS
+    options = {"temperature": 0, "num_predict": longest}
+    if args.threads:
+        options["num_thread"] = args.threads
 
     rows = []
-    for model in args.model or MODELS:
-        clients = args.client or ["plain", "pydantic-ai", "native", "json"]
-        for client in clients:
-            outcomes = []
-            for domain in SETS[args.set].values():
-                for task in domain.tasks:
-                    if (key := (model, client, task.prompt)) not in known:
-                        known[key] = {"of": key, **attempt(client, model, domain, task)}
-                        with args.outcomes.open("a") as file:
-                            print(json.dumps(known[key]), file=file)
-                    outcomes.append(known[key])
-                    print(f"{model}, {client}: task {len(outcomes)}", file=sys.stderr)
-            done, errors = (sum(bool(o[field]) for o in outcomes) for field in ("is_done", "error"))
-            rows.append([model, client, *map(str, (done, len(outcomes) - done - errors, errors))])
-    print_table(["Model", "Client", "Done", "Wrong, with no error", "Errors"], rows)
+    for model, client in itertools.product(args.model or MODELS, args.client or CLIENTS):
+        settings = {"model": model, "think": None if args.think else False, "options": options}
+        outcomes = []
+        for world, task in tasks:
+            if (key := (model, client, args.think, task.prompt)) not in known:
+                known[key] = {"of": key, **attempt(client, settings, world, task)}
+                with args.outcomes.open("a") as file:
+                    print(json.dumps(known[key]), file=file)
+            outcomes.append(known[key])
+            print(f"{model}, {client}: task {len(outcomes)} of {len(tasks)}", file=sys.stderr)
+        rows.append([model, client, *summary(outcomes)])
+    print_table(["Model", "Client", "Done", "Recalled", "Wrong writes", "Errors"], rows)
 
 
 if __name__ == "__main__":

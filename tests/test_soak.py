@@ -110,8 +110,10 @@ def test_every_conversation_ends_right_or_in_a_named_error(
     def respond(request):
         # The model asks until the payment is made or refused, or is unknown once more than the
         # user has asked for it.
-        # After a reply that failed, the request is in JSON, with results in user messages.
+        # After a reply that failed, the request is in JSON, with an example before the question
+        # and results in user messages.
         said = [message for message in request["messages"] if message["role"] != "system"]
+        said = list(itertools.dropwhile(lambda message: not message["content"].isdigit(), said))
         number = int(said[0]["content"])
         results = map(result_in, said)
         told = list(filter(None, results))

@@ -10,6 +10,7 @@ from typing import Any
 from .._util import jsonio
 from .._util.effects import Effects, blocking
 from .._util.secrets import Secrets
+from ..calling import WORDING
 from ..calling.protocol import ParsedReply
 from ..calling.recovery import served_calls
 from ..errors import AgentError, FixtureError, LimitReached, OllamaError, Paused
@@ -171,6 +172,7 @@ class RecordingBackend(RecordingSender):
             settings={
                 name: value for name in RECORDED_SETTINGS if (value := getattr(config, name))
             },
+            wording=WORDING,
             model_info=info,
             remote_tools=jsonio.compact(remote) if remote else "",
             resumes=given.resume.pause_id if given.resume else "",

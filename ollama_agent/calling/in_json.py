@@ -7,7 +7,7 @@ Only requests take this form. A run's conversation is the same as in native mode
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -22,26 +22,33 @@ from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.messages import Message
 from ..wire.reply import Reply
-from .native import NativeCalling, demanded_format
-from .protocol import Draft, Expected, ParsedReply, Situation, TextFilter, schemas_of
+from . import example
+from .native import REPEATS_A_CALL, NativeCalling, alternating, demanded_format
+from .protocol import Draft, Expected, LastRound, ParsedReply, Situation, TextFilter, schemas_of
 from .recovery import all_thinking
 
-_FORMS = """\
-You know nothing about the user's data. You have these functions to look it up or change it:
+_INSTRUCTIONS = """\
+These functions look up or change the user's data:
 %s
 
-To call a function, write {"function": NAME, "parameters": {...}}
-When you have the results, or no function fits, write {"reply": %s}
-Never guess an id: look it up first."""
+Never guess an id: look it up first.
+If no function is needed, write {"reply":%s}"""
+_HOW_TO_CALL = '\nTo call a function, write {"function":NAME,"parameters":{...}}'
+"""Stands in for the worked example."""
 _PLACEHOLDER = "ANSWER"
 """Stands for the answer in the text above. A weak model copies it."""
 _RESULT = "Result of {name}: "
 BEFORE_QUESTION = "My request: "
 """Stands before the user's question wherever the loop repeats it."""
-_NEXT = f"""
-
-{BEFORE_QUESTION}{{question}}
-If a part of it is not done, call the next function. Otherwise reply."""
+_NEXT: dict[LastRound, str] = {
+    "usual": "If all of it is done, reply. Otherwise call the next function.",
+    "failed": (
+        "That call failed. Look up the right value with another function, "
+        "or reply that there is none."
+    ),
+    "looked again": "Do not repeat the failed call. Use the id from this result in your next call.",
+}
+"""Follows a result and the repeated question. Only the latest result has an unusual one."""
 _AROUND_RESULT = rf"(?s)Result of \S+: (.*)\n\n{BEFORE_QUESTION}"
 """Finds a result between the two texts above."""
 _LONGEST_QUESTION = 500
@@ -60,9 +67,12 @@ class JsonCalling(NativeCalling):
         expected = super().expect(situation)
         if not situation.offers_tools:
             return expected
-        tools = schemas_of(situation.toolbox)
-        is_typed = situation.schema is not None
-        return expected._replace(tools=tools, is_constrained=True, is_typed=is_typed)
+        return expected._replace(
+            tools=schemas_of(situation.toolbox),
+            is_constrained=True,
+            is_typed=situation.schema is not None,
+            shows_example=situation.wants_example,
+        )
 
     def draft(self, situation: Situation) -> Draft:
         if not situation.offers_tools:  # The history may hold calls all the same.
@@ -71,12 +81,15 @@ class JsonCalling(NativeCalling):
         if situation.schema:
             typed = situation.schema.inlined or {"type": "object"}
         # The messages are the same in every phase, which keeps the prompt cache.
-        messages = as_plain_chat(situation, instructions(situation.toolbox.values(), typed))
-        answer = None if situation.phase.demands == "call" else typed or {"type": "string"}
-        format = reply_format(_callable_tools(situation), answer)
+        messages = as_plain_chat(situation, instructions(situation, typed))
+        tools, may_answer = _choices(situation)
+        format = reply_format(tools, (typed or {"type": "string"}) if may_answer else None)
+        adjustments = []
         if situation.is_automatic and not calls_natively(situation.info, situation.adapts):
-            return Draft(messages, format=format, adjustments=[why_json(situation.info)])
-        return Draft(messages, format=format)
+            adjustments.append(why_json(situation.info))
+        if situation.is_stuck:
+            adjustments.append(REPEATS_A_CALL)
+        return Draft(messages, format=format, adjustments=adjustments)
 
     def text_filter(self, expected: Expected) -> TextFilter:
         if expected.is_constrained:
@@ -117,20 +130,37 @@ def why_json(info: ModelInfo) -> str:
     return f"Tools are called as JSON, under a grammar: {info.obstacle}."
 
 
-def _callable_tools(situation: Situation) -> list[Tool[..., Any]]:
-    """Return the tools that the grammar allows. A final one needs no step after it."""
+def _choices(situation: Situation) -> tuple[list[Tool[..., Any]], bool]:
+    """Return the tools that the grammar allows, and whether it allows the answer."""
     if situation.phase.allows != "any":
-        return situation.allowed
-    if situation.is_last_step:
-        return [tool for tool in situation.allowed if tool.final]
-    return [] if situation.is_stuck else situation.allowed
+        return situation.allowed, situation.phase.demands != "call"
+    if situation.is_last_step:  # A final tool needs no step after it.
+        return [tool for tool in situation.allowed if tool.final], True
+    if situation.is_stuck:
+        return [], True
+    if situation.look_ups:
+        return situation.look_ups, False
+    return situation.allowed, True
 
 
-def instructions(tools: Iterable[Tool[..., Any]], answer: Json | None) -> str:
+def instructions(situation: Situation, answer: Json | None) -> str:
     """Return the text that lists the tools, and shows how to call and how to give `answer`."""
-    listed = (f"{t.name}({_fields(t.definition['parameters'])}): {t.description}" for t in tools)
-    typed = answer and for_model({"properties": {"reply": answer}})["properties"]["reply"]
-    return _FORMS % ("\n".join(listed), _described(typed) if typed else _PLACEHOLDER)
+
+    def in_order(schema: Json) -> Json:
+        # The grammar cannot go back to a property, so the list must have the server's order.
+        is_sorted = situation.info.sorts_format
+        return jsonio.fields(jsonio.decode(jsonio.canonical(schema))) if is_sorted else schema
+
+    listed = (
+        f"{tool.name}({_fields(in_order(tool.definition['parameters']))}): {tool.description}"
+        for tool in situation.toolbox.values()
+    )
+    form = _PLACEHOLDER
+    if answer:
+        as_field = for_model({"properties": {"reply": in_order(answer)}})
+        form = _described(as_field["properties"]["reply"])
+    text = _INSTRUCTIONS % ("\n".join(listed), form)
+    return text if situation.wants_example else text + _HOW_TO_CALL
 
 
 def _fields(schema: Json) -> str:
@@ -142,7 +172,7 @@ def _fields(schema: Json) -> str:
 
 def _described(schema: Json) -> str:
     description = schema.get("description")
-    return f"{_type(schema)} /* {description} */" if description else _type(schema)
+    return f"{_type(schema)} ({description})" if description else _type(schema)
 
 
 def _type(schema: Json) -> str:
@@ -161,30 +191,41 @@ def _type(schema: Json) -> str:
 def as_plain_chat(situation: Situation, listing: str) -> list[Message]:
     """Rewrite calls as the assistant's text and results as the user's, and add `listing`."""
     is_typed = bool(situation.schema and situation.schema.source)
-    turns = (message for message in situation.messages if message["role"] != "system")
+    turns = [message for message in situation.messages if message["role"] != "system"]
+    if listing and situation.wants_example:
+        turns[:0] = example.MESSAGES
     chat: list[Message] = []
     question, is_this_run = "", False
+
+    def reminder(result: Message) -> str:
+        advice = _NEXT[situation.last_round if result is turns[-1] else "usual"]
+        return f"\n\n{BEFORE_QUESTION}{question}\n{advice}" if listing and question else ""
+
     for message, results in wire.rounds(turns):
         text = message.get("content") or ""
         if calls := message.get("tool_calls"):
             answered = wire.by_call(calls, results)
             for at, call in enumerate(calls):
-                if at in answered:
-                    chat += _exchange(call["function"], answered[at], question if listing else "")
+                if result := answered.get(at):
+                    chat.append(_call_as_text(call["function"], words_before=text))
+                    chat.append(_result_as_text(call["function"], result, reminder(result)))
+                    text = ""
         elif message["role"] == "assistant":
             answer = text if is_typed and is_this_run else json.dumps(text, ensure_ascii=False)
-            chat.append(wire.assistant(f'{{"reply": {answer}}}' if listing else text))
+            chat.append(wire.assistant(f'{{"reply":{answer}}}' if listing else text))
         else:
             chat.append({**message, "role": "user"})
             if not is_this_run:  # Later user messages are our own corrections.
                 question = quoted(message, situation.secrets)
                 is_this_run = message is situation.question
-    return _with_system_text(chat, situation, listing)
+    return _with_system_text(alternating(chat), situation, listing)
 
 
 def _with_system_text(chat: list[Message], situation: Situation, listing: str) -> list[Message]:
     """Put the system text first. If the template shows none, the first question carries it."""
     said = [message["content"] for message in situation.messages if message["role"] == "system"]
+    if listing and not said:
+        said = [situation.info.system]
     system = "\n\n".join(filter(None, [*said, listing]))
     if not system:
         return chat
@@ -205,13 +246,17 @@ def quoted(question: Message, secrets: Secrets) -> str:
     return shortened(secrets.hide(text), _LONGEST_QUESTION)
 
 
-def _exchange(function: wire.Function, result: Message, question: str) -> list[Message]:
+def _call_as_text(function: wire.Function, words_before: str) -> Message:
     call = {"function": function["name"], "parameters": function.get("arguments") or {}}
-    text = _RESULT.format(name=function["name"]) + result["content"]
-    told = wire.user(text + _NEXT.format(question=question) if question else text)
+    text = jsonio.compact(call)
+    return wire.assistant(f"{words_before}\n{text}" if words_before else text)
+
+
+def _result_as_text(function: wire.Function, result: Message, reminder: str) -> Message:
+    told = wire.user(_RESULT.format(name=function["name"]) + result["content"] + reminder)
     if images := result.get("images"):
         told["images"] = images
-    return [wire.assistant(json.dumps(call, ensure_ascii=False)), told]
+    return told
 
 
 def reply_format(tools: Sequence[Tool[..., Any]], answer: Json | None) -> Json:

@@ -1,14 +1,17 @@
 """The ways of calling by their names: which one a run takes, and which one a recording took."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from .. import statuses
 from ..quirks.model import ModelInfo, calls_natively
 from ..results import Json
+from ..tools.calls import CallState, Toolbox
 from ..wire.reply import Reply
 from . import CallingName
 from .in_json import JsonCalling
 from .native import NativeCalling
-from .protocol import Calling, Expected, ParsedReply
+from .protocol import Calling, Expected, LastRound, ParsedReply
 
 NATIVE = NativeCalling()
 MODES: dict[CallingName, Calling] = {"json": JsonCalling(), "native": NATIVE}
@@ -17,14 +20,40 @@ MODES: dict[CallingName, Calling] = {"json": JsonCalling(), "native": NATIVE}
 
 @dataclass(eq=False, repr=False)
 class CallingState:
-    """What a run's unusable replies have changed about its next requests."""
+    """What a run's unusable replies and failed calls have changed about its next requests."""
 
     is_under_grammar: bool = False
-    """A reply has failed, so the model is asked in JSON until one can be used."""
+    """The run goes on in JSON. Going back would evict the prompt cache a second time."""
     skips_thinking: bool = False
     """A request with a `format` has `think` off, since the server waited for thinking in vain."""
+    needs_thinking: bool = False
+    """A request with a `format` has `think` on, since the server applied no grammar without."""
+    hides_example: bool = False
+    """A reply drew on our worked example, so that is left out."""
     was_doubtful: bool = False
     """The last reply may have been an answer, and was asked for once more."""
+    last_round: LastRound = "usual"
+    look_ups: list[str] = field(default_factory=list)
+    """The reads among which the next reply should choose."""
+    has_looked_again: bool = False
+
+    def note_round(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
+        """Prepare for the request after these calls. The first failure calls for another look.
+
+        A small model often passes a name for an id, and gives up at the error.
+        """
+        failed = {call.name for call in calls if statuses.has_failed(call.status)}
+        self.was_doubtful = False
+        self.last_round = "looked again" if self.look_ups else "usual"
+        self.look_ups = []
+        if not failed:
+            return
+        self.last_round = "failed"
+        if not self.has_looked_again:
+            self.has_looked_again = True
+            # The result of a final tool would become the answer.
+            reads = [tool.name for tool in toolbox.values() if not (tool.may_write or tool.final)]
+            self.look_ups = [name for name in reads if name not in failed]
 
 
 def usual_mode(name: CallingName, has_tools: bool, info: ModelInfo, adapts: bool) -> CallingName:

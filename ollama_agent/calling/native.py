@@ -7,7 +7,7 @@ from .._util import jsonio
 from ..quirks.model import adapt, tool_entries, unpacked
 from ..quirks.reasoning import REASONING_TAGS
 from ..results import Json
-from ..tools.schema import grammar_safe, object_with
+from ..tools.schema import for_grammar, object_with
 from ..tools.tool import Tool
 from ..wire import messages as wire
 from ..wire.messages import Message
@@ -17,6 +17,7 @@ from .protocol import Draft, Expected, ParsedReply, Situation, TextFilter, schem
 from .text_calls import may_be_calls
 
 ASK_FOR_ANSWER = "Answer in plain words, without calling a function."
+REPEATS_A_CALL = "The model repeats a call, so it is asked to answer without tools."
 _IMAGES = "These are the images in the results above, in order. Go on with my request."
 _LONGEST_WRAPPING = 200
 
@@ -40,12 +41,14 @@ class NativeCalling:
         if must_stop_calling:  # Leaving the tools out is not enough: a model imitates its calls.
             messages = [*messages, wire.user(ASK_FOR_ANSWER)]
         messages = _with_images_apart(messages)
+        if situation.info.is_jinja:
+            messages = alternating(messages, apart=situation.question)
         template = situation.info.template if situation.adapts else None
         adjustments: list[str] = []
         if template:
             messages, adjustments = adapt(template, messages, tools)
         if must_stop_calling:
-            adjustments.append("The model repeats a call, so it is asked to answer without tools.")
+            adjustments.append(REPEATS_A_CALL)
         entries = tool_entries(template, tools) or None
         return Draft(messages, entries, demanded_format(situation), adjustments)
 
@@ -79,7 +82,7 @@ def _call_format(tools: Iterable[Tool[..., Any]], is_sorted: bool) -> Json:
     key = "parameters" if is_sorted else "arguments"
     calls = []
     for tool in tools:
-        arguments = grammar_safe(tool.inlined | {"type": "object"})
+        arguments = for_grammar(tool.inlined | {"type": "object"})
         calls.append(object_with(name={"enum": [tool.name]}, **{key: arguments}))
     return calls[0] if len(calls) == 1 else {"anyOf": calls}
 
@@ -106,6 +109,24 @@ def _with_images_apart(conversation: list[Message]) -> list[Message]:
         messages += [message, *copies]
         if images:
             messages.append({"role": "user", "content": _IMAGES, "images": images})
+    return messages
+
+
+def alternating(conversation: list[Message], apart: Message | None = None) -> list[Message]:
+    """Join each user message to a user message or result before it, except the one kept `apart`.
+
+    Some Jinja templates refuse a conversation unless its user and assistant turns alternate.
+    """
+    messages: list[Message] = []
+    for message in conversation:
+        follows_input = messages and messages[-1]["role"] in ("user", "tool")
+        if message["role"] != "user" or message is apart or not follows_input:
+            messages.append(message)
+            continue
+        before = messages[-1]
+        messages[-1] = wire.with_content(before, f"{before['content']}\n\n{message['content']}")
+        if images := message.get("images"):
+            messages[-1]["images"] = [*(before.get("images") or ()), *images]
     return messages
 
 

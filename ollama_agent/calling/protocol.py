@@ -1,7 +1,7 @@
 """What a way of calling tools has to do: build a request, stream and read its reply, and know
 its own requests again in a recording.
 
-In every mode, the request after a reply that cannot be read is asked in JSON: see `modes.choose`.
+In every mode, a run that has gone wrong goes on in JSON: see `modes.choose`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,9 @@ from ..tools.output import OutputSchema
 from ..tools.tool import Tool
 from ..wire.messages import Message
 from ..wire.reply import Reply
+
+LastRound = Literal["usual", "failed", "looked again"]
+"""Whether a run's latest calls had a failed one, or were the look-up that follows that."""
 
 
 class Phase(NamedTuple):
@@ -44,6 +47,11 @@ class Situation(NamedTuple):
     phase: Phase
     offers_tools: bool
     """False if the run's `tool_choice` is "none"."""
+    last_round: LastRound
+    look_ups: list[Tool[..., Any]]
+    """After a run's first failed call, the reads among which the model should choose."""
+    wants_example: bool
+    """The agent has no examples, and no reply of this run has drawn on ours."""
     is_stuck: bool
     """The model keeps repeating a call, and should answer now."""
     is_last_step: bool
@@ -67,6 +75,8 @@ class Expected(NamedTuple):
     """`format` allows only a well-formed call or the answer, in the mode's own syntax."""
     is_typed: bool = False
     """An answer in this reply must fit the run's schema."""
+    shows_example: bool = False
+    """The request has our worked example, of which nothing may turn up in the reply."""
     end_of_thinking: str = "</think>"
     has_parser: bool = False
 
@@ -89,10 +99,17 @@ class ParsedReply(NamedTuple):
     calls: Sequence[CallState] = ()
     is_malformed: bool = False
     """It has surely failed, as a call that cannot be read or a made-up result has."""
-    is_doubtful: bool = False
-    """It may be an answer, or may have been meant to make a call."""
+    breaks_off: bool = False
+    """It ends where a call would follow."""
+    has_raw_call: bool = False
+    """Its text has a call that may be only quoted."""
     is_stray: bool = False
     """Its calls were not in the form that the request asked for."""
+
+    @property
+    def is_doubtful(self) -> bool:
+        """Whether it may be an answer, or may have been meant to make a call."""
+        return self.breaks_off or self.has_raw_call
 
 
 class TextFilter(Protocol):

@@ -92,7 +92,7 @@ def _read_text(text: str, tools: Tools) -> ParsedReply:
     if "Action:" in text and text_calls.is_acted_out(text, tools):
         return ParsedReply(text, is_malformed=True)
     if not re.search(r"[<\[{(]|```", text):
-        return ParsedReply(text, is_doubtful=text_calls.may_lack_its_call(text, tools))
+        return ParsedReply(text, breaks_off=text_calls.breaks_off(text))
     found = scan(text, tools, is_prose=True)
     made = list(dropwhile(lambda each: not each.is_marked, found.calls))
     before, rest = (text[: found.marked_at], text[found.marked_at :]) if made else (text, "")
@@ -100,6 +100,7 @@ def _read_text(text: str, tools: Tools) -> ParsedReply:
         found.is_broken
         or text_calls.has_made_up_result(before)
         or text_calls.is_failed_call(text, tools)
+        or text_calls.is_tool_list(text, tools)
     ):
         return ParsedReply(text, is_malformed=True)
     # A call that words follow must begin its line, and must not lie in reasoning.
@@ -110,7 +111,8 @@ def _read_text(text: str, tools: Tools) -> ParsedReply:
     if made and not is_shown:
         calls = [e.call if e.is_marked else replace(e.call, flaw=_IN_PROSE) for e in made]
         return ParsedReply(before.rstrip(), calls=list(map(_recovered, calls)))
-    return ParsedReply(text, is_doubtful=bool(made) or text_calls.may_lack_its_call(text, tools))
+    has_raw_call = bool(made) or text_calls.ends_in_call(text, tools)
+    return ParsedReply(text, breaks_off=text_calls.breaks_off(text), has_raw_call=has_raw_call)
 
 
 def _raw_after_thinking(reply: Reply) -> tuple[str, bool]:

@@ -385,6 +385,11 @@ def has_made_up_result(text: str) -> bool:
     return bool(_RESULT.search(_CODE.sub("`", text)))
 
 
+def is_tool_list(text: str, tools: Tools) -> bool:
+    """Whether the model has copied the list of tools from its prompt, in place of calling one."""
+    return text.lstrip().startswith("<tools>") and any(f'"{name}"' in text for name in tools)
+
+
 def is_failed_call(text: str, tools: Tools) -> bool:
     """Whether all of `text` is a call that is empty, has no name, or cannot be read."""
     if not (text.strip() and may_be_calls(text, tools)):
@@ -425,13 +430,21 @@ def _begins_as_call(text: str, tools: Tools, at: int = 0) -> bool:
     return name in tools and key in (*ARGUMENT_KEYS, *_keys(tools[name]))
 
 
-def may_lack_its_call(text: str, tools: Tools) -> bool:
-    """Whether `text` breaks off at a colon, or ends in what may be a call with no marker."""
-    end = text.rstrip()[-_LONGEST_CALL:].removesuffix("```").rstrip()
-    if end.rstrip("*").endswith((":", "\uff1a")) or end.rpartition("\n")[2].startswith("tool: "):
-        return True
+def breaks_off(text: str) -> bool:
+    """Whether `text` ends where a call or a result would follow, as at a colon."""
+    end = _ending(text)
+    return end.rstrip("*").endswith((":", "\uff1a")) or end.rpartition("\n")[2].startswith("tool: ")
+
+
+def ends_in_call(text: str, tools: Tools) -> bool:
+    """Whether `text` ends in what may be a call with no marker."""
+    end = _ending(text)
     is_closed_only = end.endswith("</tool_call>") and any(name in end for name in tools)
     return is_closed_only or _last_call_at(end, tools) is not None
+
+
+def _ending(text: str) -> str:
+    return text.rstrip()[-_LONGEST_CALL:].removesuffix("```").rstrip()
 
 
 def _last_call_at(text: str, tools: Tools) -> int | None:

@@ -1,6 +1,7 @@
 """The commands that look at a model with no generation: doctor and explain."""
 
 import os.path
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -35,6 +36,7 @@ from ..quirks.model import (
 from ..quirks.probe import Probe, configured_window
 from ..recording.fixture import Step
 from ..recording.store import load
+from ..wire.host import resolve
 from ..wire.http import Server
 from ..wire.messages import messages_of
 from . import options
@@ -69,6 +71,7 @@ def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
     """Check the server, the model and the size of the tools, with a fix for each finding."""
     agent = build_agent(flags)
     checks = with_probe(agent, lambda probe: _examine(probe, agent))
+    has_error = any(check.level == "error" for check in checks)
     if as_json:
         out_json([check._asdict() for check in checks])
     else:
@@ -76,7 +79,18 @@ def doctor(as_json: bool, **flags: Unpack[AgentFlags]) -> None:
             out(f"{level:<8} {text}", _COLORS[level])
             if fix:
                 out(f"{'':<8} {fix}")
-    sys.exit(1 if any(check.level == "error" for check in checks) else 0)
+        if not has_error:
+            out("\nTo see in which calling mode this model finishes more tasks, run:")
+            out(f"  {_comparing_command(agent)}")
+    sys.exit(1 if has_error else 0)
+
+
+def _comparing_command(agent: Agent) -> str:
+    words = ["ollama-agent", "eval", "helpdesk", "--agent", "helpdesk", "--model", agent.model]
+    words += ["--calling", "native", "--calling", "json"]
+    if agent.host:
+        words += ["--host", resolve(agent.host).url]
+    return shlex.join(words)
 
 
 def with_probe(agent: Agent, work: Callable[[Probe], Effects[T]]) -> T:

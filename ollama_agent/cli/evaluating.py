@@ -99,14 +99,12 @@ def eval_(
 ) -> None:
     """Measure how often an agent is right.
 
-    CASES is a file with one JSON case a line, a fixture or a tree of fixtures, or `shop` for the
-    example's cases. Reads run for real, and writes never do.
+    CASES is a file with one JSON case a line, a fixture or a tree of fixtures, or `shop` or
+    `helpdesk` for that example's cases. Reads run for real, and writes never do.
     """
     if markdown and as_json:
         raise click.UsageError("Choose either --markdown or --json.")
-    paths = [
-        examples.CASES if name == "shop" and not Path(name).exists() else name for name in cases
-    ]
+    paths = [name if Path(name).exists() else examples.CASES.get(name, name) for name in cases]
     listed = load_cases(*paths)
     agent = build_agent(cast(AgentFlags, flags | {"model": None, "calling": None}))
     report = _progress(len(listed) * repeat * max(1, len(set(models))) * max(1, len(set(modes))))

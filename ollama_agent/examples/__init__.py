@@ -14,6 +14,7 @@ AGENTS = {
     "health": "health:agent",
     "restart": "health:operator",
     "summariser": "summariser:agent",
+    "helpdesk": "helpdesk:agent",
 }
 RECORDINGS = {
     "shoes": "shop",
@@ -29,8 +30,8 @@ RECORDINGS = {
 RECORDED_MODEL = "smollm2-tools"
 
 _HERE = Path(__file__).parent
-CASES = _HERE / "shop_cases.jsonl"
-"""Cases for the shop agent. They are model-labelled."""
+CASES = {name: _HERE / f"{name}_cases.jsonl" for name in ("shop", "helpdesk")}
+"""Model-labelled cases for the agents of these names."""
 # A wheel carries the repository's `fixtures` folder inside this package.
 FIXTURES = _HERE / "fixtures" if (_HERE / "fixtures").is_dir() else _HERE.parents[1] / "fixtures"
 

@@ -10,7 +10,7 @@ PHASES: dict[PhaseName, Phase] = {
     # A run begins in one of these two, and is in the first after each round of calls.
     "may call": Phase(allows="any", lists_tools="unless stuck", demands=None),
     "must call": Phase(allows="required", lists_tools="always", demands="call"),
-    # After the one round of `single_round`, or a repeated call under a grammar.
+    # After the one round of `single_round`.
     "should answer": Phase(allows="none", lists_tools="if cached", demands=None),
     # A run that may use no tool begins in one of these two. A native typed run ends in the last.
     "must answer": Phase(allows="none", lists_tools="never", demands=None),

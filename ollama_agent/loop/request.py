@@ -48,8 +48,10 @@ def build(
         "keep_alive": config.keep_alive,
         "logprobs": True if may_be_call and info.logprobs else None,
     }
-    if state.calling.skips_thinking and draft.format:
+    if draft.format and state.calling.skips_thinking:
         payload["think"] = False
+    if draft.format and state.calling.needs_thinking:
+        payload["think"] = True
     return Outgoing(_present(payload), draft.adjustments)
 
 

@@ -9,7 +9,7 @@ from .._util import jsonio, log
 from .._util.effects import Clock, Effects
 from .._util.secrets import Secrets
 from .._util.text import plural
-from ..calling import grammar, modes
+from ..calling import example, grammar, modes
 from ..calling.in_json import BEFORE_QUESTION, quoted
 from ..calling.native import ASK_FOR_ANSWER
 from ..calling.protocol import Calling, Expected, ParsedReply, Phase, Situation
@@ -42,6 +42,11 @@ MAX_CORRECTIONS = 2
 """How often in a row the model may try again after an unusable reply."""
 ASK_ONCE_MORE = (
     BEFORE_QUESTION + "{}\nIf you need a function for it, call it now. Otherwise answer it."
+)
+CALL_AGAIN = "That could not be read. If you need a function, call it again. Otherwise answer."
+_ANSWERED_WHEN_STUCK = (
+    "The model kept repeating a call, and had to answer without tools. "
+    "If the answer claims a write, check the run's calls."
 )
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
@@ -85,8 +90,9 @@ class Run:
             if reply and (yield from self._answer_with_result(reply)):
                 return
             reply = yield from self._ask()
-            if self._is_forced_repeat(reply):
-                yield from self._stop_repeating(reply)
+            if self._draws_on_example(reply):
+                self._state.calling.hides_example = True
+                yield from self._ask_again(None, "The reply draws on our example; asking without.")
             elif reply.calls:
                 yield from self._act(reply)
             elif mistake := self._mistake_in(reply):
@@ -172,33 +178,10 @@ class Run:
         had_format = "format" in self._requester.payload
         return had_format and grammar.has_cut_number(value, self._state.messages)
 
-    def _is_forced_repeat(self, reply: ParsedReply) -> bool:
-        """Whether a reply under a grammar only repeats a call that no write has outdated."""
-        if not self._expected.is_constrained or self._phase.allows != "any":
+    def _draws_on_example(self, reply: ParsedReply) -> bool:
+        if not self._expected.shows_example:
             return False
-        if len(reply.calls) != 1:
-            return False
-        toolbox = self._config.toolbox
-        call = replace(reply.calls[0])  # A copy, since validating may refuse it.
-        call.validate(toolbox, self._secrets)
-        if call.is_refused or toolbox[call.name].repeatable or self._state.limit(self._config):
-            return False
-        repeated = call.name, call.arguments, "ok"
-        for earlier in reversed(self._state.calls):
-            if (earlier.name, earlier.arguments, earlier.status) == repeated:
-                return True
-            if earlier.calls or (earlier.name in toolbox and toolbox[earlier.name].may_write):
-                break
-        return False
-
-    def _stop_repeating(self, reply: ParsedReply) -> Effects[None]:
-        """Allow only the answer, since under a grammar a small model repeats until a limit."""
-        if self._config.toolbox[reply.calls[0].name].writes:  # The rules for writes decide.
-            yield from self._act(reply)
-        else:
-            yield from self._requester.retry("The model repeats a call; asking for the answer.")
-        if reply.calls[0].status != "ok":
-            self._state.phase = "should answer"
+        return example.is_drawn_on(reply, self._situation(self._state.model_info))
 
     def _act(self, reply: ParsedReply) -> Effects[None]:
         """Validate a reply's calls, refuse those that may not run now, and run the rest."""
@@ -311,10 +294,9 @@ class Run:
     def _after_round(self, reply: ParsedReply, is_usable: bool) -> None:
         """Choose the next phase. `is_usable` says that at least one call of the round could run."""
         state = self._state
-        state.calling.was_doubtful = False
+        state.calling.note_round(reply.calls, self._config.toolbox)
         if is_usable:
             state.corrections = 0
-            state.calling.is_under_grammar = False
             state.phase = "should answer" if self._config.single_round else "may call"
         # Invalid calls that came in the expected form count only towards `max_steps`.
         elif self._phase.allows != "any" or reply.is_stray:
@@ -332,6 +314,8 @@ class Run:
         is_empty_json = reply.text.strip() in ("[]", "{}") and not is_call_possible
         if (reply.is_malformed and not is_empty_json) or not reply.text.strip():
             did = "wrote a call that could not be read" if reply.is_malformed else "gave no answer"
+            if reply.is_malformed and self._phase.allows == "any":
+                return Mistake(did, CALL_AGAIN)
             return Mistake(did, "Your reply held no answer. Answer my request now.")
         if self._expected.is_typed and self._given.schema:
             try:
@@ -353,33 +337,53 @@ class Run:
         reason = f"The model {mistake.for_caller}; asking again"
         may_call = self._config.toolbox and state.offers_tools
         had_format = "format" in self._requester.payload
-        may_think = state.model_info.thinks_first and self._config.think is not False
-        # The server applies a grammar only after the thinking, so with none it applies no grammar.
-        waited_in_vain = may_think and not reply.thinking and not state.calling.skips_thinking
+        may_think = self._requester.payload.get("think") is not False
+        has_switched = state.calling.skips_thinking or state.calling.needs_thinking
+        may_switch = had_format and state.model_info.thinks_first and not has_switched
         if may_call and not had_format:
             state.calling.is_under_grammar = True
             yield from self._ask_again(None, f"{reason} under a grammar.")
-        elif had_format and waited_in_vain:
+        # The server applies a grammar only after the thinking, so with none it applies no grammar.
+        elif may_switch and may_think and not reply.thinking:
             state.calling.skips_thinking = True
             yield from self._ask_again(None, f"{reason} with `think: false`.")
+        # With some of its parsers, it applies none or returns nothing if `think` is false.
+        elif may_switch and not may_think and literal(self._requester.reply.text) is None:
+            state.calling.needs_thinking = True
+            yield from self._ask_again(None, f"{reason} with `think: true`.")
         else:
             if reply.text.strip():
                 state.messages.append(wire.assistant(reply.text, reply.thinking))
             yield from self._ask_again(mistake.for_model, f"{reason}.")
 
-    def _accept(self, reply: ParsedReply) -> Effects[bool]:
-        """Add an answer to the conversation, and return whether it ends the run."""
-        state, schema = self._state, self._given.schema
-        state.messages.append(wire.assistant(reply.text, reply.thinking))
-        may_ask = not (state.calling.was_doubtful or state.limit(self._config))
-        if reply.is_doubtful and may_ask and self._phase.allows == "any":
+    def _resolve_doubt(self, reply: ParsedReply) -> Effects[bool]:
+        """Ask again if a reply may have been meant as a call, and return whether that is done."""
+        state = self._state
+        if not reply.is_doubtful or self._phase.allows != "any" or state.limit(self._config):
+            return False
+        if not state.calling.was_doubtful:
             state.calling.was_doubtful = True
+            state.messages.append(wire.assistant(reply.text, reply.thinking))
             # Without the question, a small model answers the instruction instead.
             question = quoted(state.messages[state.question_at], self._secrets)
             again = ASK_ONCE_MORE.format(question)
             yield from self._ask_again(again, "A call may be missing; asking once more.")
+            return True
+        if reply.has_raw_call and not self._expected.is_constrained:
+            state.calling.is_under_grammar = True
+            yield from self._ask_again(None, "A call is text again; asking under a grammar.")
+            return True
+        return False
+
+    def _accept(self, reply: ParsedReply) -> Effects[bool]:
+        """Add an answer to the conversation, and return whether it ends the run."""
+        state, schema = self._state, self._given.schema
+        if (yield from self._resolve_doubt(reply)):
             return False
+        state.messages.append(wire.assistant(reply.text, reply.thinking))
         yield list(self._requester.relay.release(reply.text, reply.thinking))
+        if self._phase.allows == "any" and state.repeats.is_stuck(self._config, state.steps):
+            log.warning("%s", _ANSWERED_WHEN_STUCK)
         if schema is None or self._expected.is_typed:
             return True
         # `format` would have blocked calls, so the JSON is asked for in a request of its own.
@@ -437,11 +441,15 @@ class Run:
         question = messages[state.question_at]
         opening = next(at for at, message in enumerate(messages) if message["role"] != "system")
         messages[opening:opening] = config.example_messages
+        look_ups = state.calling.look_ups
         return Situation(
             messages=messages,
             question=question,
             toolbox=config.toolbox,
             allowed=[config.toolbox[name] for name in self._allowed_tools()],
+            last_round=state.calling.last_round,
+            look_ups=[tool for tool in config.toolbox.values() if tool.name in look_ups],
+            wants_example=not (config.example_messages or state.calling.hides_example),
             phase=self._phase,
             offers_tools=state.offers_tools,
             is_stuck=state.repeats.is_stuck(config, state.steps),

@@ -241,6 +241,13 @@ class ModelInfo:
     """The tag that the model ends its reasoning with, if it reasons."""
     thinks_first: bool = False
     """Unless `think` is false, the server applies `format` only once the model has thought."""
+    system: str = ""
+    """The Modelfile's `SYSTEM`, which a request's own system message displaces."""
+
+    @property
+    def is_jinja(self) -> bool:
+        """Whether the model file's Jinja template is in use. Only that path sorts `format`."""
+        return self.sorts_format
 
     @property
     def obstacle(self) -> str:

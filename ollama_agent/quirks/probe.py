@@ -92,6 +92,7 @@ class Probe:
             has_vision="vision" in capabilities,
             end_of_thinking=next(iter(tags), "</think>" if "thinking" in capabilities else ""),
             thinks_first=is_local and "thinking" in capabilities,
+            system=str(shown.get("system") or ""),
         ), shown
 
     def is_cloud(self, model: str, shown: Json) -> bool:

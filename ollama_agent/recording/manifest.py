@@ -121,6 +121,8 @@ class RunRecord(Record):
     """Those given for this run only."""
     settings: Json = {}
     """The agent's settings that steer the loop. Only a run that has them has `reading`s."""
+    wording: int = 1
+    """The edition of the words that the loop wrote to the model. See `calling.WORDING`."""
     model_info: ModelInfo = ModelInfo()
     remote_tools: str = ""
     """JSON for the tools that came from a server, so that replay needs no connection to it."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .._util import jsonio
 from .._util.secrets import Secrets
 from .._util.text import plural
+from ..calling import WORDING
 from ..calling.modes import result_in
 from ..diffing.change import Change, JsonPath
 from ..diffing.jsondiff import NOWHERE, Differ, Place, Profile
@@ -239,7 +240,7 @@ class Player:
 
     def mismatch(self, *lines: str, may_be_upgrade: bool = True) -> ReplayMismatch:
         """Return an error with these lines, and how to record again."""
-        is_old = any("calling" not in part.record.settings for part in self.fixture.parts)
+        is_old = any(part.record.wording < WORDING for part in self.fixture.parts)
         if may_be_upgrade and (is_old or self.fixture.format < FORMAT):
             lines += (
                 "An earlier release of ollama-agent recorded this. If your code has not changed, "
@@ -346,12 +347,12 @@ class Player:
             )
         compared = ((list(self._changes(step, request)), step.number) for step in candidates)
         changes, number = min(compared, key=lambda pair: len(pair[0]))
-        # A first request holds none of our own text.
         lines = _describe(path, number, list(map(self._without_secrets, changes)))
         messages = messages_of(request.payload)
         if any(_is_in_result(change, messages) for change in changes):
             lines.append(RESULT_ADVICE)
-        return self.mismatch(*lines, may_be_upgrade=number > 1)
+        has_our_words = number > 1 or "format" in request.payload
+        return self.mismatch(*lines, may_be_upgrade=has_our_words)
 
 
 def check_run_tools(run_tools: object) -> None:

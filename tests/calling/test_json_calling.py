@@ -5,7 +5,6 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
-import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,19 +12,12 @@ from pydantic import BaseModel, Field
 
 from ollama_agent import Agent, DefinitionError, IncompleteReply, Tool, testing, tool
 from ollama_agent.calling import in_json
+from ollama_agent.calling.modes import offered_tools
 from ollama_agent.evals import Case, evaluate
 from ollama_agent.events import Adjusted, Text, Thinking
 from tests.support.fake import Say, call
 from tests.support.helpers import Bank, approve_all, defer, pause, plus, returning, statuses, yes
-
-
-def calling(name, /, **arguments):
-    return json.dumps({"function": name, "parameters": arguments})
-
-
-def answer(value):
-    return json.dumps({"reply": value})
-
+from tests.support.in_json import allows, answer, calling
 
 ADD = calling("plus", x=1, y=2)
 
@@ -33,10 +25,6 @@ ADD = calling("plus", x=1, y=2)
 @pytest.fixture
 def make(make):
     return lambda *tools, **settings: make(*tools, **{"calling": "json"} | settings)
-
-
-def allows(request, text):
-    return jsonschema.Draft202012Validator(request["format"]).is_valid(json.loads(text))
 
 
 def without_ids(messages):
@@ -53,8 +41,10 @@ def test_a_run_looks_the_same_in_both_modes(server, make, run, engine):
     assert not {"tools", "logprobs"} & first.keys()
     assert first["messages"][0]["content"].startswith("Be brief.")
     assert "plus(x: integer, y: integer): Add." in first["messages"][0]["content"]
-    assert [each["role"] for each in second["messages"]] == ["system", "user", "assistant", "user"]
-    assert second["messages"][:2] == first["messages"] and second["messages"][2]["content"] == ADD
+    *before, made, told = second["messages"]
+    assert before == first["messages"]
+    assert made == {"role": "assistant", "content": ADD}
+    assert told["role"] == "user"
     assert allows(first, ADD) and allows(first, answer("3")) and not allows(first, calling("other"))
 
 
@@ -118,7 +108,7 @@ def test_a_correction_does_not_take_the_place_of_the_question(server, make, run)
 def test_a_repeated_write_is_refused_aloud(server, make, run):
     server.script(*[calling("pay", amount=5)] * 2, answer("Paid."))
     assert statuses(run(make(Bank().tool, approve=yes))) == ["ok", "denied"]
-    assert "anyOf" not in server.requests[2]["format"]
+    assert "already done" in server.requests[2]["messages"][-1]["content"]
 
 
 def test_calls_are_validated_approved_and_paused(server, make, run, tmp_path):
@@ -151,18 +141,36 @@ def test_the_last_request_allows_only_the_answer(server, make, run, settings):
     assert server.requests[1]["messages"][0] == server.requests[0]["messages"][0]
 
 
-def test_a_needless_repeat_is_not_run(server, make, run):
-    server.script(ADD, ADD, answer("3"))
-    assert statuses(run(make(plus))) == ["ok"]
-    assert server.requests[2]["messages"] == server.requests[1]["messages"]
-    assert not allows(server.requests[2], ADD)
+@pytest.mark.parametrize("mode", ["native", "json"])
+def test_a_repeated_read_runs_for_as_long_as_its_result_changes(server, make, run, mode):
+    rolls = iter([3, 5, 2, 6])
+
+    def roll() -> int:
+        """Roll a die."""
+        return next(rolls)
+
+    server.script(*[calling("roll") if mode == "json" else call("roll")] * 4, "Done.")
+    result = run(make(roll, calling=mode))
+    assert [each.output for each in result.calls] == [3, 5, 2, 6]
+    assert "roll" in offered_tools(server.requests[-1])
 
 
-def test_a_read_is_made_again_after_a_write_or_if_it_is_repeatable(server, make, run):
-    polls = [calling("get")] * 2
-    server.script(ADD, calling("pay", amount=5), ADD, *polls, answer("ok"))
-    agent = make(plus, Bank().tool, returning(1, repeatable=True), approve=yes)
-    assert statuses(run(agent)) == ["ok"] * 5
+def test_a_write_is_still_possible_after_one_repeated_read(server, make, run):
+    server.script(ADD, ADD, calling("pay", amount=3), answer("Paid."))
+    assert statuses(run(make(plus, Bank().tool, approve=yes))) == ["ok"] * 3
+    assert allows(server.requests[2], calling("pay", amount=3))
+
+
+@pytest.mark.parametrize("mode", ["native", "json"])
+def test_the_caller_is_told_when_repeats_leave_only_the_answer(server, make, run, caplog, mode):
+    events = []
+    server.script(*[ADD if mode == "json" else call("plus", x=1, y=2)] * 3, "Saved.")
+    run(make(plus, Bank().tool, calling=mode, approve=yes, on_event=events.append))
+    assert offered_tools(server.requests[3]) == {}
+    assert ["repeats a call" in each.reason for each in events if isinstance(each, Adjusted)] == [
+        True
+    ]
+    assert "had to answer without tools" in caplog.text
 
 
 def test_examples_and_a_native_history_are_rewritten_and_warming_sends_the_same_start(server, make):
@@ -174,7 +182,7 @@ def test_examples_and_a_native_history_are_rewritten_and_warming_sends_the_same_
     agent.run("go", history=native)
     warmed, sent = (request["messages"] for request in server.requests[2:])
     assert [each["content"] for each in sent if each["role"] == "assistant"] == [
-        *(ADD, calling("plus", x=3, y=4), answer("10"))
+        *(f"Adding.\n{ADD}", calling("plus", x=3, y=4), answer("10"))
     ] * 2
     assert warmed[:-1] == sent[: len(warmed) - 1]
 
@@ -253,7 +261,7 @@ def test_a_recording_is_shown_compared_forked_and_rerun(server, make, cli, tmp_p
 
 def test_an_evaluation_compares_the_modes(server, make, cli, tmp_path):
     def respond(request):
-        is_first = len(request["messages"]) < 3
+        is_first = request["messages"][-1]["content"] == "go"
         return Say("No." if "tools" in request else ADD if is_first else answer("3"))
 
     server.respond = respond

@@ -120,10 +120,10 @@ def test_a_call_that_was_only_thought_of_does_not_run(server, make, run):
     [
         (capture("parse_unknown_logprobs"), "there is no tool 'other'. The tools are: plus."),
         (Say(raw='<tool_call>{"name": "plus"}</tool_call>'), "`x` is required"),
-        (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), '{"function": NAME'),
-        (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), '{"function": NAME'),
-        (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), '{"function": NAME'),
-        (Say(end={"eval_count": 35}, has_logprobs=False), '{"function": NAME'),
+        (Say(raw='<tool_call>{"name": "plus", "arguments": {"x": 2,'), '{"function":'),
+        (Say("Let me add.", raw="Let me add.<tool_call>plus(2, 9)"), '{"function":'),
+        (Say('{"name": "plus", "arguments": {"x": 2, "y": 9}'), '{"function":'),
+        (Say(end={"eval_count": 35}, has_logprobs=False), '{"function":'),
         (Say('{"name": "plus", "x": 2, "y": 9}'), "If you need a function"),
     ],
 )
@@ -131,7 +131,7 @@ def test_a_swallowed_call_is_explained_and_tried_again(server, make, run, swallo
     server.script(swallowed, call("plus", x=2, y=9), "11")
     assert ran(run(make(plus))) == [("plus", 11)]
     assert told in "".join(message["content"] for message in server.requests[1]["messages"])
-    assert ("format" in server.requests[1]) == ("NAME" in told)
+    assert ("format" in server.requests[1]) == told.startswith("{")
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_a_reply_that_has_surely_failed_is_asked_for_under_the_grammar(server, m
     result = run(make(STOCK))
     assert [made.arguments for made in result.calls] == [{"item": "cups"}]
     assert [("format" in each, "tools" in each) for each in server.requests] == [
-        *[(False, True), (True, False), (False, True)]
+        *[(False, True), (True, False), (True, False)]
     ]
     assert [message["role"] for message in result.messages] == [
         *("user", "assistant", "tool", "assistant")

@@ -9,14 +9,11 @@ from pydantic import BaseModel
 from ollama_agent import InvalidAnswer
 from tests.support.fake import Say, call
 from tests.support.helpers import plus, statuses
+from tests.support.in_json import answer
 
 CALL = '{"name": "plus", "arguments": {"x": 1, "y": 2}}'
 IN_JSON = '{"function": "plus", "parameters": {"x": 1, "y": 2}}'
 LONG_ID, CUT_ID = 1234567890123456789, 1234567890123456
-
-
-def answer(value):
-    return json.dumps({"reply": value})
 
 
 def as_text(text):
@@ -32,6 +29,7 @@ def as_text(text):
         '{"name": "", "arguments": {"x": 1}}',
         'Thought: add.\nAction: plus\nAction Input: {"x": 1, "y": 2}\nObservation: 4\nIt is 4.',
         "Action: plus\nAction Input: 1 and 2\nObservation: 4",
+        '<tools>\n{"type": "function", "function": {"name": "plus"}}\n</tools>',
     ],
 )
 def test_a_failed_call_is_asked_for_again_under_the_grammar(server, make, run, text):
@@ -67,6 +65,20 @@ def test_a_call_with_a_stray_word_for_its_opening_tag_runs(server, make, run, st
 def test_a_sentence_before_a_closing_tag_runs_nothing(server, make, run):
     server.script(as_text(f"I would write {CALL}</tool_call>"), "Three")
     assert run(make(plus)).calls == []
+
+
+def test_a_call_that_is_text_for_the_second_time_is_asked_for_under_the_grammar(server, make, run):
+    raw = as_text(f"I will add them. {CALL}")
+    server.script(raw, raw, IN_JSON, answer("Three"))
+    assert statuses(run(make(plus))) == ["ok"]
+    assert ["format" in request for request in server.requests] == [False, False, True, True]
+
+
+def test_an_answer_that_quotes_a_call_stands_in_the_end(server, make, run):
+    server.respond = lambda request: as_text(f"You would write {CALL}")
+    result = run(make(plus))
+    assert result.text == f"You would write {CALL}"
+    assert result.calls == []
 
 
 def test_the_placeholder_of_our_instructions_is_no_answer(server, make, run):

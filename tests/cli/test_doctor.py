@@ -1,4 +1,5 @@
 import json
+import shlex
 from typing import Literal
 
 import pytest
@@ -158,3 +159,14 @@ def test_doctor_asks_through_the_agents_transport(server, cli, tmp_path):
         f"agent = Agent('m', host={server.url!r}, transport=httpx.MockTransport(answer))"
     )
     assert "Ollama 9.9.9 answers" in cli("doctor", "--agent", file).stdout
+
+
+def test_doctor_ends_with_a_command_that_compares_the_modes(server, doctor, cli):
+    program, *words = shlex.split(doctor().stdout.splitlines()[-1])
+    assert program == "ollama-agent"
+    server.respond = lambda request: Say(
+        "Sorry." if "tools" in request else "Legal, Finance, Design"
+    )
+    compared = cli(*words).stdout
+    assert "Against m (native), on 20 shared cases: 2 fixed, 0 broken." in compared
+    assert "could be chance" in compared

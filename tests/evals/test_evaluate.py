@@ -96,9 +96,9 @@ def test_a_bad_line_is_named_before_anything_runs(cli, case_file, line, said):
 
 
 def test_a_file_saved_on_windows_gives_the_same_cases(tmp_path):
-    saved = b"\xef\xbb\xbf" + examples.CASES.read_bytes().replace(b"\n", b"\r\n\r\n")
+    saved = b"\xef\xbb\xbf" + examples.CASES["shop"].read_bytes().replace(b"\n", b"\r\n\r\n")
     (tmp_path / "cases").write_bytes(saved)
-    assert load_cases(tmp_path / "cases") == load_cases(examples.CASES)
+    assert load_cases(tmp_path / "cases") == load_cases(examples.CASES["shop"])
 
 
 def test_reads_run_and_writes_never_do():

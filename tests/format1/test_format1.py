@@ -12,12 +12,12 @@ from tests.format1 import programs
 
 HERE = Path(__file__).parent
 EXPECTED = json.loads((HERE / "expected.json").read_text())
-RETRIED = ("declined", "unreadable")
-"""Their failed replies are now asked for again under a grammar, as the changelog says."""
+CHANGED = ("declined", "unreadable", "required")
+"""Their requests have changed, as the changelog says: a retry, and a parameter with no type."""
 FIXTURES = sorted(manifest.parent.name for manifest in HERE.glob("*/manifest.json"))
 
 
-@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - RETRIED))
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - CHANGED))
 def test_a_program_gets_what_it_got_when_it_recorded(name):
     try:
         result, error = getattr(programs, name)(replay=HERE / name), None
@@ -32,7 +32,7 @@ def test_a_program_gets_what_it_got_when_it_recorded(name):
     assert result == EXPECTED[name]
 
 
-@pytest.mark.parametrize("name", RETRIED)
+@pytest.mark.parametrize("name", CHANGED)
 def test_a_request_that_an_upgrade_has_changed_names_the_upgrade(name):
     with pytest.raises(ReplayMismatch, match="the upgrade is the likely cause"):
         getattr(programs, name)(replay=HERE / name)

@@ -200,7 +200,7 @@ def test_a_parser_error_is_asked_for_again_under_the_grammar(server, make, run, 
     server.script(slip, ADD, "3")
     result = run(make(plus, options={"num_predict": 2000}))
     assert (result.text, len(result.calls), server.loads) == ("3", 1, 1)
-    assert ["format" in request for request in server.requests] == [False, True, False]
+    assert ["format" in request for request in server.requests] == [False, True, True]
 
 
 @pytest.mark.parametrize("slip", [error(500, BAD_JSON), CUT_CALL, capture("parse_builtin_bad")])

@@ -34,14 +34,14 @@ def outcome(name, **fixture):
     return result if isinstance(result, dict) else {"error": None, **to_jsonable_python(result)}
 
 
-@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - WITH_SECRETS))
+@pytest.mark.parametrize("name", sorted(EXPECTED.keys() - WITH_SECRETS - {"in_json"}))
 def test_a_program_gets_what_it_got_when_it_recorded(name, server):
     today = outcome(name, replay=HERE / name)
     assert_contains(today, EXPECTED[name])
     assert server.headers == []
 
 
-@pytest.mark.parametrize("name", ["router_resumes", "inner_unknown", "in_json", "final", "image"])
+@pytest.mark.parametrize("name", ["router_resumes", "inner_unknown", "final", "image"])
 def test_a_program_sends_the_bytes_that_it_sent_when_it_recorded(name, tmp_path):
     outcome(name, replay=HERE / name, record=tmp_path / name)
     assert requests_in(tmp_path / name) == requests_in(HERE / name)
@@ -51,6 +51,19 @@ def test_a_program_sends_the_bytes_that_it_sent_when_it_recorded(name, tmp_path)
 def test_what_a_tool_sent_replays_when_the_tool_runs(name, server):
     assert_contains(outcome(name, replay=HERE / name, run_tools=True), EXPECTED[name])
     assert server.headers == []
+
+
+def test_a_run_in_json_names_the_upgrade_that_changed_its_words():
+    with pytest.raises(ReplayMismatch, match="the upgrade is the likely cause"):
+        programs.in_json(replay=HERE / "in_json")
+
+
+def test_a_run_in_json_still_shows_its_calls_and_its_answer(cli):
+    played = json.loads(cli("replay", HERE / "in_json", "--json").stdout)
+    assert played["text"] == EXPECTED["in_json"]["text"]
+    assert [each["name"] for each in played["calls"]] == [
+        each["name"] for each in EXPECTED["in_json"]["calls"]
+    ]
 
 
 @pytest.mark.parametrize("name", FIXTURES)
