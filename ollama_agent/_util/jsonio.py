@@ -47,6 +47,15 @@ def decode(data: bytes | str) -> Any:
     return from_json(data, allow_inf_nan=False)
 
 
+def is_json(text: str) -> bool:
+    """Return whether `text` is one JSON value."""
+    try:
+        decode(text)
+    except ValueError:
+        return False
+    return True
+
+
 def decode_all(data: bytes) -> list[Any]:
     """Read one value or a stream of them, however they are indented."""
     try:

@@ -293,7 +293,8 @@ class ReplayBackend(ReplaySender):
         """Return where the next recorded request has this call's result, and its content."""
         steps = self._part.steps if self._part else ()
         following = next((step for step in steps if step.number > self._number), None)
-        return following.result_sent(call.index) if following else None
+        count = len(self._step.results) if self._step else call.index + 1
+        return following.result_sent(call.index, count) if following else None
 
     def _compare(self, record: CallRecord, call: CallState) -> None:
         """Raise if a tool that ran gave another outcome, and the next request cannot show that."""

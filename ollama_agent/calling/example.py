@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from .._util import jsonio
+from ..results import Json
 from ..wire import messages as wire
 from ..wire.messages import Message
 from .protocol import ParsedReply, Situation
@@ -17,7 +17,7 @@ MESSAGES: tuple[Message, ...] = (
     wire.result("2", "is_fed", "true"),
     wire.assistant("Zog is fed."),
 )
-_OWN_WORDS = re.compile(r"(?i)(?<![a-z0-9])(?:zog|zq|is_fed)(?![a-z0-9])")
+_OWN_WORDS = re.compile(r"(?i)(?<![a-z0-9])(?:zog|zq|is_fed)")
 """These are made up, so that a reply can have them from nowhere else."""
 
 
@@ -33,5 +33,18 @@ def is_drawn_on(reply: ParsedReply, situation: Situation) -> bool:
 
 
 def _own_words(value: Any) -> set[str]:
-    text = jsonio.compact(value).replace("\\n", " ")  # An escaped newline would join a word.
-    return {word.lower() for word in _OWN_WORDS.findall(text)}
+    if isinstance(value, dict):
+        return _own_words([*value.keys(), *value.values()])
+    if isinstance(value, list):
+        return {word for item in value for word in _own_words(item)}
+    return {word.lower() for word in _OWN_WORDS.findall(str(value))}
+
+
+def folded(messages: list[Json]) -> list[Json]:
+    """Return a recorded request's messages, with one labelled message in place of the example."""
+    at = 1  # It follows the system message.
+    shown = messages[at : at + len(MESSAGES)]
+    if len(shown) < len(MESSAGES) or shown[0] != MESSAGES[0]:
+        return messages
+    label = {"role": "example", "content": "A made-up turn that shows the model how to call."}
+    return [*messages[:at], label, *messages[at + len(MESSAGES) :]]

@@ -87,7 +87,7 @@ class JsonCalling(NativeCalling):
         adjustments = []
         if situation.is_automatic and not calls_natively(situation.info, situation.adapts):
             adjustments.append(why_json(situation.info))
-        if situation.is_stuck:
+        if situation.is_stuck and not tools:
             adjustments.append(REPEATS_A_CALL)
         return Draft(messages, format=format, adjustments=adjustments)
 
@@ -145,12 +145,8 @@ def _choices(situation: Situation) -> tuple[list[Tool[..., Any]], bool]:
 
 def instructions(situation: Situation, answer: Json | None) -> str:
     """Return the text that lists the tools, and shows how to call and how to give `answer`."""
-
-    def in_order(schema: Json) -> Json:
-        # The grammar cannot go back to a property, so the list must have the server's order.
-        is_sorted = situation.info.sorts_format
-        return jsonio.fields(jsonio.decode(jsonio.canonical(schema))) if is_sorted else schema
-
+    # The grammar cannot go back to a property, so the list must have the server's order.
+    in_order = _with_sorted_keys if situation.info.sorts_format else dict
     listed = (
         f"{tool.name}({_fields(in_order(tool.definition['parameters']))}): {tool.description}"
         for tool in situation.toolbox.values()
@@ -161,6 +157,10 @@ def instructions(situation: Situation, answer: Json | None) -> str:
         form = _described(as_field["properties"]["reply"])
     text = _INSTRUCTIONS % ("\n".join(listed), form)
     return text if situation.wants_example else text + _HOW_TO_CALL
+
+
+def _with_sorted_keys(schema: Json) -> Json:
+    return jsonio.fields(jsonio.decode(jsonio.canonical(schema)))
 
 
 def _fields(schema: Json) -> str:
@@ -194,31 +194,56 @@ def as_plain_chat(situation: Situation, listing: str) -> list[Message]:
     turns = [message for message in situation.messages if message["role"] != "system"]
     if listing and situation.wants_example:
         turns[:0] = example.MESSAGES
+    grouped = wire.rounds(turns)
     chat: list[Message] = []
     question, is_this_run = "", False
-
-    def reminder(result: Message) -> str:
-        advice = _NEXT[situation.last_round if result is turns[-1] else "usual"]
-        return f"\n\n{BEFORE_QUESTION}{question}\n{advice}" if listing and question else ""
-
-    for message, results in wire.rounds(turns):
-        text = message.get("content") or ""
-        if calls := message.get("tool_calls"):
-            answered = wire.by_call(calls, results)
-            for at, call in enumerate(calls):
-                if result := answered.get(at):
-                    chat.append(_call_as_text(call["function"], words_before=text))
-                    chat.append(_result_as_text(call["function"], result, reminder(result)))
-                    text = ""
+    for at, (message, results) in enumerate(grouped):
+        if message.get("tool_calls"):
+            following = grouped[at + 1][0] if at + 1 < len(grouped) else None
+            # A run that stopped after a result must not be resumed by the next question.
+            is_abandoned = following and following["role"] == "user" and not is_this_run
+            repeated = question if listing and not is_abandoned else ""
+            ending: LastRound = "usual" if following else situation.last_round
+            chat += _round_as_text(message, results, repeated, ending)
         elif message["role"] == "assistant":
-            answer = text if is_typed and is_this_run else json.dumps(text, ensure_ascii=False)
-            chat.append(wire.assistant(f'{{"reply":{answer}}}' if listing else text))
+            text = message.get("content") or ""
+            if listing:
+                text = _answer_as_text(text, is_typed and is_this_run)
+            chat.append(wire.assistant(text))
         else:
             chat.append({**message, "role": "user"})
             if not is_this_run:  # Later user messages are our own corrections.
                 question = quoted(message, situation.secrets)
                 is_this_run = message is situation.question
     return _with_system_text(alternating(chat), situation, listing)
+
+
+def _round_as_text(
+    reply: Message, results: list[Message], question: str, ending: LastRound
+) -> list[Message]:
+    """Return each call as a turn of its own, and then its result with the `question`, if given."""
+    calls = reply["tool_calls"]
+    answered = sorted(wire.by_call(calls, results).items())[: len(calls)]
+    chat: list[Message] = []
+    for at, result in answered:
+        function = calls[at]["function"]
+        call = {"function": function["name"], "parameters": function.get("arguments") or {}}
+        text = _RESULT.format(name=function["name"]) + result["content"]
+        if question:
+            advice = _NEXT[ending if at == len(calls) - 1 else "usual"]
+            text += f"\n\n{BEFORE_QUESTION}{question}\n{advice}"
+        told = wire.user(text)
+        if images := result.get("images"):
+            told["images"] = images
+        chat += [wire.assistant(jsonio.compact(call)), told]
+    if chat and (words := reply.get("content")):
+        chat[0]["content"] = f"{words}\n{chat[0]['content']}"
+    return chat
+
+
+def _answer_as_text(answer: str, is_typed: bool) -> str:
+    is_value = is_typed and jsonio.is_json(answer)
+    return f'{{"reply":{answer if is_value else jsonio.compact(answer)}}}'
 
 
 def _with_system_text(chat: list[Message], situation: Situation, listing: str) -> list[Message]:
@@ -244,19 +269,6 @@ def quoted(question: Message, secrets: Secrets) -> str:
         return text
     # With a secret's name in it, the cut falls at the same place whatever today's value is.
     return shortened(secrets.hide(text), _LONGEST_QUESTION)
-
-
-def _call_as_text(function: wire.Function, words_before: str) -> Message:
-    call = {"function": function["name"], "parameters": function.get("arguments") or {}}
-    text = jsonio.compact(call)
-    return wire.assistant(f"{words_before}\n{text}" if words_before else text)
-
-
-def _result_as_text(function: wire.Function, result: Message, reminder: str) -> Message:
-    told = wire.user(_RESULT.format(name=function["name"]) + result["content"] + reminder)
-    if images := result.get("images"):
-        told["images"] = images
-    return told
 
 
 def reply_format(tools: Sequence[Tool[..., Any]], answer: Json | None) -> Json:

@@ -1,6 +1,5 @@
 """The ways of calling by their names: which one a run takes, and which one a recording took."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from .. import statuses
@@ -37,23 +36,39 @@ class CallingState:
     """The reads among which the next reply should choose."""
     has_looked_again: bool = False
 
-    def note_round(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
-        """Prepare for the request after these calls. The first failure calls for another look.
+    def note_round(self, last: CallState, toolbox: Toolbox) -> None:
+        """Prepare for the request after a reply's last call. The first failure calls for a look.
 
         A small model often passes a name for an id, and gives up at the error.
         """
-        failed = {call.name for call in calls if statuses.has_failed(call.status)}
+        has_looked = last.name in self.look_ups and last.status == "ok"
         self.was_doubtful = False
-        self.last_round = "looked again" if self.look_ups else "usual"
+        self.last_round = "looked again" if has_looked else "usual"
         self.look_ups = []
-        if not failed:
+        if not statuses.has_failed(last.status):
             return
         self.last_round = "failed"
         if not self.has_looked_again:
             self.has_looked_again = True
             # The result of a final tool would become the answer.
             reads = [tool.name for tool in toolbox.values() if not (tool.may_write or tool.final)]
-            self.look_ups = [name for name in reads if name not in failed]
+            self.look_ups = [name for name in reads if name != last.name]
+
+    def switch_thinking(self, is_on: bool, has_thought: bool, is_json: bool) -> bool:
+        """Turn `think` the other way if a reply suggests that this disabled the grammar.
+
+        Return whether it was turned. The server applies a grammar only after the thinking, so with
+        none it applies no grammar. With some parsers, it applies none if `think` is false.
+        """
+        if self.needs_thinking:
+            return False
+        if is_on and not has_thought:
+            self.skips_thinking = True
+            return True
+        if not is_on and not is_json:
+            self.needs_thinking = True
+            return True
+        return False
 
 
 def usual_mode(name: CallingName, has_tools: bool, info: ModelInfo, adapts: bool) -> CallingName:

@@ -65,7 +65,11 @@ class NativeCalling:
         return Expected(tools)
 
     def result_in(self, message: Json) -> str | None:
-        return str(message.get("content")) if message.get("role") == "tool" else None
+        if message.get("role") != "tool":
+            return None
+        # On a Jinja template, our own words have joined the result.
+        content = str(message.get("content"))
+        return content.removesuffix(f"\n\n{ASK_FOR_ANSWER}").removesuffix(f"\n\n{_IMAGES}")
 
 
 def demanded_format(situation: Situation) -> Json | str | None:

@@ -17,7 +17,7 @@ from ..wire.messages import Message
 from ..wire.reply import Reply
 
 LastRound = Literal["usual", "failed", "looked again"]
-"""Whether a run's latest calls had a failed one, or were the look-up that follows that."""
+"""Whether a run's latest call has failed, or was the look-up that follows that."""
 
 
 class Phase(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .. import findings, images
 from .._util import jsonio
 from .._util.jsonio import canonical, compact
+from ..calling import example
 from ..calling.modes import offered_tools, result_in
 from ..recording.fixture import Fixture, Step
 from ..recording.manifest import CallRecord
@@ -45,7 +46,7 @@ def timeline(fixture: Fixture, picture: Callable[[Any], str] = images.label) -> 
     for step in fixture.steps:
         exchange = step.exchange()
         request = exchange.request
-        messages = messages_of(request)
+        messages = example.folded(messages_of(request))
         shown = _step(step, request, picture)
         sender = step.entry.nested, step.caller, step.entry.path
         earlier = latest.get(sender, [])
@@ -120,6 +121,10 @@ def _new_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
 
 def _added_messages(earlier: list[Json], messages: list[Json]) -> list[Json]:
     """Return what the loop itself wrote into a run's request, such as a correction."""
+    if messages and earlier[:-1] == messages[:-1]:
+        before, now = str(earlier[-1].get("content")), str(messages[-1].get("content"))
+        if now.startswith(f"{before}\n\n"):  # Our words have joined the last message.
+            return [{"role": "user", "content": now.removeprefix(before).strip()}]
     if messages[: len(earlier)] == earlier:
         earlier, messages = [], messages[len(earlier) :]
     known = set(map(canonical, earlier))

@@ -294,7 +294,7 @@ class Run:
     def _after_round(self, reply: ParsedReply, is_usable: bool) -> None:
         """Choose the next phase. `is_usable` says that at least one call of the round could run."""
         state = self._state
-        state.calling.note_round(reply.calls, self._config.toolbox)
+        state.calling.note_round(reply.calls[-1], self._config.toolbox)
         if is_usable:
             state.corrections = 0
             state.phase = "should answer" if self._config.single_round else "may call"
@@ -337,24 +337,23 @@ class Run:
         reason = f"The model {mistake.for_caller}; asking again"
         may_call = self._config.toolbox and state.offers_tools
         had_format = "format" in self._requester.payload
-        may_think = self._requester.payload.get("think") is not False
-        has_switched = state.calling.skips_thinking or state.calling.needs_thinking
-        may_switch = had_format and state.model_info.thinks_first and not has_switched
         if may_call and not had_format:
             state.calling.is_under_grammar = True
             yield from self._ask_again(None, f"{reason} under a grammar.")
-        # The server applies a grammar only after the thinking, so with none it applies no grammar.
-        elif may_switch and may_think and not reply.thinking:
-            state.calling.skips_thinking = True
-            yield from self._ask_again(None, f"{reason} with `think: false`.")
-        # With some of its parsers, it applies none or returns nothing if `think` is false.
-        elif may_switch and not may_think and literal(self._requester.reply.text) is None:
-            state.calling.needs_thinking = True
-            yield from self._ask_again(None, f"{reason} with `think: true`.")
+        elif had_format and self._switch_thinking(reply):
+            think = jsonio.compact(state.calling.needs_thinking)
+            yield from self._ask_again(None, f"{reason} with `think: {think}`.")
         else:
             if reply.text.strip():
                 state.messages.append(wire.assistant(reply.text, reply.thinking))
             yield from self._ask_again(mistake.for_model, f"{reason}.")
+
+    def _switch_thinking(self, reply: ParsedReply) -> bool:
+        return self._state.model_info.thinks_first and self._state.calling.switch_thinking(
+            is_on=self._requester.payload.get("think") is not False,
+            has_thought=bool(reply.thinking),
+            is_json=jsonio.is_json(self._requester.reply.text),
+        )
 
     def _resolve_doubt(self, reply: ParsedReply) -> Effects[bool]:
         """Ask again if a reply may have been meant as a call, and return whether that is done."""

@@ -179,12 +179,15 @@ class Step:
                 paused = part
         return [records[index] for index in sorted(records)]
 
-    def result_sent(self, index: int) -> tuple[int, str | None] | None:
-        """Return where this request has a result of the last reply, and its content."""
+    def result_sent(self, index: int, count: int) -> tuple[int, str | None] | None:
+        """Return where this request has one of the last reply's `count` results, and its text."""
         messages = messages_of(self.request())
         replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
-        at = max(replies, default=len(messages)) + 1 + index
-        if at >= len(messages):
+        last = max(replies, default=len(messages))
+        is_native = last < len(messages) and messages[last].get("tool_calls")
+        # In JSON, each call is a turn of its own.
+        at = last + 1 + (index if is_native else 2 * (index + 1 - count))
+        if not 0 <= at < len(messages):
             return None
         return at, result_in(messages[at])
 

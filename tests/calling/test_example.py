@@ -43,7 +43,8 @@ def test_an_agents_own_examples_take_its_place(server, make):
     "leak",
     [
         answer("You first asked whether Zog is fed."),
-        answer("It was about:\nZOG's id."),
+        answer("It was about:\tZOG's id."),
+        answer("Zogs Status."),
         calling("find", name="zq"),
         calling("is_fed", id="7"),
     ],
@@ -67,6 +68,14 @@ def test_a_reply_that_draws_on_it_is_no_answer_on_the_last_step(server, make):
     server.script(answer("Zog is fed."))
     with pytest.raises(LimitReached):
         make(find, calling="json", max_steps=1).run("What is new?")
+
+
+def test_show_labels_it_and_does_not_pass_it_for_the_users_turn(server, make, cli, tmp_path):
+    server.script("", answer("Hello."))
+    make(plus).run("Hi", record=tmp_path)
+    shown = cli("show", tmp_path).stdout
+    assert "A made-up turn" in shown
+    assert "Zog" not in shown
 
 
 def test_its_words_may_be_used_where_the_conversation_has_them(server, make):

@@ -4,7 +4,7 @@ import pytest
 
 from ollama_agent import Tool
 from ollama_agent.calling.modes import offered_tools
-from tests.support.fake import call
+from tests.support.fake import call, together
 from tests.support.helpers import Bank, approve_all, defer, pause, plus, statuses, yes
 from tests.support.in_json import allows, answer, calling
 
@@ -77,3 +77,10 @@ def test_a_native_run_stays_native(server, agent, run):
     server.script(call("balance", account="Ann"), "Sorry.")
     run(agent.replace(calling="auto"))
     assert "format" not in server.requests[1]
+
+
+def test_a_write_that_succeeded_is_not_said_to_have_failed(server, agent):
+    both = together(call("balance", account="Ann"), call("pay", amount=5))
+    server.script(both, "", answer("Paid."))
+    agent.replace(calling="native").run("go")
+    assert "call failed" not in server.requests[2]["messages"][-1]["content"]

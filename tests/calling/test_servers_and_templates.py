@@ -120,3 +120,46 @@ def test_a_forced_call_may_give_any_value_for_a_parameter_with_no_type(server, m
     make(keep).run("go", tool_choice="required")
     arguments = server.requests[0]["format"]["properties"]["arguments"]
     assert "integer" in arguments["properties"]["value"]["type"]
+
+
+def test_thinking_that_we_switched_off_in_vain_is_switched_on_again(server, make):
+    server.shown["capabilities"].append("thinking")
+    server.script("", "", Say(answer("3"), thinking="Hmm."))
+    assert make(plus, calling="json").run("go").text == "3"
+    assert [request.get("think") for request in server.requests] == [None, False, True]
+
+
+def test_words_that_joined_a_result_are_no_edit_to_a_fork(server, make, tmp_path):
+    server.act_as("0.33-jinja")
+    server.script(*[call("plus", x=1, y=2)] * 3, "3", "Three")
+    make(plus).run("go", record=tmp_path)
+    forked = make(plus).run("go", fork=tmp_path, at=3)
+    assert [each.output for each in forked.calls] == [3, 3, 3]
+
+
+def test_a_correction_that_joined_a_result_is_shown(server, make, cli, tmp_path):
+    server.script(ADD, "", answer("3"))
+    make(plus, calling="json").run("go", record=tmp_path)
+    assert "Answer my request now" in cli("show", tmp_path).stdout
+
+
+def test_a_fork_gives_each_of_two_calls_in_json_its_own_result(server, make, tmp_path):
+    server.script(f"{ADD}\n{calling('plus', x=5, y=5)}", answer("Done."), answer("Again."))
+    agent = make(plus, calling="json")
+    agent.run("go", record=tmp_path)
+    assert [each.output for each in agent.run("go", fork=tmp_path, at=1).calls] == [3, 10]
+
+
+def test_a_new_question_does_not_take_up_a_run_that_stopped(server, make):
+    server.script(ADD, answer("3"), answer("Hello."))
+    agent = make(plus, calling="json")
+    stopped = agent.run("Add them").messages[:-1]
+    agent.run("Hi", history=stopped)
+    assert server.requests[2]["messages"][-1]["content"] == "Result of plus: 3\n\nHi"
+
+
+def test_words_that_a_typed_run_wrote_go_back_as_json(server, make):
+    raw = 'I will add. {"name": "plus", "arguments": {"x": 1, "y": 2}}'
+    server.script(Say(raw, raw=raw), Say(raw, raw=raw), answer({"total": 3}))
+    make(plus).run("go", output=Total)
+    assert server.requests[2]["messages"][-2]["content"] == answer(raw)
