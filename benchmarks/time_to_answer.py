@@ -78,11 +78,13 @@ def timed(loop: Callable[..., str], agent: Agent, item: str, **options: Any) -> 
     return time.perf_counter() - started
 
 
-def measure(client: str, model: str) -> dict[str, float]:
+def measure(client: str, model: str, is_quick: bool) -> dict[str, float]:
     agent = make_agent(model).replace(calling="json" if client == "json" else "native")
     ask = functools.partial(timed, plain if client == "plain" else ours, agent)
     evict(model)
     times = {"First answer": ask("shoes")}
+    if is_quick:
+        return times | {"A later answer": ask("hat")}
     times["First answer, after `warm()`"] = times["First answer"]
     if client != "plain":
         evict(model)
@@ -101,16 +103,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="smollm2-tools")
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--quick", action="store_true", help="only plain and JSON, with no warming")
     args = parser.parse_args()
+    clients = ["plain", "json"] if args.quick else CLIENTS
     rounds = []
     for number in range(1, args.repeat + 1):
-        rounds.append({client: measure(client, args.model) for client in CLIENTS})
+        rounds.append({client: measure(client, args.model, args.quick) for client in clients})
         print(f"round {number}:", rounds[-1], file=sys.stderr)
     rows = []
     for title in rounds[0]["plain"]:
-        theirs, *own = (statistics.mean(r[client][title] for r in rounds) for client in CLIENTS)
+        theirs, *own = (statistics.mean(r[client][title] for r in rounds) for client in clients)
         rows.append([title, f"{theirs:.1f} s", *(f"{t:.1f} s ({t / theirs:.2f})" for t in own)])
-    print_table(["", "Plain loop", "Native", "JSON"], rows)
+    print_table(["", *clients], rows)
 
 
 if __name__ == "__main__":

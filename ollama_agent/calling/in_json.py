@@ -23,7 +23,7 @@ from ..wire import messages as wire
 from ..wire.messages import Message
 from ..wire.reply import Reply
 from . import example
-from .native import REPEATS_A_CALL, NativeCalling, alternating, demanded_format
+from .native import REPEATS_A_CALL, NativeCalling, alternating, can_write, demanded_format
 from .protocol import Draft, Expected, LastRound, ParsedReply, Situation, TextFilter, schemas_of
 from .recovery import all_thinking
 
@@ -71,6 +71,7 @@ class JsonCalling(NativeCalling):
             tools=schemas_of(situation.toolbox),
             is_constrained=True,
             is_typed=situation.schema is not None,
+            withholds_writes=situation.has_repeated and can_write(situation),
             shows_example=situation.wants_example,
         )
 
@@ -140,6 +141,8 @@ def _choices(situation: Situation) -> tuple[list[Tool[..., Any]], bool]:
         return [], True
     if situation.look_ups:
         return situation.look_ups, False
+    if situation.has_repeated:  # A small model that has lost its way wanders into a write.
+        return [tool for tool in situation.allowed if not tool.may_write], True
     return situation.allowed, True
 
 

@@ -30,6 +30,7 @@ class NativeCalling:
         return Expected(
             {} if is_typed else schemas_of(situation.toolbox),
             is_typed=is_typed,
+            withholds_writes=situation.is_stuck and can_write(situation),
             end_of_thinking=situation.info.end_of_thinking,
             has_parser=situation.info.has_parser,
         )
@@ -70,6 +71,11 @@ class NativeCalling:
         # On a Jinja template, our own words have joined the result.
         content = str(message.get("content"))
         return content.removesuffix(f"\n\n{ASK_FOR_ANSWER}").removesuffix(f"\n\n{_IMAGES}")
+
+
+def can_write(situation: Situation) -> bool:
+    """Return whether a write could run now, if the model asked for one."""
+    return any(tool.may_write for tool in situation.allowed)
 
 
 def demanded_format(situation: Situation) -> Json | str | None:

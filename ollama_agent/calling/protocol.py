@@ -52,6 +52,8 @@ class Situation(NamedTuple):
     """After a run's first failed call, the reads among which the model should choose."""
     wants_example: bool
     """The agent has no examples, and no reply of this run has drawn on ours."""
+    has_repeated: bool
+    """The last reply only repeated calls, and got nothing new."""
     is_stuck: bool
     """The model keeps repeating a call, and should answer now."""
     is_last_step: bool
@@ -75,6 +77,8 @@ class Expected(NamedTuple):
     """`format` allows only a well-formed call or the answer, in the mode's own syntax."""
     is_typed: bool = False
     """An answer in this reply must fit the run's schema."""
+    withholds_writes: bool = False
+    """The agent has writes, and the request offers none because the model repeats itself."""
     shows_example: bool = False
     """The request has our worked example, of which nothing may turn up in the reply."""
     end_of_thinking: str = "</think>"

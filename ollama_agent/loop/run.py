@@ -44,9 +44,9 @@ ASK_ONCE_MORE = (
     BEFORE_QUESTION + "{}\nIf you need a function for it, call it now. Otherwise answer it."
 )
 CALL_AGAIN = "That could not be read. If you need a function, call it again. Otherwise answer."
-_ANSWERED_WHEN_STUCK = (
-    "The model kept repeating a call, and had to answer without tools. "
-    "If the answer claims a write, check the run's calls."
+_COULD_NOT_WRITE = (
+    "The model repeated a call, so it was offered no write before it answered. "
+    "If the answer claims one, check the run's calls."
 )
 _WAITING = Outcome("pending", not_run("it waits for approval.").output)
 
@@ -381,8 +381,9 @@ class Run:
             return False
         state.messages.append(wire.assistant(reply.text, reply.thinking))
         yield list(self._requester.relay.release(reply.text, reply.thinking))
-        if self._phase.allows == "any" and state.repeats.is_stuck(self._config, state.steps):
-            log.warning("%s", _ANSWERED_WHEN_STUCK)
+        if self._expected.withholds_writes:
+            log.warning("%s", _COULD_NOT_WRITE)
+            yield [Adjusted(_COULD_NOT_WRITE)]
         if schema is None or self._expected.is_typed:
             return True
         # `format` would have blocked calls, so the JSON is asked for in a request of its own.
@@ -451,6 +452,7 @@ class Run:
             wants_example=not (config.example_messages or state.calling.hides_example),
             phase=self._phase,
             offers_tools=state.offers_tools,
+            has_repeated=state.repeats.was_in_vain,
             is_stuck=state.repeats.is_stuck(config, state.steps),
             is_last_step=bool(state.calls) and state.steps >= config.max_steps,
             schema=self._given.schema,

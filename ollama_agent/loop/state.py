@@ -43,17 +43,22 @@ class Repeats:
 
     results: dict[str, str] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    was_in_vain: bool = False
+    """The last reply only repeated calls, and got the results that it already had."""
 
     def count(self, calls: Sequence[CallState], toolbox: Toolbox) -> None:
         """Count one reply's calls. Identical ones count once, as when six dice are rolled."""
         distinct = {_identity(call): call for call in calls}
         results = {key: jsonio.digest(call.output) for key, call in distinct.items()}
-        if not results.items() <= self.results.items():
+        self.was_in_vain = results.items() <= self.results.items()
+        if not self.was_in_vain:
             self.counts.clear()
         self.results |= results
         for key, call in distinct.items():
             tool = toolbox.get(call.name)  # It may have been removed during a pause.
-            if not (call.status == "ok" and tool and tool.repeatable):
+            if call.status == "ok" and tool and tool.repeatable:
+                self.was_in_vain = False
+            else:
                 self.counts[key] = self.counts.get(key, 0) + 1
 
     def is_stuck(self, config: Config, steps: int) -> bool:

@@ -155,9 +155,23 @@ def test_a_repeated_read_runs_for_as_long_as_its_result_changes(server, make, ru
     assert "roll" in offered_tools(server.requests[-1])
 
 
-def test_a_write_is_still_possible_after_one_repeated_read(server, make, run):
-    server.script(ADD, ADD, calling("pay", amount=3), answer("Paid."))
-    assert statuses(run(make(plus, Bank().tool, approve=yes))) == ["ok"] * 3
+def test_no_write_is_offered_straight_after_a_read_that_gave_nothing_new(server, make, run, caplog):
+    pay = calling("pay", amount=3)
+    server.script(ADD, ADD, calling("plus", x=0, y=3), pay, answer("Paid."))
+    assert statuses(run(make(plus, Bank().tool, approve=yes))) == ["ok"] * 4
+    assert [allows(request, pay) for request in server.requests[:4]] == [True, True, False, True]
+    assert "offered no write" not in caplog.text
+
+
+def test_the_caller_is_warned_of_an_answer_that_could_not_write(server, make, run, caplog):
+    server.script(ADD, ADD, answer("Saved."))
+    run(make(plus, Bank().tool, approve=yes))
+    assert "offered no write" in caplog.text
+
+
+def test_a_repeatable_read_keeps_the_writes_on_offer(server, make, run):
+    server.script(calling("get"), calling("get"), answer("One."))
+    run(make(returning(1, repeatable=True), Bank().tool, approve=yes))
     assert allows(server.requests[2], calling("pay", amount=3))
 
 
@@ -167,10 +181,9 @@ def test_the_caller_is_told_when_repeats_leave_only_the_answer(server, make, run
     server.script(*[ADD if mode == "json" else call("plus", x=1, y=2)] * 3, "Saved.")
     run(make(plus, Bank().tool, calling=mode, approve=yes, on_event=events.append))
     assert offered_tools(server.requests[3]) == {}
-    assert ["repeats a call" in each.reason for each in events if isinstance(each, Adjusted)] == [
-        True
-    ]
-    assert "had to answer without tools" in caplog.text
+    reasons = [each.reason for each in events if isinstance(each, Adjusted)]
+    assert "asked to answer without tools" in reasons[0]
+    assert "offered no write" in caplog.text
 
 
 def test_examples_and_a_native_history_are_rewritten_and_warming_sends_the_same_start(server, make):

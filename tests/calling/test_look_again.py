@@ -29,7 +29,7 @@ def agent(make):
 
 
 def test_only_another_read_is_allowed_once(server, agent, run):
-    server.script(FAILS, FINDS, FAILS, answer("No such account."))
+    server.script(FAILS, FINDS, calling("balance", account="a-2"), answer("No such account."))
     run(agent)
     _, looking, after, last = server.requests
     assert list(offered_tools(looking)) == ["find"]
