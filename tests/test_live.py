@@ -161,7 +161,7 @@ def test_a_long_id_is_whole_under_the_grammar_or_makes_no_call():
         looked_up.append(order_id)
         return "shipped"
 
-    agent = Agent("granite-tools", [find_order], calling="json", options={"temperature": 0})
+    agent = Agent(MODEL, [find_order], calling="json", options={"temperature": 0})
     events = agent.events("Find the order 1234567890123456789.", tool_choice="find_order")
     with events:
         first = next(event.call for event in events if isinstance(event, ToolResult))
