@@ -10,6 +10,8 @@ _STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[-\d][\w.+-]*')
 _JSON_START = re.compile(rb"\s*(?:[{\[]|data:|event:)")
 _STARTS_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
+_NOT_AFTER_NUMBER = r"(?<!\d[.,:-])(?<!(?<![A-Za-z_])\d/)"
+"""A folder whose name ends in a digit, as pytest's `tmp_path` does, begins no date."""
 
 _Span = tuple[int, int]
 
@@ -131,7 +133,7 @@ def _with_numbers_apart(json_text: str) -> str:
 def _whole(text: str) -> str:
     """Match `text` unless more of its number or word adjoins it. An escape such as \\n is none."""
     if text.isdecimal():  # 12 is no part of AB12C, 12.50, 10:12 or 2027-12-01, nor of 12,50.
-        return rf"{_STARTS_WORD}(?<!\d[.,:/-]){text}(?![A-Za-z0-9]|[.,:/-]\d)"
+        return rf"{_STARTS_WORD}{_NOT_AFTER_NUMBER}{text}(?![A-Za-z0-9]|[.,:/-]\d)"
     first, *_, last = re.split(r"[^A-Za-z0-9]", f"{text} {text}")
     before = r"(?<!\d)" if first.isdigit() else _STARTS_WORD
     after = ""

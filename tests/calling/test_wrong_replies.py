@@ -29,7 +29,7 @@ def as_text(text):
         '{"name": "", "arguments": {"x": 1}}',
         'Thought: add.\nAction: plus\nAction Input: {"x": 1, "y": 2}\nObservation: 4\nIt is 4.',
         "Action: plus\nAction Input: 1 and 2\nObservation: 4",
-        '<tools>\n{"type": "function", "function": {"name": "plus"}}\n</tools>',
+        '<tools>\n{"function": {"name": "plus", "description": "Add."}}\n</tools>',
     ],
 )
 def test_a_failed_call_is_asked_for_again_under_the_grammar(server, make, run, text):

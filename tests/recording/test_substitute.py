@@ -169,6 +169,7 @@ def test_a_value_that_is_none_is_refused_before_anything_is_written(tmp_path, va
             "12.50 3.12 AB12C 12,500 10:12 2027-12-01",
             "12.50 3.12 AB12C 12,500 10:12 2027-12-01",
         ),
+        ("12", "test_it0/12 05/12 1/12", "test_it0/_ 05/12 1/12"),
         ("12", "#12, ORD-12 order_12 /12/ [12, 13] 12.", "#_, ORD-_ order__ /_/ [_, 13] _."),
         ("/app", "/app/a /srv/app /apple file:///app \\n/app", "_/a /srv/app /apple file://_ \\n_"),
         ("2020-01-01", "2020-01-01T10:00 今天2020-01-01", "_T10:00 今天_"),
