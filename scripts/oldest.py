@@ -6,6 +6,7 @@ from pathlib import Path
 
 project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 extras = project["optional-dependencies"]
-for requirement in [*project["dependencies"], *extras["import"], *extras["dev"]]:
+wanted = [*project["dependencies"], *extras["serve"], *extras["import"], *extras["dev"]]
+for requirement in wanted:
     if lowest := re.match(r"([\w-]+)>=([\d.]+)", requirement):
         print(f"{lowest[1]}=={lowest[2]}")

@@ -26,7 +26,7 @@ LOG = "ok " * 100 + "FAILED " + "ok " * 100
 @pytest.fixture
 def recorded(tmp_path):
     def recording(name, *payloads):
-        exchanges = [("/api/chat", each, line(Say("{}").chunks(each)[0])) for each in payloads]
+        exchanges = [("/api/chat", each, line(Say("[3]").chunks(each)[0])) for each in payloads]
         write_fixture(tmp_path / "runs" / name, *exchanges)
 
     return recording
@@ -159,7 +159,7 @@ def test_show_prompt_has_no_finding_for_a_sound_request(editor):
 
 
 def test_send_has_the_findings_of_the_new_request(server, editor):
-    server.script("{}")
+    server.script("[3]")
     edit(editor, FAULTY)
     press(editor, "Send")
     expect(findings(editor.locator("#detail .step").last)).to_contain_text(CAUSE)
