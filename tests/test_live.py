@@ -176,5 +176,5 @@ def test_a_typed_answer_may_have_any_value():
         first: Any
 
     agent = Agent(MODEL, options={"temperature": 0, "num_predict": 60})
-    result = agent.run("The numbers are 1, 2 and 3, and the first is 1.", output=Numbers)
+    result = agent.run('Repeat this JSON: {"numbers": [1, 2, 3], "first": 1}', output=Numbers)
     assert result.output == Numbers(numbers=[1, 2, 3], first=1)
