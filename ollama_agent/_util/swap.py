@@ -10,8 +10,10 @@ _STRING = re.compile(rb'(?:"([a-z_]+)"\s*:\s*)?("(?:[^"\\]++|\\.)*+"?)')
 _STRING_OR_NUMBER = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[-\d][\w.+-]*')
 _JSON_START = re.compile(rb"\s*(?:[{\[]|data:|event:)")
 _STARTS_WORD = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt]))"
-_NOT_AFTER_NUMBER = r"(?<!\d[.,:-])(?<!(?<![A-Za-z_])\d/)"
-"""A folder whose name ends in a digit, as pytest's `tmp_path` does, begins no date."""
+_NOT_AFTER_NUMBER = (
+    r"(?<!\d[.,:-])"  # Not in a decimal, a time or a date with hyphens.
+    r"(?<!(?<![A-Za-z_])\d/)"  # Nor in a date with slashes. A folder such as test_it0/ is no date.
+)
 
 _Span = tuple[int, int]
 

@@ -203,7 +203,7 @@ def as_plain_chat(situation: Situation, listing: str) -> list[Message]:
     for at, (message, results) in enumerate(grouped):
         if message.get("tool_calls"):
             following = grouped[at + 1][0] if at + 1 < len(grouped) else None
-            # A run that stopped after a result must not be resumed by the next question.
+            # If an earlier run stopped here, repeating its question would take it up again.
             is_abandoned = following and following["role"] == "user" and not is_this_run
             repeated = question if listing and not is_abandoned else ""
             ending: LastRound = "usual" if following else situation.last_round
@@ -245,8 +245,10 @@ def _round_as_text(
 
 
 def _answer_as_text(answer: str, is_typed: bool) -> str:
-    is_value = is_typed and jsonio.is_json(answer)
-    return f'{{"reply":{answer if is_value else jsonio.compact(answer)}}}'
+    """Wrap an earlier answer as the model writes one. A typed answer is JSON already."""
+    if not (is_typed and jsonio.is_json(answer)):
+        answer = jsonio.compact(answer)
+    return '{"reply":' + answer + "}"
 
 
 def _with_system_text(chat: list[Message], situation: Situation, listing: str) -> list[Message]:

@@ -35,6 +35,7 @@ class CallingState:
     look_ups: list[str] = field(default_factory=list)
     """The reads among which the next reply should choose."""
     has_looked_again: bool = False
+    """A call of this run has failed before. Only the first failure forces a look-up."""
 
     def note_round(self, last: CallState, toolbox: Toolbox) -> None:
         """Prepare for the request after a reply's last call. The first failure calls for a look.

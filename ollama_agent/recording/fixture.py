@@ -184,9 +184,11 @@ class Step:
         messages = messages_of(self.request())
         replies = [at for at, message in enumerate(messages) if message.get("role") == "assistant"]
         last = max(replies, default=len(messages))
-        is_native = last < len(messages) and messages[last].get("tool_calls")
-        # In JSON, each call is a turn of its own.
-        at = last + 1 + (index if is_native else 2 * (index + 1 - count))
+        if last < len(messages) and messages[last].get("tool_calls"):
+            at = last + 1 + index
+        else:  # In JSON, each later call and its result are two more messages.
+            later_calls = count - 1 - index
+            at = last + 1 - 2 * later_calls
         if not 0 <= at < len(messages):
             return None
         return at, result_in(messages[at])
